@@ -1,0 +1,1 @@
+"""The HTTP face of the coordinator: text in, text out, tokens in between."""

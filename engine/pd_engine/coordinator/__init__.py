@@ -1,0 +1,1 @@
+"""Decides which worker gets a request, and what the client is told."""

@@ -1,0 +1,1 @@
+"""The arithmetic of a step, in three implementations of one interface."""

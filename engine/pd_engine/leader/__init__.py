@@ -1,0 +1,1 @@
+"""Decides what one worker runs in each step, and who holds each block."""

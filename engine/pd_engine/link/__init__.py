@@ -1,0 +1,1 @@
+"""Sessions that are ordered or dead, carried by ZeroMQ."""

@@ -1,0 +1,1 @@
+"""The words that the programs share. Nothing here does I/O."""

@@ -1,0 +1,161 @@
+"""The link between a leader and its ranks: ordered commands down, facts up.
+
+A worker starts with `Joined`, `Load`, `Loaded`, `Allocate`, `Allocated`. After that every rank gets
+the same commands, and answers each numbered one with exactly one fact of the same number.
+`Step` and `Copy` run one after another, in the order sent. A `Read` starts at once, beside them.
+"""
+
+import msgspec
+
+from pd_engine.protocol.assets import Assets
+from pd_engine.protocol.errors import Cause, Failure
+from pd_engine.protocol.sampling import Sample, Submission
+from pd_engine.protocol.topology import Geometry, Source
+
+
+class Frame(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+class Load(Frame, frozen=True):
+    """All ranks have joined: meet at rank 0's `torch.distributed` store, and load the weights."""
+
+    store: str
+
+
+class Allocate(Frame, frozen=True):
+    blocks: int
+    host_blocks: int
+
+
+class Slice(msgspec.Struct, frozen=True, array_like=True):
+    """One sequence's share of a step: compute the KV of `tokens`, from position `start` on."""
+
+    sequence: int
+    start: int
+    tokens: list[int]
+    """Empty means one token: the one that this sequence sampled last. The leader does not know it
+    yet, since it plans ahead. Only a worker with a single pipeline stage is sent this."""
+    new_blocks: list[int]
+    """To append to the sequence's block table, which the ranks keep."""
+    sample: bool
+    digest: list[int] = []
+    """Blocks to checksum once the step has run."""
+
+
+class Step(Frame, frozen=True):
+    number: int
+    slices: list[Slice]
+    admitted: dict[int, Submission] = {}
+    """Sequences that are new to the ranks. No sequence number is admitted twice."""
+    retired: list[int] = []
+    """Sequences to forget. A step may do only this, and have no slices."""
+
+
+class Copy(Frame, frozen=True):
+    """Moves blocks between the device and host slots: first every offload, then every restore."""
+
+    number: int
+    offloads: list[tuple[int, int]]
+    """(block, slot)"""
+    restores: list[tuple[int, int]]
+    """(slot, block)"""
+
+
+class Read(Frame, frozen=True):
+    """Each rank reads its own shard of whole blocks from the source's ranks."""
+
+    number: int
+    source: str
+    """The incarnation of an earlier `AddSource`."""
+    source_blocks: list[int]
+    blocks: list[int]
+    digests: list[list[bytes]] = []
+    """By block, then by source rank. If given, the bytes that landed are checked against them."""
+
+
+class AddSource(Frame, frozen=True):
+    source: Source
+
+
+class ForgetSource(Frame, frozen=True):
+    """Sent only while no read from that source is out."""
+
+    incarnation: str
+
+
+class Exit(Frame, frozen=True):
+    """The worker is ending. A rank exits at once, without destroying its transport."""
+
+
+class Joined(Frame, frozen=True):
+    incarnation: str
+    rank: int
+    pid: int
+    pod: str
+    node: str
+    store: str = ""
+    """From rank 0 of several: the `host:port` of its store."""
+
+
+class ModelFacts(msgspec.Struct, frozen=True):
+    fingerprint: str
+    """Of the weights, config, tokenizer files and dtype. The same under any sharding."""
+    revision: str
+    """The Hugging Face commit that was loaded; empty for a folder."""
+    geometry: Geometry
+    context_tokens: int
+
+
+class Loaded(Frame, frozen=True):
+    model: ModelFacts
+    gpu: str | None
+    blocks: int
+    """What `kv_cache_tokens` asks for or, if that is unset, what this rank has room for."""
+    assets: Assets | None = None
+    """From rank 0."""
+
+
+class Allocated(Frame, frozen=True):
+    transport: str
+    endpoint: bytes
+
+
+class StepEnded(Frame, frozen=True):
+    """The step's KV is in memory, where another worker's read would see it."""
+
+    number: int
+    seconds: float = 0
+    samples: dict[int, Sample] = {}
+    """By sequence, from the sampling rank."""
+    failures: dict[int, Failure] = {}
+    """Sequences that could not be sampled, such as one with a bad grammar. The rest go on."""
+    digests: dict[int, list[bytes]] = {}
+    """By sequence: one for each block of its `Slice.digest`."""
+
+
+class CopyEnded(Frame, frozen=True):
+    number: int
+    ok: bool
+
+
+class ReadEnded(Frame, frozen=True):
+    """Evidence: no byte of this read can land any more, whether it failed or not."""
+
+    number: int
+    failure: Failure | None = None
+
+
+class DrainAsked(Frame, frozen=True):
+    """This rank's pod got SIGTERM."""
+
+
+class Failed(Frame, frozen=True):
+    """A rank's last words."""
+
+    cause: Cause
+    message: str
+
+
+Command = Load | Allocate | Step | Copy | Read | AddSource | ForgetSource | Exit
+Fact = Joined | Loaded | Allocated | StepEnded | CopyEnded | ReadEnded | DrainAsked | Failed

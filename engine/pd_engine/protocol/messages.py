@@ -1,0 +1,240 @@
+"""The session between a coordinator and a leader. docs/architecture.md draws the handoff.
+
+Every submission (`Reserve`, `Prefill`, `Generate`) gets exactly one `Reply`, and every `Reserve`
+exactly one `Drained` as well, unless the session ends first.
+"""
+
+from enum import StrEnum
+
+import msgspec
+
+from pd_engine.protocol.assets import Assets
+from pd_engine.protocol.errors import Failure
+from pd_engine.protocol.sampling import Sample, Submission
+from pd_engine.protocol.topology import Role, Shape, Source
+
+VERSION = 1
+"""Part of the fingerprint. Raise it when two workers could no longer hand KV to each other."""
+
+STEP_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
+
+
+class Frame(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+class Hello(Frame, frozen=True, kw_only=True):
+    """A leader's first words, even while its ranks are still loading."""
+
+    name: str
+    incarnation: str
+    role: Role
+    shape: Shape
+    revision: str = ""
+    pid: int = 0
+
+
+class Pod(msgspec.Struct, frozen=True):
+    name: str
+    node: str
+    gpus: list[str]
+
+
+class Offer(Frame, frozen=True, kw_only=True):
+    """All ranks have loaded: this is what the worker serves."""
+
+    source: Source
+    names: list[str]
+    context_tokens: int
+    block_size: int
+    block_bytes: int
+    batch_tokens: int
+    seats: int
+    """The most sequences that it holds at once."""
+    prefix_caching: bool
+    model_revision: str = ""
+    transport: str = ""
+    rank_pids: list[int] = []
+    pods: list[Pod] = []
+
+
+class Census(msgspec.Struct, frozen=True):
+    total: int = 0
+    free: int = 0
+    cached: int = 0
+    held: int = 0
+    quarantined: int = 0
+
+
+class Status(Frame, frozen=True, kw_only=True):
+    """Sent whenever it changes."""
+
+    blocks: Census = Census()
+    host_blocks: Census = Census()
+    room: int = 0
+    """Blocks left for new submissions, once those that wait have had theirs."""
+    seats: int = 0
+    """Likewise, sequences."""
+    waiting: int = 0
+    draining: bool = False
+
+
+class Totals(Frame, frozen=True, kw_only=True):
+    """Counts since the worker started, so that every coordinator reports the same."""
+
+    preemptions: int = 0
+    step_counts: list[int] = []
+    """Steps in each of `STEP_BUCKETS`, then those above."""
+    step_seconds: float = 0
+    busy_ratio: float = 0
+    """The share of the last few seconds in which a step was running."""
+
+
+class CacheNews(Frame, frozen=True):
+    """Prefixes that the worker gained and lost, by `hashing.short`. Only a hint for routing."""
+
+    gained: list[int]
+    lost: list[int]
+
+
+class AssetsWanted(Frame, frozen=True):
+    pass
+
+
+class AssetsGiven(Frame, frozen=True):
+    assets: Assets
+
+
+class Introduce(Frame, frozen=True):
+    """Tells decode how to reach a prefill worker, before the first `Reserve` that names it."""
+
+    source: Source
+
+
+class Goodbye(Frame, frozen=True):
+    """To a draining leader: all your replies have arrived, and no submission will follow."""
+
+
+class Reserve(Frame, frozen=True):
+    """To decode: hold blocks for the KV that `source`, an incarnation, will compute."""
+
+    attempt: int
+    submission: Submission
+    source: str
+
+
+class Reserved(Frame, frozen=True):
+    attempt: int
+    cached_tokens: int
+
+
+class Prefill(Frame, frozen=True):
+    """To prefill: compute the submission's KV, and export it from the token `export_from` on."""
+
+    attempt: int
+    submission: Submission
+    export_from: int
+
+
+class Generate(Frame, frozen=True):
+    """Compute the whole answer here, with no handoff. Prefill takes this for a single token."""
+
+    attempt: int
+    submission: Submission
+
+
+class Started(Frame, frozen=True):
+    """A `Prefill` or a `Generate` has its blocks, and will compute all but `cached_tokens`."""
+
+    attempt: int
+    cached_tokens: int
+
+
+class Seal(msgspec.Struct, frozen=True):
+    """What prefill says that it computed, for decode to check against what it reserved."""
+
+    fingerprint: str
+    token_hash: bytes
+
+
+class Chunk(Frame, frozen=True):
+    """Tokens `start` to `end` lie in these blocks, and every rank has finished writing them."""
+
+    attempt: int
+    start: int
+    end: int
+    blocks: list[int]
+    digests: list[list[bytes]] = []
+    seal: Seal | None = None
+    """On the last chunk only, as is `sample`."""
+    sample: Sample | None = None
+
+
+class Drained(Frame, frozen=True):
+    """No read of this attempt is out on any rank. If `complete`, all of them landed and checked out."""
+
+    attempt: int
+    complete: bool
+
+
+class Release(Frame, frozen=True):
+    attempt: int
+
+
+class Commit(Frame, frozen=True):
+    """Prefill held its blocks throughout, so what was read is good. Decode from `token` on."""
+
+    attempt: int
+    token: int
+
+
+class Tokens(Frame, frozen=True):
+    samples: list[tuple[int, Sample]]
+    """(attempt, sample)"""
+
+
+class Abort(Frame, frozen=True):
+    attempt: int
+
+
+class Outcome(StrEnum):
+    DONE = "done"
+    """The answer is complete; or, for a `Prefill`, the blocks were held until `Release`."""
+    ABORTED = "aborted"
+    DRAINING = "draining"
+    """Take it elsewhere. This is no failure, and no retry."""
+    FAILED = "failed"
+
+
+class Reply(Frame, frozen=True):
+    attempt: int
+    outcome: Outcome
+    failure: Failure | None = None
+
+
+ToLeader = (
+    AssetsWanted
+    | Introduce
+    | Goodbye
+    | Reserve
+    | Prefill
+    | Generate
+    | Chunk
+    | Release
+    | Commit
+    | Abort
+)
+ToCoordinator = (
+    Hello
+    | Offer
+    | Status
+    | Totals
+    | CacheNews
+    | AssetsGiven
+    | Reserved
+    | Started
+    | Chunk
+    | Drained
+    | Tokens
+    | Reply
+)

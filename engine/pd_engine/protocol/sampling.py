@@ -1,0 +1,61 @@
+"""What to generate, and what was generated. A submission alone is enough to compute it anywhere."""
+
+from typing import Literal
+
+import msgspec
+
+FinishReason = Literal["stop", "length"]
+
+
+class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    max_tokens: int
+    """Counts `Submission.generated` too, as does `min_tokens`."""
+    min_tokens: int = 0
+    """Until then, the stop tokens cannot be sampled."""
+    stop_tokens: tuple[int, ...] = ()
+    """Includes the model's end-of-sequence tokens, unless the client said `ignore_eos`."""
+    temperature: float = 0
+    top_k: int = 0
+    top_p: float = 1
+    min_p: float = 0
+    seed: int = 0
+    """Below 2**63. A draw depends on `seed`, `choice` and the token's position, and nothing else."""
+    choice: int = 0
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    repetition_penalty: float = 1
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    logprobs: int | None = None
+    """Report each sampled token's log-probability, with this many of the likeliest."""
+    prompt_logprobs: int | None = None
+    """The same for each prompt token but the first."""
+    grammar: str | None = None
+    """An llguidance grammar that the generated tokens follow."""
+
+    def finish_reason(self, token: int, generated: int) -> FinishReason | None:
+        """Whether `token`, the `generated`-th, is the last. Coordinator and leader both ask here."""
+        if token in self.stop_tokens:
+            return "stop"
+        return "length" if generated >= self.max_tokens else None
+
+
+class Submission(msgspec.Struct, frozen=True):
+    prompt: list[int]
+    generated: list[int]
+    """What the client already has. Penalties and grammar state are rebuilt from it."""
+    sampling: Sampling
+    cache_salt: str = ""
+
+
+class Logprobs(msgspec.Struct, frozen=True, array_like=True):
+    """From the model's own distribution: before bias, penalties, grammar and temperature."""
+
+    chosen: float
+    top: list[tuple[int, float]]
+
+
+class Sample(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    token: int
+    logprobs: Logprobs | None = None
+    prompt_logprobs: list[Logprobs] | None = None
+    """With token 1 only, if asked for: one for each prompt token but the first."""

@@ -1,0 +1,86 @@
+"""How a worker's ranks divide a model's layers and heads, and where a rank keeps its KV.
+
+A rank's cache is one contiguous tensor, `[blocks, kv heads, layers, 2, block size, head size]`,
+over the heads and layers of its shard. So a block is one run of bytes, and within it so is each
+head. The unit that never splits is a *cell*: the keys, then the values, of one head in one layer.
+"""
+
+from typing import Literal, NamedTuple
+
+import msgspec
+
+Role = Literal["prefill", "decode"]
+
+
+class Shape(msgspec.Struct, frozen=True):
+    """Rank `stage * tensor + i` is the i-th of its pipeline stage."""
+
+    tensor: int = 1
+    pipeline: int = 1
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor * self.pipeline
+
+    @property
+    def sampling_rank(self) -> int:
+        return self.ranks - self.tensor
+
+
+class Geometry(msgspec.Struct, frozen=True):
+    """The KV cache of a whole model."""
+
+    layers: int
+    kv_heads: int
+    head_size: int
+    block_size: int
+    item_bytes: int
+
+    @property
+    def cell_bytes(self) -> int:
+        return 2 * self.block_size * self.head_size * self.item_bytes
+
+    @property
+    def block_bytes(self) -> int:
+        return self.layers * self.kv_heads * self.cell_bytes
+
+
+class Shard(NamedTuple):
+    """One rank's part of the cache, in the whole model's numbering."""
+
+    layers: range
+    kv_heads: range
+
+
+def part(total: int, parts: int, index: int) -> range:
+    """One of `parts` consecutive runs that cover `range(total)`. The longer ones come first."""
+    size, longer = divmod(total, parts)
+    start = index * size + min(index, longer)
+    return range(start, start + size + (index < longer))
+
+
+def shard_of(geometry: Geometry, shape: Shape, rank: int) -> Shard:
+    """Ranks split the KV heads. When they outnumber them, the heads split the ranks instead."""
+    stage, index = divmod(rank, shape.tensor)
+    heads = geometry.kv_heads
+    if shape.tensor <= heads:
+        kv_heads = part(heads, shape.tensor, index)
+    else:
+        head = next(h for h in range(heads) if index in part(shape.tensor, heads, h))
+        kv_heads = range(head, head + 1)
+    return Shard(part(geometry.layers, shape.pipeline, stage), kv_heads)
+
+
+class Source(msgspec.Struct, frozen=True):
+    """All that a decode rank needs in order to read from a prefill worker."""
+
+    incarnation: str
+    fingerprint: str
+    shape: Shape
+    blocks: int
+    endpoints: list[bytes]
+    """By rank. Only the transport looks inside."""
+
+
+def blocks_for(tokens: int, block_size: int) -> int:
+    return -(-tokens // block_size)

@@ -1,0 +1,1 @@
+"""Moves KV bytes: decode ranks read them from prefill ranks."""

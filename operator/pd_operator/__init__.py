@@ -1,0 +1,1 @@
+"""The operator: turns a PDCluster into pods, or into local processes."""
