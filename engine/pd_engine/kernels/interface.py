@@ -35,9 +35,11 @@ class Batch:
 
 
 class Kernels(Protocol):
-    """`cache` is one layer's strided view of a rank's KV: `[blocks, kv heads, 2, block size, head size]`.
+    """Tensors are contiguous and of the model's dtype unless said otherwise.
 
-    Whatever lies in a block past a sequence's length is someone else's, and may be NaN.
+    `cache` is one layer's view of a rank's KV, `[blocks, kv heads, 2, block size, head size]`, with
+    any strides in its first three dimensions. Whatever lies in a block past a sequence's length is
+    someone else's, and may be NaN.
     """
 
     name: str

@@ -1,0 +1,119 @@
+"""The kernels in plain torch: they run anywhere, and the tuned ones are tested against them."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pd_engine.kernels.interface import Batch
+
+
+class TorchKernels:
+    """No operation here reads a tensor's value on the host, so all of them fit in a CUDA graph."""
+
+    name = "torch"
+
+    def pack(self, weight: Tensor) -> Tensor:
+        if not _suits_onednn(weight):
+            return weight.contiguous()
+        packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous())
+        return packed
+
+    def pack_gated(self, gate: Tensor, up: Tensor) -> Tensor:
+        return self.pack(torch.cat([gate, up]))
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if not weight.is_mkldnn:
+            return F.linear(x, weight, bias)
+        if len(x) == 0:
+            return x.new_empty(0, len(weight))
+        out: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        return out
+
+    def gated_linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        gate, up = self.linear(x, weight).chunk(2, dim=-1)
+        return F.silu(gate) * up
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return F.rms_norm(x.float(), weight.shape, eps=eps).to(x.dtype) * weight
+
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return self.rms_norm(residual.add_(x), weight, eps)
+
+    def attention(self, qkv: Tensor, rope: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+        kv_heads, head_size = cache.shape[1], cache.shape[4]
+        heads = qkv.unflatten(1, (-1, head_size))
+        rotated = _rotate(heads[:, :-kv_heads], rope[batch.positions])
+        queries, keys = rotated[:, :-kv_heads], rotated[:, -kv_heads:]
+        _store(cache, batch.slots, torch.stack([keys, heads[:, -kv_heads:]], dim=2))
+
+        # Two groups, so that a long chunk does not pad every decode to its own length.
+        decodes, parts = batch.decodes, []
+        if decodes:
+            tables, lengths = batch.block_tables[:decodes], batch.lengths[:decodes]
+            context = _gather(cache, tables, lengths, batch.max_length)
+            parts.append(_attend(queries[:decodes, None], context, lengths[:, None])[:, 0])
+        if decodes < len(batch.lengths):
+            parts.append(_attend_chunks(queries, cache, batch))
+        return torch.cat(parts).flatten(1)
+
+
+def _suits_onednn(weight: Tensor) -> bool:
+    if not (weight.is_cpu and weight.numel() and torch.backends.mkldnn.is_available()):
+        return False
+    if weight.dtype == torch.bfloat16:
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return weight.dtype == torch.float32
+
+
+def _rotate(heads: Tensor, rope: Tensor) -> Tensor:
+    cos, sin = rope[:, None].chunk(2, dim=-1)
+    low, high = heads.chunk(2, dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(heads.dtype)
+
+
+def _store(cache: Tensor, slots: Tensor, kv: Tensor) -> None:
+    # Filtering out the padding would take a host sync, so it repeats a real token's write instead.
+    # Where every token is padding, slot 0 is rewritten with what it holds.
+    source = torch.where(slots >= 0, torch.arange(len(slots), device=slots.device), slots.argmax())
+    slots = slots[source]
+    kv = torch.where(slots[:, None, None, None] >= 0, kv[source], cache[0, :, :, 0])
+    slots, block_size = slots.clamp(min=0), cache.shape[3]
+    cache[slots // block_size, :, :, slots % block_size] = kv
+
+
+def _gather(cache: Tensor, tables: Tensor, lengths: Tensor, max_length: int) -> Tensor:
+    """Returns `[sequences, max_length, kv heads, 2, head size]`, with zeros past each length."""
+    block_size = cache.shape[3]
+    positions = torch.arange(
+        max(1, min(max_length, tables.shape[1] * block_size)), device=cache.device
+    )
+    foreign = positions >= lengths[:, None]
+    blocks = tables[:, positions // block_size].masked_fill(foreign, 0)
+    return cache[blocks, :, :, positions % block_size].masked_fill_(
+        foreign[..., None, None, None], 0
+    )
+
+
+def _attend(queries: Tensor, context: Tensor, visible: Tensor) -> Tensor:
+    """Query `[i, j]` sees the first `visible[i, j]` tokens of `context[i]`."""
+    keys, values = context.transpose(1, 2).unbind(3)
+    # Padding sees one zeroed token, since a softmax over nothing is NaN.
+    mask = torch.arange(keys.shape[2], device=keys.device) < visible.clamp(min=1)[:, None, :, None]
+    out = F.scaled_dot_product_attention(
+        queries.transpose(1, 2), keys, values, mask, enable_gqa=True
+    )
+    return out.transpose(1, 2)
+
+
+def _attend_chunks(queries: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+    """Attends for the sequences that follow the decodes, each padded to the longest chunk."""
+    first, device = batch.decodes, queries.device
+    starts, ends = batch.query_starts[first:-1, None], batch.query_starts[first + 1 :, None]
+    lengths = batch.lengths[first:]
+    padded = torch.minimum(starts + torch.arange(batch.max_query, device=device), ends - 1)
+    context = _gather(cache, batch.block_tables[first:], lengths, batch.max_length)
+    out = _attend(queries[padded], context, lengths[:, None] - (ends - 1 - padded))
+
+    tokens = torch.arange(first, len(queries), device=device)
+    owners = torch.searchsorted(ends[:, 0], tokens, right=True)
+    return out[owners, tokens - starts[owners, 0]]
