@@ -1,0 +1,1 @@
+"""The PDCluster and PDPool resources: their models, which are the single source of crds/."""

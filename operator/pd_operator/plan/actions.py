@@ -1,0 +1,65 @@
+"""What the planner asks of a shell.
+
+A shell first stores `Plan.status`, if it differs from the one observed, on the condition that
+nobody has written since. Only then does it carry out the actions, each at most once. If it dies
+part-way, or an action fails, the next plan makes up for it.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pd_operator.api.names import Role, pod_name
+from pd_operator.api.status import PDClusterStatus
+from pd_operator.plan.blueprint import Blueprint
+
+
+@dataclass(frozen=True)
+class CreateWorker:
+    """Create all of a worker's pods."""
+
+    name: str
+    incarnation: str
+    blueprint: Blueprint
+    replaces: str | None = None
+    """The reason why its predecessor went, if it heals one."""
+
+    @property
+    def pod_names(self) -> list[str]:
+        count = self.blueprint.pool.pods_per_replica
+        return [pod_name(self.name, self.incarnation, index) for index in range(count)]
+
+
+@dataclass(frozen=True)
+class DeletePod:
+    name: str
+    uid: str | None
+    """None for a pod that was asked for but never seen. It may not exist."""
+    force: bool = False
+    """Kill it, without a drain."""
+
+
+@dataclass(frozen=True)
+class ScalePool:
+    """Set a PDPool's `spec.replicas` to the count that the PDCluster pins."""
+
+    role: Role
+    replicas: int
+
+
+Action = CreateWorker | DeletePod | ScalePool
+
+
+@dataclass(frozen=True)
+class Event:
+    type: Literal["Normal", "Warning"]
+    reason: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    status: PDClusterStatus
+    actions: list[Action]
+    events: list[Event]
+    wake_seconds: float
+    """When to ask the coordinators and plan again, if nothing else has changed by then."""

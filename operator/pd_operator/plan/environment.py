@@ -1,0 +1,75 @@
+"""The PDCLUSTER_* variables that follow from a spec.
+
+A shell adds what only it knows: addresses, ports, the secret and the API key.
+"""
+
+from pd_operator.api.spec import PDClusterSpec, Timeouts
+from pd_operator.plan.actions import CreateWorker
+
+
+def variables(**settings: object) -> dict[str, str]:
+    """Turns `peer_seconds=3` into `PDCLUSTER_PEER_SECONDS=3`. None is left out."""
+    return {
+        f"PDCLUSTER_{name.upper()}": _text(value)
+        for name, value in settings.items()
+        if value is not None
+    }
+
+
+def _text(value: object) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _shared(cluster: str, timeouts: Timeouts) -> dict[str, str]:
+    return variables(
+        cluster=cluster,
+        peer_seconds=timeouts.peer_seconds,
+        transfer_seconds=timeouts.transfer_seconds,
+        queue_seconds=timeouts.queue_seconds,
+        drain_seconds=timeouts.drain_seconds,
+    )
+
+
+def coordinator_environment(cluster: str, spec: PDClusterSpec) -> dict[str, str]:
+    return _shared(cluster, spec.timeouts) | variables(
+        max_queued_requests=spec.coordinator.max_queued_requests,
+        disaggregation=spec.routing.disaggregation,
+        max_retries=spec.routing.max_retries,
+    )
+
+
+def worker_environment(cluster: str, worker: CreateWorker, index: int) -> dict[str, str]:
+    """For pod `index` of the worker."""
+    blueprint = worker.blueprint
+    model, pool, kv_cache = blueprint.model, blueprint.pool, blueprint.kv_cache
+    return _shared(cluster, blueprint.timeouts) | variables(
+        role=blueprint.role,
+        name=worker.name,
+        incarnation=worker.incarnation,
+        revision=blueprint.revision,
+        pod_name=worker.pod_names[index],
+        pod_index=index,
+        pod_count=pool.pods_per_replica,
+        model=model.name,
+        model_revision=blueprint.pinned_model_revision or model.revision,
+        served_names=",".join(model.served_names or dict.fromkeys([model.name, cluster])),
+        dtype=model.dtype,
+        max_context_tokens=model.max_context_tokens,
+        device=pool.device,
+        tensor_parallel=pool.tensor_parallel,
+        pipeline_parallel=pool.pipeline_parallel,
+        kv_cache_tokens=pool.kv_cache_tokens,
+        host_cache_tokens=pool.host_cache_tokens,
+        max_batch_tokens=pool.max_batch_tokens,
+        max_batch_requests=pool.max_batch_requests,
+        block_size=kv_cache.block_size,
+        prefix_caching=kv_cache.prefix_caching,
+        transport=kv_cache.transport,
+        require_rdma=kv_cache.require_rdma,
+        verify_checksums=kv_cache.verify_checksums,
+        stall_seconds=blueprint.timeouts.stall_seconds,
+        replace_seconds=blueprint.timeouts.replace_seconds,
+        startup_seconds=blueprint.timeouts.startup_seconds,
+    )
