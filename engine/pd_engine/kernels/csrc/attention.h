@@ -1,0 +1,206 @@
+// Causal attention over the paged cache, with the rotation and the KV store before it.
+//
+// A task takes one KV head and a run of one sequence's query *rows*: a row is one token's query
+// for one of the heads that share that KV head. It packs the context into panels, a *span* at a
+// time, and keeps a running softmax. Spans start at fixed positions and a decode is only a short
+// run of rows, so a token's result does not depend on how its sequence was cut into steps.
+#pragma once
+
+#include <math.h>
+
+#include "kernels.h"
+#include "panel.h"
+#include "pool.h"
+
+enum { SPAN = 128, TASK_ROWS = 16 * TILE, STORE_TASK_TOKENS = 8 };
+
+static const element ZEROS[MAX_HEAD_SIZE];
+
+INLINE const element *qkv_head(const struct attention_job *job, long token, long head) {
+    long heads = job->heads + 2 * job->cache.kv_heads;
+    return (const element *)job->qkv + (token * heads + head) * job->cache.head_size;
+}
+
+INLINE element *key_at(const struct cache *cache, long block, long kv_head, long offset) {
+    return (element *)cache->data + block * cache->block_stride + kv_head * cache->head_stride + offset * cache->head_size;
+}
+
+static void rotate(const struct attention_job *job, long token, long head, element *to) {
+    long half = job->cache.head_size / 2;
+    const element *from = qkv_head(job, token, head);
+    const float *rope = job->rope + job->batch.positions[token] * 2 * half;
+    for (long i = 0; i < half; i += LANES) {
+        floats cos = load_floats(rope + i, half - i), sin = load_floats(rope + half + i, half - i);
+        floats low = load(from + i, half - i), high = load(from + half + i, half - i);
+        store(to + i, half - i, low * cos - high * sin);
+        store(to + half + i, half - i, high * cos + low * sin);
+    }
+}
+
+static void store_task(const void *argument, long task) {
+    const struct attention_job *job = argument;
+    const struct cache *cache = &job->cache;
+    long end = min((task + 1) * STORE_TASK_TOKENS, job->batch.tokens);
+    for (long token = task * STORE_TASK_TOKENS; token < end; token++) {
+        long slot = job->batch.slots[token];
+        for (long head = 0; slot >= 0 && head < cache->kv_heads; head++) {
+            element *key = key_at(cache, slot / cache->block_size, head, slot % cache->block_size);
+            const element *value = qkv_head(job, token, job->heads + cache->kv_heads + head);
+            rotate(job, token, job->heads + head, key);
+            memcpy(key + cache->value_offset, value, cache->head_size * sizeof(element));
+        }
+    }
+}
+
+// One KV head of one sequence, as far as a task may read it.
+struct context {
+    const struct cache *cache;
+    const int32_t *table;
+    long kv_head, length;
+};
+
+// Finds the keys and values of `count` positions. Past the context they are zeros, never whatever
+// the block holds, since a weight of zero does not hide a NaN.
+static void locate(const struct context *c, long start, long count, const element **keys, const element **values) {
+    long block = start / c->cache->block_size, offset = start % c->cache->block_size;
+    for (long i = 0; i < count; i++) {
+        if (start + i >= c->length) {
+            keys[i] = values[i] = ZEROS;
+            continue;
+        }
+        keys[i] = key_at(c->cache, c->table[block], c->kv_head, offset);
+        values[i] = keys[i] + c->cache->value_offset;
+        if (++offset == c->cache->block_size) block++, offset = 0;
+    }
+}
+
+INLINE void prefetch_head(const element *head, long size) {
+    for (long i = 0; i < size; i += 64 / sizeof(element)) _mm_prefetch(head + i, _MM_HINT_T1);
+}
+
+// Values are summed over positions, so here a word holds PER_WORD consecutive positions.
+INLINE words value_words(const element *const *values, long at, long size) {
+    words word = (words)load(values[PER_WORD - 1] + at, size - at);
+    return PER_WORD == 1 ? word : word | (words)load(values[0] + at, size - at) >> 16;
+}
+
+// Keys become panels of PANEL positions, and values panels of PANEL features.
+static void pack_span(const struct context *c, long start, slice *key_panels, slice *value_panels) {
+    long size = c->cache->head_size, count = min(SPAN, c->length - start);
+    const element *keys[SPAN + PANEL], *values[SPAN + PANEL];
+    locate(c, start, (ceil_div(count, PANEL) + 1) * PANEL, keys, values);
+    for (long first = 0; first < count; first += PANEL) {
+        pack_panel(keys + first, size, key_panels + first / PANEL * (size / PER_WORD));
+        for (long i = first; i < first + PANEL; i += PER_WORD) {
+            // Blocks are scattered, so the hardware cannot guess the next one.
+            for (int j = 0; j < PER_WORD; j++) {
+                prefetch_head(keys[i + j + PANEL], size);
+                prefetch_head(values[i + j + PANEL], size);
+            }
+            for (long at = 0; at < size; at += PANEL)
+                value_panels[(at / PANEL * SPAN + i) / PER_WORD] =
+                    (slice){value_words(values + i, at, size), value_words(values + i, at + LANES, size)};
+        }
+    }
+}
+
+// A row's softmax so far: its highest score, and the sum of its weights relative to that.
+struct softmax {
+    floats total;
+    float peak;
+};
+
+// Turns `count` scores, of which the row may see the first `visible`, into weights. Returns the
+// factor by which the weights of earlier spans shrink.
+INLINE floats weigh(struct softmax *s, floats *scores, long count, long visible, float scale, element *weights) {
+    long vectors = ceil_div(count, LANES);
+    for (long i = max(visible, 0) / LANES; i < vectors; i++) {
+        words seen = (words)(LANE_NUMBERS < (float)(visible - i * LANES));
+        scores[i] = (floats)(((words)scores[i] & seen) | ((words)splat(-INFINITY) & ~seen));
+    }
+    floats peaks = splat(s->peak);
+    for (long i = 0; i < vectors; i++) peaks = larger(peaks, scores[i]);
+    float peak = lane_max(peaks);
+    floats shrink = exponential(splat((s->peak - peak) * scale)), total = splat(0);
+    for (long i = 0; i < vectors; i++) {
+        floats weight = exponential((scores[i] - peak) * scale);
+        store(weights + i * LANES, LANES, weight);
+        total += weight;
+    }
+    *s = (struct softmax){s->total * shrink + total, peak};
+    return shrink;
+}
+
+// `visible` rises with the row, and is where each one's view of the context ends.
+static void attend(const struct context *c, long rows, const element *queries, const long *visible, element **outs) {
+    long size = c->cache->head_size, depth = size / PER_WORD, vectors = 2 * ceil_div(size, PANEL);
+    float scale = 1 / sqrtf(size);
+    slice key_panels[SPAN / PANEL * depth], value_panels[vectors / 2 * SPAN / PER_WORD];
+    floats sums[rows][vectors], scores[TILE][SPAN / LANES];
+    _Alignas(64) element weights[TILE][SPAN];
+    struct softmax softmax[rows];
+    memset(sums, 0, sizeof sums);
+    for (long row = 0; row < rows; row++) softmax[row] = (struct softmax){splat(0), -INFINITY};
+
+    for (long start = 0; start < c->length; start += SPAN) {
+        pack_span(c, start, key_panels, value_panels);
+        for (long first = 0; first < rows; first += TILE) {
+            long tile = min(TILE, rows - first), count = min(SPAN, visible[first + tile - 1] - start);
+            if (count <= 0) continue;
+
+            struct product p = {queries + first * size, size, key_panels, depth, scores[0], SPAN / LANES, .ahead = (const char *)scores};
+            for (long at = 0; at < count; at += PANEL, p.panel += depth, p.sums += 2) multiply(&p, tile);
+
+            for (long i = 0, row = first; i < tile; i++, row++) {
+                floats shrink = weigh(&softmax[row], scores[i], count, visible[row] - start, scale, weights[i]);
+                for (long at = 0; at < vectors; at++) sums[row][at] *= shrink;
+            }
+
+            p = (struct product){weights[0], SPAN, value_panels, ceil_div(count, PER_WORD), sums[first], vectors, true, .ahead = (const char *)scores};
+            for (long at = 0; at < size; at += PANEL, p.panel += SPAN / PER_WORD, p.sums += 2) multiply(&p, tile);
+        }
+    }
+    for (long row = 0; row < rows; row++) {
+        float inverse = c->length ? 1 / lane_sum(softmax[row].total) : 0;
+        for (long at = 0; at < size; at += LANES) store(outs[row] + at, size - at, sums[row][at / LANES] * inverse);
+    }
+}
+
+// Runs are numbered so that each sequence's first follows from its start, with no table to build.
+// A few numbers name no rows.
+INLINE long first_run(const struct attention_job *job, long sequence) {
+    return job->batch.query_starts[sequence] * (job->heads / job->cache.kv_heads) / TASK_ROWS + sequence;
+}
+
+static void attention_task(const void *argument, long task) {
+    const struct attention_job *job = argument;
+    const struct batch *batch = &job->batch;
+    long kv_head = task % job->cache.kv_heads, run = task / job->cache.kv_heads, sequence = 0;
+    for (long end = batch->sequences; end - sequence > 1;) {
+        long middle = (sequence + end) / 2;
+        if (first_run(job, middle) <= run) sequence = middle;
+        else end = middle;
+    }
+    long group = job->heads / job->cache.kv_heads, size = job->cache.head_size;
+    long end_token = batch->query_starts[sequence + 1];
+    long first = batch->query_starts[sequence] * group + (run - first_run(job, sequence)) * TASK_ROWS;
+    long rows = min(TASK_ROWS, end_token * group - first);
+    if (rows <= 0) return;
+
+    _Alignas(64) element queries[rows * size];
+    element *outs[TASK_ROWS];
+    long visible[TASK_ROWS];
+    for (long row = 0; row < rows; row++) {
+        long token = (first + row) / group, head = kv_head * group + (first + row) % group;
+        rotate(job, token, head, queries + row * size);
+        outs[row] = (element *)job->out + (token * job->heads + head) * size;
+        visible[row] = batch->lengths[sequence] - (end_token - 1 - token);
+    }
+    struct context context = {&job->cache, batch->block_tables + sequence * batch->table_width, kv_head, visible[rows - 1]};
+    attend(&context, rows, queries, visible, outs);
+}
+
+static void attention(const struct attention_job *job) {
+    pool_run(store_task, job, ceil_div(job->batch.tokens, STORE_TASK_TOKENS), true);
+    pool_run(attention_task, job, first_run(job, job->batch.sequences) * job->cache.kv_heads, true);
+}

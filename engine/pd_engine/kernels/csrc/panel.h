@@ -1,0 +1,89 @@
+// The one matrix multiplication, which linear layers and both halves of attention are made of.
+//
+// A *panel* is PANEL rows of a matrix, transposed word by word. Multiplying by it reads memory
+// once, front to back, and needs no sum across lanes, so one layout suits a batch of 1 and of
+// 1,000. Each sum runs in the same order whatever the batch, so it has the same bits.
+#pragma once
+
+#include <stdbool.h>
+
+#include "vector.h"
+
+enum { PANEL = 2 * LANES };
+
+// The rows of `x` whose sums fit in registers at once.
+#if defined(AVX512)
+#define TILE 12
+#elif defined(BFLOAT16)
+#define TILE 4
+#else
+#define TILE 6
+#endif
+
+// One word of each of a panel's rows.
+typedef struct {
+    words low, high;
+} slice;
+
+static void pack_panel(const element *const rows[PANEL], long width, slice *panel) {
+    for (int half = 0; half < 2; half++) {
+        for (long at = 0; at < width; at += LANES * PER_WORD) {
+            words square[LANES];
+            UNROLL for (int i = 0; i < LANES; i++) square[i] = load_words(rows[half * LANES + i] + at, width - at);
+            transpose(square);
+            slice *to = panel + at / PER_WORD;
+            UNROLL for (int i = 0; i < LANES; i++)
+                if (at + i * PER_WORD < width) *(half ? &to[i].high : &to[i].low) = square[i];
+        }
+    }
+}
+
+// `sums[row * sums_stride + {0, 1}]` becomes, or grows by, that row of `x` times the panel.
+struct product {
+    const element *x;
+    long x_stride;
+    const slice *panel;
+    long depth;  // in words
+    floats *sums;
+    long sums_stride;
+    bool accumulate;
+    // Memory to fetch meanwhile, at `ahead_step` bytes for each slice multiplied.
+    const char *ahead;
+    long ahead_step;
+};
+
+INLINE void multiply_rows(const struct product *p, const int rows) {
+    floats low[TILE], high[TILE];
+    UNROLL for (int row = 0; row < rows; row++) {
+        low[row] = p->accumulate ? p->sums[row * p->sums_stride] : splat(0);
+        high[row] = p->accumulate ? p->sums[row * p->sums_stride + 1] : splat(0);
+    }
+    const element *x = p->x;
+    const char *ahead = p->ahead;
+    for (const slice *at = p->panel, *end = at + p->depth; at < end; at++, x += PER_WORD) {
+        _mm_prefetch(ahead, _MM_HINT_T1);
+        if (sizeof(slice) > 64) _mm_prefetch(ahead + 64, _MM_HINT_T1);
+        ahead += p->ahead_step;
+        UNROLL for (int row = 0; row < rows; row++) {
+            words word = splat_word(x + row * p->x_stride);
+            low[row] = dot(low[row], at->low, word);
+            high[row] = dot(high[row], at->high, word);
+        }
+    }
+    floats *sums = p->sums;
+    long stride = p->sums_stride;
+    UNROLL for (int row = 0; row < rows; row++) {
+        sums[row * stride] = low[row];
+        sums[row * stride + 1] = high[row];
+    }
+}
+
+// The sums stay in registers only in a loop compiled for their exact number, from 1 to TILE.
+static __attribute__((noinline)) void multiply(const struct product *p, long rows) {
+#define ROWS(n) \
+    case n: if (n <= TILE) multiply_rows(p, min(n, TILE)); break;
+    switch (rows) {
+        ROWS(1) ROWS(2) ROWS(3) ROWS(4) ROWS(5) ROWS(6) ROWS(7) ROWS(8) ROWS(9) ROWS(10) ROWS(11) ROWS(12)
+    }
+#undef ROWS
+}
