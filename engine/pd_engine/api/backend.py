@@ -1,0 +1,35 @@
+"""What all requests share: the gateway, the models, and the threads for work too long for the loop."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar, TypeVarTuple
+
+from pd_engine.api.catalog import Catalog, Model
+from pd_engine.api.gateway import Gateway, Served
+from pd_engine.api.grammars import Grammars
+
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
+
+_THREADS = 4
+
+
+class Backend:
+    def __init__(self, gateway: Gateway) -> None:
+        self.gateway = gateway
+        self.grammars = Grammars()
+        # Not the loop's own pool, where a burst of long prompts would delay the link's work.
+        self._threads = ThreadPoolExecutor(_THREADS, "api")
+        self._catalog = Catalog(self._threads)
+
+    async def model(self, name: str | None) -> tuple[Served, Model]:
+        served = await self.gateway.model(name or None)
+        return served, await self._catalog.get(served)
+
+    async def off_loop(self, work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)
+
+    def close(self) -> None:
+        self.grammars.close()
+        self._threads.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,132 @@
+"""What the API knows of each model: its vocabulary, chat template, stop tokens and defaults."""
+
+import asyncio
+import json
+import logging
+from concurrent.futures import Executor
+from typing import Any
+
+import jinja2
+
+from pd_engine.api.bodies import Conversation, Generation
+from pd_engine.api.errors import invalid
+from pd_engine.api.gateway import Served
+from pd_engine.api.intake import validate
+from pd_engine.api.template import ChatTemplate
+from pd_engine.api.vocabulary import Vocabulary
+from pd_engine.protocol.assets import Assets
+from pd_engine.protocol.errors import Code, RequestError
+
+log = logging.getLogger(__name__)
+
+KEPT_MODELS = 3
+"""Two are served during a change of model, and a third if that change is itself changed."""
+
+_NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+
+
+def _settings(assets: Assets, name: str) -> dict[str, Any]:
+    try:
+        settings = json.loads(assets.files.get(name, b"{}"))
+    except ValueError as error:
+        raise ValueError(f"{name} is not JSON: {error}") from None
+    if not isinstance(settings, dict):
+        raise ValueError(f"{name} is not a JSON object")
+    return settings
+
+
+def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    spellings = {
+        name: value.get("content") if isinstance(value, dict) else value
+        for name, value in settings.items()
+        if name.endswith("_token")
+    }
+    return {name: text for name, text in spellings.items() if isinstance(text, str)}
+
+
+def _template_sources(assets: Assets, tokenizer_config: dict[str, Any]) -> dict[str, str]:
+    if "chat_template.jinja" in assets.files:
+        return {"default": assets.files["chat_template.jinja"].decode()}
+    sources = tokenizer_config.get("chat_template") or []
+    if isinstance(sources, str):
+        return {"default": sources}
+    return {entry["name"]: entry["template"] for entry in sources}
+
+
+def _defaults(generation_config: dict[str, Any]) -> dict[str, Any]:
+    defaults = dict(_NEUTRAL)
+    for name in _NEUTRAL:
+        try:
+            value = getattr(validate(Generation, {name: generation_config.get(name)}), name)
+        except RequestError as error:
+            log.warning("ignoring a default in generation_config.json: %s", error)
+        else:
+            defaults[name] = _NEUTRAL[name] if value is None else value
+    return defaults
+
+
+class Model:
+    """Slow to build, and never changed afterwards."""
+
+    def __init__(self, assets: Assets) -> None:
+        if "tokenizer.json" not in assets.files:
+            raise ValueError("it has no tokenizer.json")
+        self.vocab_size = assets.vocab_size
+        self.vocabulary = Vocabulary(assets.files["tokenizer.json"])
+        tokenizer_config = _settings(assets, "tokenizer_config.json")
+        generation_config = _settings(assets, "generation_config.json")
+        special = _special_tokens(_settings(assets, "special_tokens_map.json"))
+        special |= _special_tokens(tokenizer_config)
+        self.defaults = _defaults(generation_config)
+
+        named = (generation_config or _settings(assets, "config.json")).get("eos_token_id")
+        ends = named if isinstance(named, list) else [named]
+        ends = [*ends, self.vocabulary.find(special.get("eos_token", ""))]
+        self.stop_tokens = {end for end in ends if type(end) is int and 0 <= end < self.vocab_size}
+
+        self._templates: dict[str, ChatTemplate] = {}
+        self._why_no_template = "the model has no chat template"
+        try:
+            for name, source in _template_sources(assets, tokenizer_config).items():
+                self._templates[name] = ChatTemplate(source, special)
+        except jinja2.TemplateError as error:
+            self._why_no_template = f"the model's chat template is broken ({error})"
+
+    def template_for(self, chat: Conversation) -> ChatTemplate:
+        name = "tool_use" if chat.tools and "tool_use" in self._templates else "default"
+        if name not in self._templates:
+            raise invalid("messages", f"{self._why_no_template}; use /v1/completions")
+        return self._templates[name]
+
+    def check_tokens(self, tokens: list[int], param: str) -> None:
+        for token in (min(tokens), max(tokens)) if tokens else ():
+            if not 0 <= token < self.vocab_size:
+                raise invalid(param, f"token id {token} is not from 0 to {self.vocab_size - 1}")
+
+
+def _build(assets: Assets) -> Model | str:
+    try:
+        return Model(assets)
+    except Exception as error:  # tokenizers raises plain Exception
+        log.error("the model cannot be served: %s", error)
+        return f"the model cannot be served: {error}"
+
+
+class Catalog:
+    """Builds each fingerprint's `Model` once, off the loop, however many requests wait for it."""
+
+    def __init__(self, threads: Executor) -> None:
+        self._threads = threads
+        self._models: dict[str, asyncio.Future[Model | str]] = {}
+
+    async def get(self, served: Served) -> Model:
+        build = self._models.pop(served.fingerprint, None)
+        if build is None:
+            build = asyncio.wrap_future(self._threads.submit(_build, served.assets))
+        self._models[served.fingerprint] = build
+        if len(self._models) > KEPT_MODELS:
+            del self._models[next(iter(self._models))]
+        model = await asyncio.shield(build)
+        if isinstance(model, str):
+            raise RequestError(Code.INTERNAL_ERROR, model)
+        return model

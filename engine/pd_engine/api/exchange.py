@@ -1,0 +1,118 @@
+"""One completion request, from its first byte to its one ending."""
+
+import msgspec
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from pd_engine.api import intake
+from pd_engine.api.backend import Backend
+from pd_engine.api.bodies import ChatBody, CompletionBody, StreamOptions
+from pd_engine.api.choice import Piece
+from pd_engine.api.connection import Connection
+from pd_engine.api.errors import error_body, error_response, failure_of
+from pd_engine.api.formats import Format, format_for
+from pd_engine.api.job import prepare
+from pd_engine.api.run import Run, Superseded
+from pd_engine.protocol.errors import Code, RequestError
+
+_BEGINNINGS = 3
+_DONE = b"data: [DONE]\n\n"
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+_encode = msgspec.json.Encoder().encode
+
+
+def _event(data: bytes) -> bytes:
+    return b"data: %b\n\n" % data
+
+
+class Exchange(Response):
+    """A response that does all of its request's work, so that one `try` sees every way it can end."""
+
+    def __init__(self, backend: Backend, kind: type[CompletionBody | ChatBody]) -> None:
+        super().__init__()
+        self._backend = backend
+        self._kind = kind
+        self._streaming = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive, send)
+        request_id: str = request.state.request_id
+        code = "cancelled"
+        try:
+            with Connection.of(scope).interruptible():
+                rest = await self._answer(request, send)
+            code, response = "ok", Response(rest, media_type="application/json")
+        except ClientDisconnect:
+            return
+        except Exception as error:
+            failure = failure_of(error, request_id)
+            code, response = failure.code, error_response(failure)
+            rest = _event(error_body(failure))
+        finally:
+            self._backend.gateway.answered(request_id, code)
+        if self._streaming:
+            await send({"type": "http.response.body", "body": rest + _DONE})
+        else:
+            await response(scope, receive, send)
+
+    async def _answer(self, request: Request, send: Send) -> bytes:
+        """Returns what is left to send: a whole answer, or a stream's last event."""
+        backend = self._backend
+        body = await backend.off_loop(intake.parse, self._kind, await intake.read(request))
+        assert isinstance(body, CompletionBody | ChatBody)
+        for _ in range(_BEGINNINGS):
+            served, model = await backend.model(body.model)
+            job = await backend.off_loop(prepare, body, request.state.request_id, served, model)
+            if job.constraint.grammar:
+                await backend.grammars.check(job.constraint.grammar, job.constraint.param)
+            layout = format_for(job, body.model or next(iter(backend.gateway.model_names()), ""))
+            try:
+                with Run(job, backend.gateway) as run:
+                    if body.stream:
+                        await self._stream(run, layout, Connection.of(request.scope), send)
+                    else:
+                        choices = await _collect(run, len(job.orders))
+            except Superseded:
+                continue
+            if not body.stream:
+                return await backend.off_loop(lambda: _encode(layout.whole(choices)))  # noqa: B023
+            if (body.stream_options or StreamOptions()).include_usage:
+                return _event(_encode(layout.usage_event(run.last_pieces)))
+            return b""
+        raise RequestError(Code.NO_CAPACITY, "the model keeps being replaced; try again")
+
+    async def _stream(self, run: Run, layout: Format, connection: Connection, send: Send) -> None:
+        def write(piece: Piece) -> None:
+            connection.write_chunk(_event(_encode(layout.event(piece))))
+
+        def events(pieces: list[Piece]) -> bytes:
+            return b"".join(_event(_encode(layout.event(piece))) for piece in pieces)
+
+        while pieces := await run.take():
+            if not self._streaming:
+                await send(
+                    {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
+                )
+                self._streaming = True
+            slow = any(piece.sample and piece.sample.prompt_logprobs for piece in pieces)
+            data = await self._backend.off_loop(events, pieces) if slow else events(pieces)
+            await send({"type": "http.response.body", "body": data, "more_body": True})
+            run.open(write)
+
+
+async def _collect(run: Run, count: int) -> list[list[Piece]]:
+    choices: list[list[Piece]] = [[] for _ in range(count)]
+
+    def keep(piece: Piece) -> None:
+        choices[piece.index].append(piece)
+
+    while pieces := await run.take():
+        for piece in pieces:
+            keep(piece)
+        run.open(keep)
+    return choices
