@@ -1,0 +1,164 @@
+"""The side of a link that calls: one session after another, each on a connection of its own."""
+
+import asyncio
+import itertools
+import logging
+from typing import Any, Generic, TypeVar
+
+import msgspec
+import zmq
+
+from pd_engine.link import curve, framing, sockets
+from pd_engine.link.address import Address
+from pd_engine.link.channel import Channel
+from pd_engine.link.interface import Handler
+
+log = logging.getLogger(__name__)
+
+M = TypeVar("M")
+
+_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.02, 0.5
+_REFUSALS_BEFORE_WARNING = 3
+_NEVER_MILLISECONDS = 10**9
+
+
+class _Call(Generic[M]):
+    """One connection, and the session on it if the listener answers."""
+
+    def __init__(
+        self,
+        socket: zmq.Socket[bytes],
+        address: Address,
+        handler: Handler[M],
+        decoder: msgspec.msgpack.Decoder[M],
+        peer_seconds: float,
+    ) -> None:
+        self._socket = socket
+        self._handler = handler
+        self._decoder = decoder
+        self._peer_seconds = peer_seconds
+        self.channel: Channel[M] | None = None
+        self.refused = False
+        """Something accepted the connection, and hung up before a session opened."""
+        self.over = asyncio.Event()
+
+        # ZeroMQ must not reconnect unseen. Told never to, it drops a closing peer's last words.
+        socket.reconnect_ivl = _NEVER_MILLISECONDS
+        events = zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
+        self._monitor = sockets.watch(socket, events, self._connection_lost)
+        self._pump = sockets.Pump(socket, self._take)
+        self._deadline = asyncio.get_running_loop().call_later(
+            peer_seconds, self._pump.when_empty, self._give_up
+        )
+        socket.connect(f"tcp://{address}")
+        self._transmit(framing.OPENING)
+
+    def close(self) -> None:
+        if self.channel is not None:
+            self.channel.close("shutting down")
+        elif not self.over.is_set():
+            self._hang_up()
+
+    def _take(self, parts: list[bytes]) -> None:
+        if self.channel is not None:
+            self.channel.take(parts[0] if len(parts) == 1 else b"")
+        elif parts == [framing.OPENING]:
+            self.channel = Channel(
+                self._handler, self._decoder, self._peer_seconds, self._transmit, self._hang_up
+            )
+            self._handler.opened(self.channel)
+        else:
+            self._hang_up()
+
+    def _transmit(self, data: bytes) -> bool:
+        try:
+            self._pump.send(data)
+        except zmq.Again:
+            return False
+        return True
+
+    def _connection_lost(self, event: int) -> None:
+        self.refused |= event == zmq.EVENT_DISCONNECTED and self.channel is None
+        self._pump.when_empty(self._end)
+
+    def _end(self) -> None:
+        if self.channel is not None:
+            self.channel.end("disconnected")
+        else:
+            self._hang_up()
+
+    def _give_up(self) -> None:
+        if self.channel is None:
+            self._hang_up()
+
+    def _hang_up(self) -> None:
+        self._deadline.cancel()
+        self._socket.disable_monitor()
+        self._monitor.close()
+        self._pump.close(sockets.FLUSH_MILLISECONDS if self.channel is not None else 0)
+        self.over.set()
+
+
+class Dialer(Generic[M]):
+    def __init__(
+        self,
+        address: str,
+        handler: Handler[M],
+        message_type: Any,
+        *,
+        secret: str,
+        peer_seconds: float,
+    ) -> None:
+        """`address` is `host:port`. The host is looked up for each call, and need not exist yet."""
+        self._address = Address.parse(address)
+        self._handler = handler
+        self._decoder: msgspec.msgpack.Decoder[M] = msgspec.msgpack.Decoder(message_type)
+        self._secret = secret
+        self._peer_seconds = peer_seconds
+        self._context: sockets.Context = zmq.Context()
+        self._call: _Call[M] | None = None
+        self._terminated: asyncio.Future[None] | None = None
+        self._dialing = sockets.spawn(self._dial())
+
+    @property
+    def connected(self) -> bool:
+        call = self._call
+        return call is not None and call.channel is not None and not call.over.is_set()
+
+    def retire(self) -> None:
+        """Keeps the present session, if there is one, and opens no other."""
+        self._dialing.cancel()
+        if self._call is not None and not self.connected:
+            self._call.close()
+
+    def close(self) -> None:
+        """Ends the session, and goes on for a moment delivering what was sent."""
+        if self._terminated is not None:
+            return
+        self._dialing.cancel()
+        if self._call is not None:
+            self._call.close()
+        self._terminated = sockets.terminate(self._context)
+
+    async def wait_closed(self) -> None:
+        assert self._terminated is not None, "call close first"
+        await asyncio.shield(self._terminated)
+
+    async def _dial(self) -> None:
+        delay, refusals = _FIRST_RETRY_SECONDS, 0
+        for turn in itertools.count():
+            if found := await self._address.resolve():
+                self._call = call = self._place_call(found[turn % len(found)])
+                await call.over.wait()
+                if call.channel is not None:
+                    delay, refusals = _FIRST_RETRY_SECONDS, 0
+                elif call.refused and (refusals := refusals + 1) == _REFUSALS_BEFORE_WARNING:
+                    log.warning("%s keeps hanging up: does it have the same secret?", self._address)
+            await asyncio.sleep(delay)
+            delay = min(2 * delay, _LAST_RETRY_SECONDS)
+
+    def _place_call(self, address: Address) -> _Call[M]:
+        socket = sockets.link_socket(self._context, zmq.DEALER, address.host)
+        if self._secret:
+            curve.secure_dialer(socket, self._secret)
+        return _Call(socket, address, self._handler, self._decoder, self._peer_seconds)
