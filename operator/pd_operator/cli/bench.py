@@ -1,0 +1,246 @@
+"""`pdcluster bench`: measures any OpenAI-compatible server under a seeded load."""
+
+import asyncio
+import json
+import math
+import re
+import sys
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from pd_operator.cli.target import (
+    AdminPort,
+    Context,
+    Host,
+    Kubeconfig,
+    Name,
+    Namespace,
+    Port,
+    connect,
+)
+from pd_operator.load.errors import LoadError
+from pd_operator.load.workload import Form, Workload
+
+if TYPE_CHECKING:
+    from pd_operator.load.client import Answer, Client
+    from pd_operator.load.summary import Latencies, Summary
+
+ApiKey = Annotated[
+    str, typer.Option(envvar="PDCLUSTER_API_KEY", show_default=False, help="The API's key.")
+]
+_LOAD, _REPORT = "Load", "Report"
+
+
+@dataclass(frozen=True)
+class _Level:
+    """How hard one run pushes: a number of streams, or else requests a second."""
+
+    kind: Literal["concurrency", "rate"]
+    value: float
+
+    def __str__(self) -> str:
+        return f"{self.value:g}/s" if self.kind == "rate" else f"{self.value:g} at once"
+
+
+def bench(
+    name: Name = None,
+    url: Annotated[
+        str | None, typer.Option(help="Any OpenAI-compatible server, in place of a fleet.")
+    ] = None,
+    model: Annotated[str | None, typer.Option(help="Default: the first that it lists.")] = None,
+    api_key: ApiKey = "",
+    concurrency: Annotated[
+        list[int] | None,
+        typer.Option(
+            "--concurrency",
+            "-c",
+            min=1,
+            help="Requests in flight; repeat it for several runs. Default: 4.",
+            rich_help_panel=_LOAD,
+        ),
+    ] = None,
+    rate: Annotated[
+        list[float] | None,
+        typer.Option(help="Poisson arrivals a second; repeatable too.", rich_help_panel=_LOAD),
+    ] = None,
+    requests: Annotated[int, typer.Option(min=1, help="In each run.", rich_help_panel=_LOAD)] = 32,
+    prompt_tokens: Annotated[
+        str, typer.Option(metavar="N[-M]", help="A length, or a range.", rich_help_panel=_LOAD)
+    ] = "128",
+    output_tokens: Annotated[
+        str, typer.Option(metavar="N[-M]", help="A length, or a range.", rich_help_panel=_LOAD)
+    ] = "64",
+    prefix_tokens: Annotated[
+        int, typer.Option(min=0, help="A start that a run's prompts share.", rich_help_panel=_LOAD)
+    ] = 0,
+    form: Annotated[
+        Form, typer.Option(help="Token ids, words, or a chat message.", rich_help_panel=_LOAD)
+    ] = Form.TOKENS,
+    ignore_eos: Annotated[
+        bool, typer.Option(help="Holds answers to their length.", rich_help_panel=_LOAD)
+    ] = True,
+    seed: Annotated[int, typer.Option(help="Of prompts and arrivals.", rich_help_panel=_LOAD)] = 0,
+    patience_seconds: Annotated[
+        int, typer.Option(min=1, help="Silence that counts as a hang.", rich_help_panel=_LOAD)
+    ] = 300,
+    first_token_ms: Annotated[
+        int, typer.Option(min=1, help="Goodput's limit on token 1.", rich_help_panel=_REPORT)
+    ] = 2000,
+    per_token_ms: Annotated[
+        int, typer.Option(min=1, help="And on the later ones' mean.", rich_help_panel=_REPORT)
+    ] = 100,
+    output: Annotated[
+        Literal["table", "json"], typer.Option("--output", "-o", rich_help_panel=_REPORT)
+    ] = "table",
+    plot: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="An SVG to write.", rich_help_panel=_REPORT)
+    ] = None,
+    namespace: Namespace = None,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
+    admin_port: AdminPort = 8001,
+) -> None:
+    """Measure latency, throughput and goodput. Exits 1 if any request fails.
+
+    \b
+    Examples:
+      pdcluster bench -c 1 -c 4 -c 16 --plot bench.svg
+      pdcluster bench chat -n prod --rate 2 --prompt-tokens 500-2000 -o json
+      pdcluster bench --url http://127.0.0.1:9000/v1 --form chat
+    """
+    from pd_operator.load.client import Client
+    from pd_operator.load.plot import plot as draw
+    from pd_operator.load.summary import Objective, Summary
+
+    if url and (name or namespace or context or kubeconfig):
+        raise typer.BadParameter("give a URL or a PDCluster, not both", param_hint="--url")
+    if url and not re.match(r"https?://[^/]", url):
+        raise typer.BadParameter(f"{url!r} must start with http:// or https://", param_hint="--url")
+    if not all(0 < one < math.inf for one in rate or ()):
+        raise typer.BadParameter("must be a number above 0", param_hint="--rate")
+    if plot and not plot.parent.is_dir():
+        raise typer.BadParameter(f"there is no folder {plot.parent}", param_hint="--plot")
+    workload = Workload(
+        _lengths(prompt_tokens, "--prompt-tokens"),
+        _lengths(output_tokens, "--output-tokens"),
+        prefix_tokens,
+        form,
+        ignore_eos,
+    )
+    levels = [_Level("concurrency", one) for one in concurrency or ([] if rate else [4])]
+    levels += [_Level("rate", one) for one in rate or ()]
+
+    async def measure(url: str) -> tuple[str, dict[_Level, list["Answer"]]]:
+        async with Client(url, api_key=api_key, patience_seconds=patience_seconds) as client:
+            await client.choose_model(model)
+            first = await client.stream(next(workload.requests(f"{seed} warm-up")))
+            if not first.ok:
+                raise LoadError(f"the first request ended in {first.code}: {first.message}")
+            return client.model, {
+                level: await _run(client, workload, level, requests, seed)
+                for level in dict.fromkeys(levels)
+            }
+
+    with ExitStack() as stack:
+        if not url:
+            place = connect(
+                name,
+                namespace=namespace,
+                context=context,
+                kubeconfig=kubeconfig,
+                host=host,
+                port=port,
+                admin_port=admin_port,
+            )
+            url = stack.enter_context(place).api_url
+        try:
+            model, answers = asyncio.run(measure(url))
+        except LoadError as error:
+            print(f"error: {error}", file=sys.stderr)
+            raise typer.Exit(1) from None
+
+    objective = Objective(first_token_ms / 1000, per_token_ms / 1000)
+    runs = {level: Summary(its, objective) for level, its in answers.items()}
+    title = f"{model}: {prompt_tokens} tokens in, {output_tokens} out"
+    title += f", after a shared {prefix_tokens}" if prefix_tokens else ""
+    if output == "json":
+        asked = {"promptTokens": prompt_tokens, "outputTokens": output_tokens, "form": form}
+        report = {
+            "model": model,
+            "workload": asked | {"prefixTokens": prefix_tokens, "requests": requests, "seed": seed},
+            "objective": {"firstTokenMs": first_token_ms, "perTokenMs": per_token_ms},
+            "runs": [{level.kind: level.value, **run.to_json()} for level, run in runs.items()],
+        }
+        print(json.dumps(report, indent=2))
+    else:
+        goal = f"first token within {first_token_ms} ms, then {per_token_ms} ms a token"
+        _print_table(title, f"Goodput counts requests with the {goal}.", runs)
+    if plot:
+        try:
+            plot.write_text(draw(title, {str(level): run for level, run in runs.items()}))
+        except OSError as error:
+            print(f"error: cannot write {plot}: {error.strerror}", file=sys.stderr)
+            raise typer.Exit(1) from None
+    if failed := [answer for its in answers.values() for answer in its if not answer.ok]:
+        first = f"{failed[0].code}: {failed[0].message}"
+        print(f"error: {len(failed)} requests failed, the first with {first}", file=sys.stderr)
+        raise typer.Exit(1)
+
+
+def _lengths(text: str, option: str) -> range:
+    match = re.fullmatch(r"([0-9]{1,7})(?:-([0-9]{1,7}))?", text)
+    if match and 1 <= (low := int(match[1])) <= (high := int(match[2] or low)):
+        return range(low, high + 1)
+    raise typer.BadParameter(f"{text!r} is not a length like 128 or 64-256", param_hint=option)
+
+
+async def _run(
+    client: "Client", workload: Workload, level: _Level, count: int, seed: int
+) -> list["Answer"]:
+    from pd_operator.load.arrivals import concurrently, on_schedule, poisson
+
+    print(f"Sending {count} requests, {level}", file=sys.stderr)
+    # Each level has its own prompts, or a later one would find them cached.
+    requests = islice(workload.requests(f"{seed} {level}"), count)
+    if level.kind == "rate":
+        return await on_schedule(client.stream, requests, poisson(level.value, seed))
+    return await concurrently(client.stream, requests, int(level.value))
+
+
+def _print_table(title: str, footnote: str, runs: Mapping[_Level, "Summary"]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
+    def spread(latencies: "Latencies") -> str:
+        if not latencies:
+            return "-"
+        return " / ".join(f"{1000 * latencies.percentile(p):,.1f}" for p in (50, 99))
+
+    table = Table("", box=box.SIMPLE_HEAD)
+    for level in runs:
+        table.add_column(str(level), justify="right", overflow="fold")
+    columns = [
+        {
+            "Requests": ", ".join(f"{count} {code}" for code, count in run.endings.most_common()),
+            "Prompt tokens cached": f"{run.cached_tokens / (run.prompt_tokens or 1):.0%}",
+            "First token, ms, p50 / p99": spread(run.first_token),
+            "Inter-token, ms, p50 / p99": spread(run.inter_token),
+            "Whole request, ms, p50 / p99": spread(run.whole_request),
+            "Output tokens a second": f"{run.token_rate:,.1f}",
+            "Requests a second": f"{run.request_rate:,.2f}",
+            "Goodput, requests a second": f"{run.goodput:,.2f}",
+        }
+        for run in runs.values()
+    ]
+    for label in columns[0]:
+        table.add_row(label, *(column[label] for column in columns))
+    Console(markup=False, highlight=False).print(title, table, footnote, sep="\n")

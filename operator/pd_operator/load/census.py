@@ -1,0 +1,83 @@
+"""What the coordinators say of their fleet at one moment, and waiting for that to change."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pd_operator.load.client import Client
+from pd_operator.load.errors import LoadError
+
+_POLL_SECONDS = 0.05
+
+Worker = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Census:
+    fleets: list[dict[str, Any]]
+    """Each coordinator's `/admin/fleet`."""
+
+    def ready(self, role: str | None = None) -> list[Worker]:
+        """The workers that every coordinator would use, the busiest first."""
+        entries = [entry for entry in self._entries() if entry["state"] == "Ready"]
+        votes = Counter(entry["incarnation"] for entry in entries)
+        busiest: dict[str, Worker] = {}
+        for entry in sorted(entries, key=lambda entry: -entry["routes"]):
+            if votes[entry["incarnation"]] == len(self.fleets) and role in (None, entry["role"]):
+                busiest.setdefault(entry["incarnation"], entry)
+        return list(busiest.values())
+
+    def gave_up_on(self, worker: Worker) -> bool:
+        """Whether no coordinator would still use it."""
+        return not any(
+            entry["incarnation"] == worker["incarnation"] and entry["state"] == "Ready"
+            for entry in self._entries()
+        )
+
+    @property
+    def routes(self) -> int:
+        return sum(entry["routes"] for entry in self._entries())
+
+    @property
+    def busy_blocks(self) -> int:
+        """Those of living workers that are neither free nor cached, in device and host memory."""
+        by_worker = {
+            entry["incarnation"]: sum(
+                tier["total"] - tier["free"] - tier["cached"]
+                for tier in (entry["blocks"], entry["hostBlocks"])
+            )
+            for entry in self._entries()
+            if entry["state"] != "Lost"
+        }
+        return sum(by_worker.values())
+
+    @property
+    def idle(self) -> bool:
+        return not self.routes and not self.busy_blocks
+
+    def _entries(self) -> list[Worker]:
+        return [entry for fleet in self.fleets for entry in fleet["workers"]]
+
+
+async def take(admins: Sequence[Client]) -> Census:
+    """Raises `LoadError` if a coordinator does not answer."""
+    return Census(await asyncio.gather(*(admin.call("/admin/fleet") for admin in admins)))
+
+
+async def wait_for(
+    admins: Sequence[Client], condition: Callable[[Census], object], seconds: float
+) -> Census | None:
+    """The first census that meets the condition, or None if none does in time."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        try:
+            census = await take(admins)
+        except LoadError:
+            census = None  # a coordinator may be on its way back
+        if census and condition(census):
+            return census
+        await asyncio.sleep(_POLL_SECONDS)
+    return None

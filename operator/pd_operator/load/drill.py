@@ -1,0 +1,178 @@
+"""Puts a fleet under load, does it one harm at a time, and checks what it promises after each."""
+
+import asyncio
+import secrets
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import takewhile
+
+from pd_operator.load import census, judge
+from pd_operator.load.arrivals import concurrently
+from pd_operator.load.census import Census, Worker
+from pd_operator.load.client import DISCONNECTED, HANG, MALFORMED, OK, SECOND_ENDING, Answer, Client
+from pd_operator.load.errors import LoadError
+from pd_operator.load.faults import Fault, Strike, Victim
+from pd_operator.load.workload import Body
+
+COORDINATOR = "coordinator"
+_BUSY_SECONDS = 10
+"""How long to wait for a victim with work in hand. Under `Adaptive`, prefill may never get any."""
+_IDLE_SECONDS = 5
+
+
+@dataclass
+class Stage:
+    """One harm, and what came of it."""
+
+    fault: Fault
+    role: str = ""
+    victim: str = ""
+    answers: list[Answer] = field(default_factory=list)
+    detect_seconds: float | None = None
+    """From the fault until no coordinator would use the worker."""
+    recover_seconds: float | None = None
+    """From the kill or the thaw, until all workers are ready and a new request has succeeded."""
+    leaked_blocks: int = 0
+    wrong_answers: int = 0
+    breaches: list[str] = field(default_factory=list)
+    """The promises that the fleet broke."""
+
+    @property
+    def title(self) -> str:
+        return f"{self.fault} {self.role}" if self.role else "no fault"
+
+    @property
+    def endings(self) -> Counter[str]:
+        return Counter(answer.code for answer in self.answers)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Drill:
+    client: Client
+    admins: Sequence[Client]
+    strike: Strike
+    in_pods: bool
+    concurrency: int
+    freeze_seconds: float
+    patience_seconds: float
+    recover_seconds: float
+    tolerance: float
+
+    async def stages(self, roles: Sequence[str], faults: Sequence[Fault]) -> list[Stage]:
+        """What this fleet can be put through. Refuses, before any harm, one that is not fit."""
+        await census.take(self.admins)
+        fleet = await census.wait_for(self.admins, lambda now: now.idle, _IDLE_SECONDS)
+        if fleet is None:
+            raise LoadError("the fleet is busy; the drill needs it idle, to count leaked blocks")
+        if not all(one["canServe"] for one in fleet.fleets):
+            raise LoadError("the fleet cannot serve yet; see `pdcluster status`")
+        present = {worker["role"] for worker in fleet.ready()}
+        if not self.in_pods:
+            present.add(COORDINATOR)
+        harms = [Stage(f, r) for r in roles if r in present for f in faults if f is not Fault.NONE]
+        for worker in fleet.ready() if harms else ():
+            async with self.strike(Victim.worker(worker, in_pod=self.in_pods), Fault.NONE, 0):
+                pass
+        return [Stage(Fault.NONE), *harms]
+
+    async def run(self, stage: Stage) -> None:
+        stop = asyncio.Event()
+
+        async def send(body: Body) -> Answer:
+            answer = await self.client.stream(body)
+            stage.answers.append(answer)
+            if not answer.ok:
+                await asyncio.sleep(0.2)  # or a fleet that refuses at once would be flooded
+            return answer
+
+        # New prompts each time, since cached ones would hardly cross from prefill to decode.
+        requests = takewhile(lambda _: not stop.is_set(), judge.probes(secrets.token_hex(8)))
+        load = asyncio.create_task(concurrently(send, requests, self.concurrency))
+        try:
+            while not stage.answers:
+                await asyncio.sleep(0.05)
+            if stage.fault is not Fault.NONE:
+                await self._harm(stage)
+            stop.set()
+            await load
+        finally:
+            load.cancel()
+        self._check_endings(stage)
+        await self._check_leaks(stage)
+        if stage.fault is Fault.NONE or stage.recover_seconds is not None:
+            await self._check_answers(stage)
+
+    async def _harm(self, stage: Stage) -> None:
+        before = await census.take(self.admins)
+        worker = None if stage.role == COORDINATOR else await self._busiest(stage.role)
+        if worker:
+            victim = Victim.worker(worker, in_pod=self.in_pods)
+        else:
+            victim = Victim.coordinator(before.fleets[0])
+        stage.victim = victim.name
+
+        async with self.strike(victim, stage.fault, self.patience_seconds + self.freeze_seconds):
+            since = time.monotonic()
+            if worker:
+                await self._time_detection(stage, worker, since)
+            if stage.fault is Fault.FREEZE:
+                await asyncio.sleep(since + self.freeze_seconds - time.monotonic())
+                since = time.monotonic()
+
+        def whole(now: Census) -> bool:
+            served = any(answer.ok and answer.sent_at > since for answer in stage.answers)
+            return served and len(now.ready()) >= len(before.ready())
+
+        if await census.wait_for(self.admins, whole, self.recover_seconds):
+            stage.recover_seconds = time.monotonic() - since
+        else:
+            stage.breaches.append(
+                f"the fleet was not whole again within {self.recover_seconds:g} s"
+            )
+
+    async def _busiest(self, role: str) -> Worker:
+        def at_work(now: Census) -> bool:
+            return any(worker["routes"] for worker in now.ready(role))
+
+        fleet = await census.wait_for(self.admins, at_work, _BUSY_SECONDS)
+        workers = (fleet or await census.take(self.admins)).ready(role)
+        if not workers:
+            raise LoadError(f"no {role} worker is ready any more; see `pdcluster status`")
+        return workers[0]
+
+    async def _time_detection(self, stage: Stage, worker: Worker, since: float) -> None:
+        seconds = self.patience_seconds
+        if await census.wait_for(self.admins, lambda now: now.gave_up_on(worker), seconds):
+            stage.detect_seconds = time.monotonic() - since
+        else:
+            stage.breaches.append(f"{worker['name']} still counted as ready after {seconds:g} s")
+
+    def _check_endings(self, stage: Stage) -> None:
+        forbidden = {HANG, SECOND_ENDING, MALFORMED, DISCONNECTED}
+        if stage.fault is Fault.NONE:
+            forbidden = set(stage.endings) - {OK}
+        elif stage.role == COORDINATOR:
+            forbidden.remove(DISCONNECTED)  # a request belongs to the coordinator that took it
+        for code, count in stage.endings.items():
+            if code in forbidden:
+                first = next(answer for answer in stage.answers if answer.code == code)
+                stage.breaches.append(f"{count} ended in {code}: {_named(first)}{first.message}")
+
+    async def _check_leaks(self, stage: Stage) -> None:
+        if await census.wait_for(self.admins, lambda now: now.idle, self.patience_seconds):
+            return
+        fleet = await census.take(self.admins)
+        stage.leaked_blocks = fleet.busy_blocks
+        stage.breaches.append(f"{fleet.busy_blocks} blocks and {fleet.routes} routes leaked")
+
+    async def _check_answers(self, stage: Stage) -> None:
+        for answer in stage.answers:
+            if reason := await judge.objection(self.client, answer, self.tolerance):
+                stage.wrong_answers += 1
+                stage.breaches.append(f"a wrong answer: {_named(answer)}{reason}")
+
+
+def _named(answer: Answer) -> str:
+    return f"request {answer.request_id}: " if answer.request_id else ""
