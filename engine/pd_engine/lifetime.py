@@ -1,15 +1,72 @@
-"""How an engine process ends: with its parent, and with one line that says why."""
+"""How an engine process ends: on a signal, with its parent, or with one line that says why."""
 
+import asyncio
 import contextlib
 import logging
 import os
+import signal
 import threading
+from collections.abc import Callable, Coroutine
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
+
+import uvloop
 
 from pd_engine.protocol.errors import FatalError
+from pd_engine.settings import Settings
 
 log = logging.getLogger(__name__)
+
+_tasks: set[asyncio.Task[None]] = set()
+
+
+def run(program: Coroutine[Any, Any, None], settings: Settings) -> None:
+    """Runs a coordinator or a leader, and exits with it.
+
+    Any exception on the loop ends the process. A core that raised may have broken its invariants,
+    and its peers are built to survive its death, not its mistakes.
+    """
+
+    def crash(_loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        error = context.get("exception")
+        if isinstance(error, FatalError):
+            exit_fatally(error, settings.termination_log)
+        if error is None or "transport" in context:  # costs one client's connection, at worst
+            log.warning("%s", context["message"])
+        else:
+            log.critical("%s", context["message"], exc_info=error)
+            os._exit(1)
+
+    async def supervise() -> None:
+        asyncio.get_running_loop().set_exception_handler(crash)
+        try:
+            await program
+        except FatalError as error:
+            exit_fatally(error, settings.termination_log)
+        os._exit(0)
+
+    if settings.lifeline_fd is not None:
+        exit_with_parent(settings.lifeline_fd)
+    uvloop.run(supervise())
+
+
+def on_termination(drain: Callable[[], None]) -> None:
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, drain)
+
+
+def spawn(job: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    """Runs a job in the background. Its failure goes to the loop's handler, which ends the process."""
+
+    def ended(task: asyncio.Task[None]) -> None:
+        _tasks.remove(task)
+        if not task.cancelled():
+            task.result()
+
+    task = asyncio.create_task(job)
+    _tasks.add(task)
+    task.add_done_callback(ended)
+    return task
 
 
 def exit_with_parent(lifeline_fd: int) -> None:

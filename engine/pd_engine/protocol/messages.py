@@ -67,7 +67,7 @@ class Census(msgspec.Struct, frozen=True):
 
 
 class Status(Frame, frozen=True, kw_only=True):
-    """Sent whenever it changes."""
+    """Sent whenever it changes, ahead of the replies that go with the change."""
 
     blocks: Census = Census()
     host_blocks: Census = Census()
@@ -76,6 +76,8 @@ class Status(Frame, frozen=True, kw_only=True):
     seats: int = 0
     """Likewise, sequences."""
     waiting: int = 0
+    backlog: int = 0
+    """Prompt tokens that it has yet to compute."""
     draining: bool = False
 
 
@@ -83,6 +85,8 @@ class Totals(Frame, frozen=True, kw_only=True):
     """Counts since the worker started, so that every coordinator reports the same."""
 
     preemptions: int = 0
+    prompt_tokens: int = 0
+    """Those that this worker computed itself."""
     step_counts: list[int] = []
     """Steps in each of `STEP_BUCKETS`, then those above."""
     step_seconds: float = 0
@@ -109,6 +113,12 @@ class Introduce(Frame, frozen=True):
     """Tells decode how to reach a prefill worker, before the first `Reserve` that names it."""
 
     source: Source
+
+
+class Forget(Frame, frozen=True):
+    """No `Reserve` on this session will name that source again, unless it is introduced anew."""
+
+    incarnation: str
 
 
 class Goodbye(Frame, frozen=True):
@@ -215,6 +225,7 @@ class Reply(Frame, frozen=True):
 ToLeader = (
     AssetsWanted
     | Introduce
+    | Forget
     | Goodbye
     | Reserve
     | Prefill

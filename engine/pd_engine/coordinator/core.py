@@ -1,0 +1,162 @@
+"""The coordinator's pure core: which worker gets a request, and what the client is told.
+
+Tell it what happened, then call `advance` for what to do. Call `tick` a few times a second.
+"""
+
+from pd_engine.coordinator import routing
+from pd_engine.coordinator.cohort import Cohort
+from pd_engine.coordinator.effects import Close, Effect, End
+from pd_engine.coordinator.handoff import Handoffs
+from pd_engine.coordinator.membership import Membership
+from pd_engine.coordinator.request import Request
+from pd_engine.coordinator.requests import Requests
+from pd_engine.coordinator.worker import State, Worker
+from pd_engine.protocol import messages
+from pd_engine.protocol.errors import Code, Failure
+from pd_engine.protocol.orders import Ending, Order
+from pd_engine.settings import CoordinatorSettings
+
+
+class Coordinator:
+    def __init__(self, settings: CoordinatorSettings) -> None:
+        self._effects: list[Effect] = []
+        self.membership = Membership(self._effects)
+        self.requests = Requests(self._effects, self.membership, settings)
+        self.handoffs = Handoffs(
+            self._effects, self.membership, self.requests, settings.transfer_seconds
+        )
+        self._settings = settings
+        self._adaptive = settings.disaggregation == "Adaptive"
+        self._room_changed = False
+
+    def can_serve(self, now: float) -> bool:
+        return any(c.can_serve(self._adaptive, now) for c in self.membership.cohorts.values())
+
+    def open_cohorts(self) -> list[Cohort]:
+        """Those that take new requests: the whole ones or, failing that, any that are known."""
+        known = [c for c in self.membership.cohorts.values() if c.assets is not None]
+        return [cohort for cohort in known if cohort.is_whole(self._adaptive)] or known
+
+    def overload(self) -> Failure:
+        limit = self._settings.max_queued_requests
+        return Failure(Code.OVERLOADED, f"the queue is full ({limit} requests); try again later")
+
+    def submit(self, order: Order, now: float) -> None:
+        cohort = self.membership.cohorts.get(order.fingerprint)
+        if cohort is None:
+            self._effects.append(End(order, "superseded"))
+            return
+        request = self.requests.accept(order, cohort, now)
+        if refusal := routing.never_fits(cohort, request, self._adaptive):
+            self._end_queued(request, refusal)
+            return
+        self._dispatch(cohort, now)
+        is_waiting = bool(cohort.queue) and cohort.queue[-1] is request
+        if is_waiting and self.requests.queued > self._settings.max_queued_requests:
+            self._end_queued(request, self.overload())
+
+    def cancel(self, order: Order, now: float) -> None:
+        request = self.requests.live.get(order.key)
+        if request is None or request.order is not order:
+            return
+        if request.attempt:
+            self.handoffs.abandon(request.attempt, "aborted", now)
+        else:
+            self.requests.cohort(request).queue.remove(request)
+        self.requests.drop(request)
+        self._room_changed = True
+
+    def received(self, session: int, message: messages.ToCoordinator, now: float) -> None:
+        worker = self.membership.workers.get(session)
+        if worker is None:
+            if isinstance(message, messages.Hello):
+                self._join(session, message, now)
+            return
+        if isinstance(message, messages.Tokens):
+            self.handoffs.tokens(worker, message, now)
+            return
+        self._room_changed = True
+        match message:
+            case messages.Status():
+                self._status(worker, message, now)
+            case messages.Totals():
+                worker.totals = message
+            case messages.CacheNews():
+                self.membership.cache_news(worker, message)
+            case messages.Drained():
+                self.handoffs.drained(worker, message, now)
+            case messages.Offer() if worker.offer is None:
+                self.membership.offered(worker, message)
+            case messages.AssetsGiven():
+                self.membership.assets_given(worker, message)
+            case messages.Hello() | messages.Offer():
+                self.expel(session, "it introduced itself twice", now)
+            case _:
+                self.handoffs.received(worker, message, now)
+
+    def closed(self, session: int, reason: str, now: float) -> None:
+        if worker := self.membership.workers.get(session):
+            self.membership.leave(worker, reason, now)
+            self.handoffs.lost(worker, reason, now)
+            self._room_changed = True
+
+    def expel(self, session: int, reason: str, now: float) -> None:
+        self._effects.append(Close(session, reason))
+        self.closed(session, reason, now)
+
+    def tick(self, now: float) -> None:
+        self.membership.sweep(now)
+        cohorts = list(self.membership.cohorts.values())
+        successor = any(cohort.can_serve(self._adaptive, now) for cohort in cohorts)
+        for cohort in cohorts:
+            self._dispatch(cohort, now)
+            superseded = successor and not cohort.is_whole(self._adaptive)
+            for request in list(cohort.queue):
+                if superseded and not request.generated and not request.retries:
+                    self._end_queued(request, "superseded")
+                elif now >= request.deadline:
+                    self._end_queued(request, self._no_capacity(cohort))
+
+    def advance(self, now: float) -> list[Effect]:
+        if self._room_changed:
+            self._room_changed = False
+            for cohort in self.membership.cohorts.values():
+                self._dispatch(cohort, now)
+        effects = self._effects.copy()
+        self._effects.clear()
+        return effects
+
+    def _join(self, session: int, hello: messages.Hello, now: float) -> None:
+        if earlier := self.membership.find(hello.incarnation):
+            self.expel(earlier.session, "it opened a new session", now)
+        self.membership.join(session, hello)
+
+    def _status(self, worker: Worker, status: messages.Status, now: float) -> None:
+        worker.status = status
+        if status.draining and worker.state is not State.DRAINING:
+            self.membership.withdraw(worker, State.DRAINING)
+            self.handoffs.reroute(worker, now)
+            self.membership.dismiss_if_idle(worker)
+
+    def _dispatch(self, cohort: Cohort, now: float) -> None:
+        """First come, first served, so that short prompts never starve a long one."""
+        while cohort.queue:
+            request = cohort.queue[0]
+            placement = routing.place(cohort, request, self._adaptive, now)
+            if isinstance(placement, routing.Placement):
+                self.handoffs.begin(cohort.queue.pop(0), placement)
+            elif refusal := routing.never_fits(cohort, request, self._adaptive):
+                self._end_queued(request, refusal)
+            else:
+                cohort.lacks = placement
+                return
+
+    def _end_queued(self, request: Request, ending: Ending) -> None:
+        self.requests.cohort(request).queue.remove(request)
+        self.requests.end(request, ending)
+
+    def _no_capacity(self, cohort: Cohort) -> Failure:
+        pool = cohort.prefill if cohort.lacks == "prefill" else cohort.decode
+        lack = "could take the request" if pool.workers else "was ready"
+        message = f"no {cohort.lacks} worker {lack} within {self._settings.queue_seconds:g} s"
+        return Failure(Code.NO_CAPACITY, message)

@@ -1,0 +1,28 @@
+"""`pd-engine coordinator`: serves until SIGTERM, then drains."""
+
+import asyncio
+
+from pd_engine.api.server import serve
+from pd_engine.coordinator.shell import Shell
+from pd_engine.lifetime import on_termination, spawn
+from pd_engine.link.listener import Listener
+from pd_engine.protocol.messages import ToCoordinator
+from pd_engine.settings import CoordinatorSettings
+
+
+async def run(settings: CoordinatorSettings) -> None:
+    stop = asyncio.Event()
+    on_termination(stop.set)
+    shell = Shell(settings, stop)
+    listener = Listener(
+        settings.host,
+        settings.link_port,
+        shell,
+        ToCoordinator,
+        secret=settings.secret,
+        peer_seconds=settings.peer_seconds,
+    )
+    spawn(shell.keep_time())
+    await serve(shell, settings, stop)
+    listener.close()
+    await listener.wait_closed()

@@ -1,0 +1,88 @@
+"""Which workers a coordinator knows, in what state, and in which cohort."""
+
+from pd_engine.coordinator.cohort import Cohort
+from pd_engine.coordinator.effects import Effect, Send
+from pd_engine.coordinator.worker import State, Worker
+from pd_engine.protocol import messages
+
+LOST_LISTED_SECONDS = 300
+
+
+class Membership:
+    def __init__(self, effects: list[Effect]) -> None:
+        self.workers: dict[int, Worker] = {}
+        """By session."""
+        self.lost: dict[str, Worker] = {}
+        """By name, only to be shown."""
+        self.cohorts: dict[str, Cohort] = {}
+        """By fingerprint, oldest first."""
+        self.awaiting_model = 0
+        """Requests that came before any worker had. They count as queued, for both pools."""
+        self._effects = effects
+
+    def cohort(self, worker: Worker) -> Cohort:
+        return self.cohorts[worker.serves.source.fingerprint]
+
+    def find(self, incarnation: str) -> Worker | None:
+        return next((w for w in self.workers.values() if w.hello.incarnation == incarnation), None)
+
+    def join(self, session: int, hello: messages.Hello) -> None:
+        self.workers[session] = Worker(session, hello)
+        self.lost.pop(hello.name, None)
+
+    def offered(self, worker: Worker, offer: messages.Offer) -> None:
+        worker.offer = offer
+        if worker.state is State.STARTING:
+            worker.state = State.READY
+            fingerprint = offer.source.fingerprint
+            cohort = self.cohorts.setdefault(fingerprint, Cohort(fingerprint, offer.block_size))
+            cohort.add(worker)
+            self._ask_for_assets(cohort)
+
+    def cache_news(self, worker: Worker, news: messages.CacheNews) -> None:
+        if worker.state is State.READY:
+            self.cohort(worker).pool(worker).learn(worker, news)
+        elif worker.state is State.STARTING:
+            worker.prefixes.update(news.gained)
+
+    def assets_given(self, worker: Worker, given: messages.AssetsGiven) -> None:
+        if cohort := worker.offer and self.cohorts.get(worker.offer.source.fingerprint):
+            cohort.assets = cohort.assets or given.assets
+
+    def withdraw(self, worker: Worker, state: State) -> None:
+        """It is draining or lost, and gets no more work."""
+        was_ready, worker.state = worker.state is State.READY, state
+        if was_ready:
+            self.cohort(worker).remove(worker)
+            self._ask_for_assets(self.cohort(worker))
+
+    def leave(self, worker: Worker, reason: str, now: float) -> None:
+        self.withdraw(worker, State.LOST)
+        del self.workers[worker.session]
+        replaced = any(other.name == worker.name for other in self.workers.values())
+        if not worker.dismissed and not replaced:
+            worker.lost_at, worker.lost_reason = now, reason
+            self.lost[worker.name] = worker
+        incarnation = worker.hello.incarnation
+        for reader in self.workers.values():
+            if reader.pairings.pop(incarnation, None):
+                self._effects.append(Send(reader.session, messages.Forget(incarnation)))
+
+    def dismiss_if_idle(self, worker: Worker) -> None:
+        if worker.state is State.DRAINING and not worker.routes and not worker.dismissed:
+            worker.dismissed = True
+            self._effects.append(Send(worker.session, messages.Goodbye()))
+
+    def sweep(self, now: float) -> None:
+        """Drops what is only a memory. The last cohort stays, so that requests can wait for it."""
+        self.lost = {n: w for n, w in self.lost.items() if now - w.lost_at < LOST_LISTED_SECONDS}
+        in_use = {w.offer.source.fingerprint for w in self.workers.values() if w.offer}
+        for fingerprint, cohort in list(self.cohorts.items()):
+            if fingerprint not in in_use and not cohort.queue and len(self.cohorts) > 1:
+                del self.cohorts[fingerprint]
+
+    def _ask_for_assets(self, cohort: Cohort) -> None:
+        asked = cohort.asked_for_assets
+        if cohort.assets is None and cohort.workers and not (asked and asked.state is State.READY):
+            cohort.asked_for_assets = cohort.workers[0]
+            self._effects.append(Send(cohort.workers[0].session, messages.AssetsWanted()))

@@ -1,0 +1,130 @@
+"""The coordinator's metrics: its own counts of requests, and the workers' figures as last heard."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+from statistics import fmean
+
+import prometheus_client
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
+
+from pd_engine.coordinator import fleet
+from pd_engine.coordinator.membership import Membership
+from pd_engine.coordinator.worker import State, Worker
+from pd_engine.protocol.errors import Code
+from pd_engine.protocol.messages import STEP_BUCKETS
+
+LATENCY_BUCKETS = (
+    *(0.001, 0.002, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5),
+    *(1, 2, 4, 8, 15, 30, 60, 120),
+)
+_BLOCK_STATES = ("free", "cached", "held", "quarantined")
+
+
+class Metrics(Collector):
+    def __init__(self, cluster: str, membership: Membership) -> None:
+        prometheus_client.disable_created_metrics()
+        self._cluster = cluster
+        self._membership = membership
+        self._own = CollectorRegistry()
+        self._prefill_workers: set[str] = set()
+
+        codes = ("ok", "cancelled", *Code)
+        self.requests = self._counters("requests", "Requests answered.", "code", codes)
+        self.tokens = self._counters("tokens", "Tokens served.", "kind", ("prompt", "completion"))
+        outcomes = ("committed", "aborted", "failed")
+        self.handoffs = self._counters("handoffs", "Handoffs ended.", "outcome", outcomes)
+        self.retries = self._counter("retries", "Attempts that followed a failed one.")
+        self.handoff_bytes = self._counter("handoff_bytes", "KV read in committed handoffs.")
+        self.cache_hits = self._counter("prefix_cache_hit_tokens", "Prompt tokens not computed.")
+        self.first_token = self._histogram("time_to_first_token", "From arrival to token 1.")
+        self.queue = self._histogram("queue", "From arrival until prefill starts.")
+        self.inter_token = self._histogram("inter_token", "Between two tokens of an answer.")
+        self.handoff = self._histogram("handoff", "From the last chunk to the commit.")
+        self._prefill = self._histogram(
+            "prefill", "From the start of prefill to token 1.", "worker"
+        )
+
+    def observe_prefill(self, worker: str, seconds: float) -> None:
+        self._prefill_workers.add(worker)
+        self._prefill.labels(worker).observe(seconds)
+
+    def exposition(self) -> bytes:
+        return prometheus_client.generate_latest(self)
+
+    def collect(self) -> Iterator[Metric]:
+        workers = fleet.listed(self._membership)
+        for name in self._prefill_workers - {worker.name for worker in workers}:
+            self._prefill_workers.remove(name)
+            self._prefill.remove(name)
+        loaded = {w.name: w for w in workers if w.offer and w.state is not State.LOST}
+        families = (*self._own.collect(), *self._of_pools(workers), *_of_workers(loaded))
+        for family in families:
+            for sample in family.samples:
+                sample.labels["pdcluster"] = self._cluster
+            yield family
+
+    def _of_pools(self, workers: list[Worker]) -> Iterator[Metric]:
+        states = _gauge("workers", "Workers by state.", "role", "state")
+        waiting = _gauge("requests_waiting", "Queued, by the pool that lacks room.", "role")
+        used = _gauge("pool_utilization_ratio", "How much of the ready workers is in use.", "role")
+        for role, queued in fleet.waiting(self._membership).items():
+            pool = [worker for worker in workers if worker.hello.role == role]
+            for state in State:
+                states.add_metric([role, state], sum(worker.state is state for worker in pool))
+            waiting.add_metric([role], queued)
+            ready = [_utilization(worker) for worker in pool if worker.state is State.READY]
+            used.add_metric([role], fmean(ready) if ready else 0)
+        yield from (states, waiting, used)
+
+    def _counter(self, name: str, text: str, *labels: str) -> Counter:
+        return Counter(f"pdcluster_{name}", text, labels, registry=self._own)
+
+    def _counters(
+        self, name: str, text: str, label: str, values: tuple[str, ...]
+    ) -> dict[str, Counter]:
+        """Each starts at 0, so that `rate` sees its first increase."""
+        family = self._counter(name, text, label)
+        return {value: family.labels(value) for value in values}
+
+    def _histogram(self, name: str, text: str, *labels: str) -> Histogram:
+        name = f"pdcluster_{name}_seconds"
+        return Histogram(name, text, labels, registry=self._own, buckets=LATENCY_BUCKETS)
+
+
+def _gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
+    return GaugeMetricFamily(f"pdcluster_{name}", text, labels=labels)
+
+
+def _utilization(worker: Worker) -> float:
+    """Prefill runs out of time. Decode is busy with a single stream, and runs out of room."""
+    if worker.hello.role == "prefill":
+        return worker.totals.busy_ratio
+    blocks = worker.status.blocks
+    memory = (blocks.held + blocks.quarantined) / max(1, blocks.total)
+    return min(1, max(memory, worker.occupancy / worker.serves.seats))
+
+
+def _of_workers(workers: dict[str, Worker]) -> Iterator[Metric]:
+    device = _gauge("kv_blocks", "Device KV blocks.", "worker", "state")
+    host = _gauge("host_kv_blocks", "Host KV slots.", "worker", "state")
+    preemptions = CounterMetricFamily(
+        "pdcluster_preemptions", "Sequences that gave up their blocks.", labels=["worker"]
+    )
+    computed = CounterMetricFamily(
+        "pdcluster_computed_prompt_tokens", "Prompt tokens that it computed.", labels=["worker"]
+    )
+    steps = HistogramMetricFamily("pdcluster_step_seconds", "One step.", labels=["worker"])
+    bounds = [*map(str, map(float, STEP_BUCKETS)), "+Inf"]
+    for name, worker in workers.items():
+        for state in _BLOCK_STATES:
+            device.add_metric([name, state], getattr(worker.status.blocks, state))
+            host.add_metric([name, state], getattr(worker.status.host_blocks, state))
+        totals = worker.totals
+        preemptions.add_metric([name], totals.preemptions)
+        computed.add_metric([name], totals.prompt_tokens)
+        if len(totals.step_counts) == len(bounds):
+            buckets = list(zip(bounds, accumulate(totals.step_counts), strict=True))
+            steps.add_metric([name], buckets, totals.step_seconds)
+    yield from (device, host, preemptions, computed, steps)

@@ -1,0 +1,37 @@
+"""Follows one order for the sake of its timeline and the latency metrics."""
+
+from pd_engine.coordinator.effects import Event, Note
+from pd_engine.coordinator.metrics import Metrics
+from pd_engine.coordinator.timelines import Timeline
+
+
+class Progress:
+    __slots__ = ("_arrived", "_last_token", "_metrics", "_started", "_timeline")
+
+    def __init__(self, metrics: Metrics, timeline: Timeline, now: float) -> None:
+        self._metrics = metrics
+        self._timeline = timeline
+        self._arrived = self._started = now
+        self._last_token: float | None = None
+
+    def noted(self, note: Note, now: float) -> None:
+        self._timeline.add(note, now)
+        if note.event is Event.STARTED:
+            self._started = now
+        elif note.event is Event.RETRIED:
+            self._metrics.retries.inc()
+        elif note.event is Event.FIRST_TOKEN:
+            self._metrics.first_token.observe(now - self._arrived)
+            self._metrics.queue.observe(self._started - self._arrived)
+            self._metrics.observe_prefill(note.worker or "", now - self._started)
+            self._metrics.tokens["prompt"].inc(len(note.order.prompt))
+            self._timeline.prompt_tokens += len(note.order.prompt)
+
+    def delivered(self, cached_tokens: int, now: float) -> None:
+        if self._last_token is None:
+            self._metrics.cache_hits.inc(cached_tokens)
+        else:
+            self._metrics.inter_token.observe(now - self._last_token)
+        self._last_token = now
+        self._metrics.tokens["completion"].inc()
+        self._timeline.completion_tokens += 1

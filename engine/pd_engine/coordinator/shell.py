@@ -1,0 +1,194 @@
+"""The coordinator's shell: joins the core to the leaders' sessions, and is the API's `Gateway`."""
+
+import asyncio
+import logging
+import os
+import time
+from typing import Any
+
+from pd_engine.api.gateway import Served, Sink
+from pd_engine.coordinator import fleet
+from pd_engine.coordinator.core import Coordinator
+from pd_engine.coordinator.effects import Close, Deliver, Effect, End, Event, Note, Send
+from pd_engine.coordinator.metrics import Metrics
+from pd_engine.coordinator.progress import Progress
+from pd_engine.coordinator.timelines import Timelines
+from pd_engine.link.interface import Peer
+from pd_engine.protocol.errors import Code, RequestError
+from pd_engine.protocol.messages import Offer, ToCoordinator
+from pd_engine.protocol.orders import Order
+from pd_engine.settings import CoordinatorSettings
+
+log = logging.getLogger(__name__)
+
+TICK_SECONDS = 0.1
+READY_ANYWAY_SECONDS = 10
+
+
+class Shell:
+    def __init__(self, settings: CoordinatorSettings, stop: asyncio.Event) -> None:
+        self._settings = settings
+        self._stop = stop
+        self._core = Coordinator(settings)
+        self._metrics = Metrics(settings.cluster, self._core.membership)
+        self._timelines = Timelines()
+        self._peers: dict[int, Peer] = {}
+        self._clients: dict[tuple[str, int], tuple[Sink, Progress]] = {}
+        self._started = time.monotonic()
+        self._has_served = False
+
+    async def keep_time(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            self._core.tick(time.monotonic())
+            self._flush()
+
+    # What the leaders' sessions call.
+
+    def opened(self, peer: Peer) -> None:
+        self._peers[peer.id] = peer
+
+    def received(self, peer: Peer, message: ToCoordinator) -> None:
+        if peer.id not in self._peers:
+            return
+        self._core.received(peer.id, message, time.monotonic())
+        if isinstance(message, Offer) and (worker := self._core.membership.workers.get(peer.id)):
+            log.info("%s joined", worker.name)
+        self._flush()
+
+    def malformed(self, peer: Peer, payload: bytes, error: str) -> None:
+        # It may have been a reply, and nothing else would ever free that route.
+        self._core.expel(peer.id, f"it sent an unreadable message: {error}", time.monotonic())
+        self._flush()
+
+    def closed(self, peer: Peer, reason: str) -> None:
+        self._peers.pop(peer.id, None)
+        worker = self._core.membership.workers.get(peer.id)
+        if worker and worker.dismissed:
+            log.info("%s drained and left", worker.name)
+        elif worker and not self._stop.is_set():
+            log.warning("%s was lost: %s", worker.name, reason)
+        self._core.closed(peer.id, reason, time.monotonic())
+        self._flush()
+
+    # What the API calls.
+
+    def model_names(self) -> list[str]:
+        return list(dict.fromkeys(name for c in self._core.open_cohorts() for name in c.names))
+
+    async def model(self, name: str | None) -> Served:
+        if self._queued() >= max(1, self._settings.max_queued_requests):
+            raise RequestError(Code.OVERLOADED, self._core.overload().message)
+        await self._await_any_model()
+        cohorts = [
+            c for c in reversed(self._core.open_cohorts()) if name is None or name in c.names
+        ]
+        if not cohorts:
+            if any(name in cohort.names for cohort in self._core.membership.cohorts.values()):
+                raise RequestError(Code.NO_CAPACITY, f"the model {name!r} has no ready workers")
+            known = ", ".join(self.model_names())
+            message = f"the model {name!r} is not served here; use one of: {known}"
+            raise RequestError(Code.MODEL_NOT_FOUND, message, "model")
+        cohort = cohorts[0] if len(cohorts) == 1 else min(cohorts, key=lambda cohort: cohort.load())
+        assert cohort.assets is not None
+        return Served(cohort.fingerprint, cohort.assets, cohort.context_tokens)
+
+    def submit(self, order: Order, sink: Sink) -> None:
+        now = time.monotonic()
+        timeline = self._timelines.of(order.request_id, now)
+        self._clients[order.key] = sink, Progress(self._metrics, timeline, now)
+        self._core.submit(order, now)
+        self._flush()
+
+    def cancel(self, order: Order) -> None:
+        self._core.cancel(order, time.monotonic())
+        self._flush()
+
+    def answered(self, request_id: str, code: str) -> None:
+        self._metrics.requests[code].inc()
+        self._timelines.end(request_id, code, time.monotonic())
+
+    def can_serve(self) -> bool:
+        return self._core.can_serve(time.monotonic())
+
+    def is_ready(self) -> bool:
+        """It stays ready without workers, since an error or a wait beats a refused connection."""
+        self._has_served = self._has_served or self.can_serve()
+        return self._has_served or time.monotonic() - self._started >= READY_ANYWAY_SECONDS
+
+    def fleet(self) -> dict[str, Any]:
+        now, membership, requests = time.monotonic(), self._core.membership, self._core.requests
+        return {
+            "cluster": self._settings.cluster,
+            "pid": os.getpid(),
+            "uptimeSeconds": round(now - self._started, 3),
+            "draining": self._stop.is_set(),
+            "canServe": self.can_serve(),
+            "requests": {"queued": self._queued(), "active": len(requests.live) - requests.queued},
+            "waiting": fleet.waiting(membership),
+            "workers": [fleet.worker_view(worker, now) for worker in fleet.listed(membership)],
+        }
+
+    def timeline(self, request_id: str) -> dict[str, Any] | None:
+        timeline = self._timelines.find(request_id)
+        return timeline.view(time.monotonic()) if timeline else None
+
+    def slowest(self, count: int) -> list[dict[str, Any]]:
+        now = time.monotonic()
+        return [timeline.view(now) for timeline in self._timelines.slowest(count, now)]
+
+    def metrics(self) -> bytes:
+        return self._metrics.exposition()
+
+    def _queued(self) -> int:
+        return self._core.requests.queued + self._core.membership.awaiting_model
+
+    async def _await_any_model(self) -> None:
+        """Until a worker has brought a tokenizer, a request cannot even be read."""
+        membership, seconds = self._core.membership, self._settings.queue_seconds
+        deadline = time.monotonic() + seconds
+        membership.awaiting_model += 1
+        try:
+            while not self._core.open_cohorts():
+                if time.monotonic() >= deadline:
+                    raise RequestError(
+                        Code.NO_CAPACITY, f"no worker was ready within {seconds:g} s"
+                    )
+                await asyncio.sleep(TICK_SECONDS)
+        finally:
+            membership.awaiting_model -= 1
+
+    def _flush(self) -> None:
+        now = time.monotonic()
+        for effect in self._core.advance(now):
+            self._perform(effect, now)
+
+    def _perform(self, effect: Effect, now: float) -> None:
+        if isinstance(effect, Deliver):
+            sink, progress = self._clients[effect.order.key]
+            progress.delivered(effect.cached_tokens, now)
+            sink.token(effect.sample, effect.cached_tokens)
+        elif isinstance(effect, Send):
+            self._peers[effect.session].send(effect.message)
+        elif isinstance(effect, Note):
+            self._note(effect, now)
+        elif isinstance(effect, End):
+            self._clients.pop(effect.order.key)[0].end(effect.ending)
+        elif isinstance(effect, Close):
+            if peer := self._peers.pop(effect.session, None):
+                peer.close(effect.reason)
+        else:
+            self._metrics.handoffs[effect.outcome].inc()
+            if effect.outcome == "committed":
+                self._metrics.handoff_bytes.inc(effect.bytes)
+                self._metrics.handoff.observe(effect.seconds)
+
+    def _note(self, note: Note, now: float) -> None:
+        self._clients[note.order.key][1].noted(note, now)
+        if note.event is Event.CANCELLED:
+            del self._clients[note.order.key]
+        elif note.event in (Event.FAILED, Event.RETRIED) and Code.OVERLOADED not in str(
+            note.detail
+        ):
+            facts = {"request_id": note.order.request_id}
+            log.warning("a request %s: %s", note.event, note.detail, extra=facts)

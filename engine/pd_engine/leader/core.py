@@ -1,0 +1,177 @@
+"""The leader's pure core: a worker's life, from loading through serving to its exit.
+
+Tell it what happened, then call `advance` for what to send. Call that a few times a second anyway,
+for the timers. It raises `FatalError` when the worker must end at once.
+"""
+
+from typing import NamedTuple
+
+from pd_engine.leader.outbox import Outbox
+from pd_engine.leader.serving import Serving
+from pd_engine.leader.startup import Startup
+from pd_engine.leader.tally import Tally
+from pd_engine.protocol import commands, messages
+from pd_engine.protocol.commands import Command, Fact
+from pd_engine.protocol.errors import Cause, Code, Failure, FatalError
+from pd_engine.protocol.messages import Outcome, ToCoordinator, ToLeader
+from pd_engine.settings import WorkerSettings
+
+FAREWELL_SECONDS = 2
+"""After `drainSeconds`, how long to wait for word that the last replies arrived."""
+
+
+class Effects(NamedTuple):
+    messages: list[tuple[int, ToCoordinator]]
+    commands: list[Command]
+    drained: bool
+    """The worker has nothing left to do, and should exit."""
+
+
+class Leader:
+    def __init__(self, settings: WorkerSettings, pid: int, now: float) -> None:
+        self.serving: Serving | None = None
+        self.drain_deadline: float | None = None
+        self._settings = settings
+        self._hello = messages.Hello(
+            name=settings.name,
+            incarnation=settings.incarnation,
+            role=settings.role,
+            shape=settings.shape,
+            revision=settings.revision,
+            pid=pid,
+        )
+        self._outbox = Outbox()
+        self._startup = Startup(self._outbox, settings)
+        self._startup_deadline = now + settings.startup_seconds
+        self._tally = Tally(settings.shape.ranks)
+        self._sessions: set[int] = set()
+        self._said_goodbye: set[int] = set()
+        self._greetings: list[tuple[int, ToCoordinator]] = []
+        self._sickness: FatalError | None = None
+        """Why the worker is draining itself, if it is."""
+
+    def opened(self, session: int) -> None:
+        self._sessions.add(session)
+        self._greetings.append((session, self._hello))
+        if self.serving:
+            self._offer(session, self.serving)
+
+    def closed(self, session: int) -> None:
+        self._sessions.discard(session)
+        self._said_goodbye.discard(session)
+        if self.serving:
+            self.serving.closed(session)
+
+    def received(self, session: int, message: ToLeader, now: float) -> None:
+        if session not in self._sessions:
+            return
+        if isinstance(message, messages.Reserve | messages.Prefill | messages.Generate):
+            self._submit(session, message, now)
+        elif isinstance(message, messages.Goodbye):
+            self._said_goodbye.add(session)
+        elif self.serving is None:
+            return
+        elif isinstance(message, messages.AssetsWanted):
+            self._outbox.send(session, messages.AssetsGiven(self.serving.assets))
+        elif isinstance(message, messages.Introduce):
+            self.serving.sources.introduce(session, message.source)
+        elif isinstance(message, messages.Forget):
+            self.serving.sources.forget(session, message.incarnation)
+        else:
+            self.serving.follow_up(session, message)
+
+    def malformed(self, session: int, kind: str, attempt: int, error: str) -> None:
+        """A message that says which attempt it is about, and is otherwise unreadable."""
+        failure = Failure(Code.INVALID_REQUEST, f"the worker could not read a {kind}: {error}")
+        if self.serving and (sequence := self.serving.roster.live.get((session, attempt))):
+            self.serving.roster.end(sequence, Outcome.FAILED, failure)
+        elif kind in ("Reserve", "Prefill", "Generate"):
+            self._refuse(session, attempt, kind == "Reserve", Outcome.FAILED, failure)
+
+    def reported(self, rank: int, fact: Fact, now: float) -> None:
+        match fact:
+            case commands.StepEnded() | commands.CopyEnded() | commands.ReadEnded():
+                assert self.serving
+                if isinstance(fact, commands.ReadEnded) and fact.failure:
+                    self.serving.imports.read_failed(fact.number, fact.failure)
+                if reports := self._tally.count(rank, fact, now):
+                    self.serving.ended(reports)
+            case commands.DrainAsked():
+                self.drain(now)
+            case commands.Failed():
+                raise FatalError(fact.cause, fact.message)
+            case _:
+                if readiness := self._startup.reported(rank, fact):
+                    self.serving = Serving(self._outbox, self._settings, readiness, now)
+                    for session in sorted(self._sessions):
+                        self._offer(session, self.serving)
+
+    def drain(self, now: float) -> None:
+        """Take no new work, finish what was admitted, and exit."""
+        if self.drain_deadline is None:
+            self.drain_deadline = now + self._settings.drain_seconds
+            if self.serving:
+                self.serving.hand_back(admitted_too=False)
+
+    def advance(self, now: float) -> Effects:
+        self._watch(now)
+        outgoing, self._greetings = self._greetings, []
+        if self.serving:
+            self.serving.advance(now)
+            news = self.serving.bulletin.news(now, draining=self.drain_deadline is not None)
+            outgoing += [(session, item) for session in sorted(self._sessions) for item in news]
+        outgoing += self._outbox.messages
+        orders = self._outbox.commands
+        self._outbox.messages, self._outbox.commands = [], []
+        for command in orders:
+            self._tally.sent(command, now)
+        drained = self._is_drained(now)
+        if drained and self._sickness:
+            raise self._sickness
+        return Effects([item for item in outgoing if item[0] in self._sessions], orders, drained)
+
+    def _offer(self, session: int, serving: Serving) -> None:
+        self._greetings += [(session, item) for item in (*serving.bulletin.so_far(), serving.offer)]
+
+    def _submit(
+        self,
+        session: int,
+        message: messages.Reserve | messages.Prefill | messages.Generate,
+        now: float,
+    ) -> None:
+        reserves = isinstance(message, messages.Reserve)
+        if self.serving is None or self.drain_deadline is not None:
+            self._refuse(session, message.attempt, reserves, Outcome.DRAINING, None)
+        elif refusal := self.serving.submit(session, message, now):
+            self._refuse(session, message.attempt, reserves, Outcome.FAILED, refusal)
+
+    def _refuse(
+        self, session: int, attempt: int, reserves: bool, outcome: Outcome, failure: Failure | None
+    ) -> None:
+        self._outbox.send(session, messages.Reply(attempt, outcome, failure))
+        if reserves:
+            self._outbox.send(session, messages.Drained(attempt, complete=False))
+
+    def _watch(self, now: float) -> None:
+        settings = self._settings
+        if self.serving is None:
+            if now >= self._startup_deadline:
+                raise self._startup.overdue()
+            return
+        if ranks := self._tally.stalled_ranks(since=now - settings.stall_seconds):
+            message = f"ranks {ranks} finished no step in {settings.stall_seconds:g} s"
+            raise FatalError(Cause.STEP_STALLED, message)
+        quarantine, limit = self.serving.imports.oldest_quarantine(), 2 * settings.replace_seconds
+        if quarantine is not None and now - quarantine >= limit and self.drain_deadline is None:
+            message = f"an abandoned KV read was still out after {limit:g} s"
+            self._sickness = FatalError(Cause.QUARANTINE_EXPIRED, message)
+            self.drain(now)
+        if self.drain_deadline is not None and now >= self.drain_deadline:
+            self.serving.hand_back(admitted_too=True)
+
+    def _is_drained(self, now: float) -> bool:
+        if self.drain_deadline is None:
+            return False
+        # A coordinator says goodbye only once it has every reply, so no sequence is left by then.
+        everyone_agrees = self.serving is None or self._sessions <= self._said_goodbye
+        return everyone_agrees or now >= self.drain_deadline + FAREWELL_SECONDS

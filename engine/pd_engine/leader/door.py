@@ -1,0 +1,80 @@
+"""What a leader refuses at once, before a submission can hold or compute anything.
+
+The coordinator has checked all this. The leader checks again because a bad value that reached the
+ranks would end every request on the worker.
+"""
+
+import math
+from dataclasses import dataclass
+
+from pd_engine.leader.sequence import Kind, Sequence
+from pd_engine.protocol.errors import Code, Failure
+from pd_engine.protocol.sampling import Sampling
+from pd_engine.protocol.topology import Role
+
+
+@dataclass(frozen=True, slots=True)
+class Door:
+    role: Role
+    vocab_size: int
+    context_tokens: int
+    block_size: int
+    blocks: int
+
+    def refusal(self, sequence: Sequence) -> Failure | None:
+        if self._for_other_role(sequence):
+            message = f"a {self.role} worker was sent a submission for the other role"
+            return Failure(Code.INTERNAL_ERROR, message)
+        if fault := self._fault(sequence):
+            return Failure(Code.INVALID_REQUEST, fault)
+        limit = min(self.context_tokens, self.blocks * self.block_size)
+        if sequence.longest > limit:
+            message = (
+                f"the request needs {sequence.longest} tokens; a {self.role} worker holds {limit}"
+            )
+            return Failure(Code.CONTEXT_LENGTH_EXCEEDED, message)
+        if sequence.exported % self.block_size or not 0 <= sequence.exported < len(sequence.tokens):
+            message = f"cannot export {len(sequence.tokens)} tokens from token {sequence.exported}"
+            return Failure(Code.KV_HANDOFF_MISMATCH, message)
+        return None
+
+    def are_tokens(self, *ids: int) -> bool:
+        return not ids or (min(ids) >= 0 and max(ids) < self.vocab_size)
+
+    def _for_other_role(self, sequence: Sequence) -> bool:
+        if self.role == "decode":
+            return sequence.kind is Kind.EXPORT
+        return sequence.kind is Kind.IMPORT or sequence.longest > len(sequence.tokens) + 1
+
+    def _fault(self, sequence: Sequence) -> str | None:
+        sampling = sequence.sampling
+        if not sequence.submission.prompt:
+            return "the prompt is empty"
+        biased = (token for token, _ in sampling.logit_bias)
+        if not self.are_tokens(*sequence.tokens, *sampling.stop_tokens, *biased):
+            return f"a token id lies outside the vocabulary of {self.vocab_size}"
+        if sampling.max_tokens <= sequence.generated:
+            return f"max_tokens is {sampling.max_tokens}, which leaves nothing to generate"
+        if not self._in_range(sampling):
+            return "a sampling parameter is out of range"
+        return None
+
+    def _in_range(self, sampling: Sampling) -> bool:
+        numbers = (
+            sampling.temperature,
+            sampling.presence_penalty,
+            sampling.frequency_penalty,
+            sampling.repetition_penalty,
+            *(bias for _, bias in sampling.logit_bias),
+        )
+        counts = (sampling.top_k, sampling.seed, sampling.choice, sampling.min_tokens)
+        tops = (sampling.logprobs or 0, sampling.prompt_logprobs or 0)
+        return (
+            all(map(math.isfinite, numbers))
+            and all(0 <= count < 2**63 for count in counts)
+            and all(0 <= top <= self.vocab_size for top in tops)
+            and sampling.temperature >= 0
+            and sampling.repetition_penalty > 0
+            and 0 <= sampling.top_p <= 1
+            and 0 <= sampling.min_p <= 1
+        )

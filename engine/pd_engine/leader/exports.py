@@ -1,0 +1,42 @@
+"""Prefill's side of the handoff: it names finished blocks, and holds them until told to let go.
+
+It never writes to another worker, and never waits for one. A read that comes after an abort may
+find another prompt's KV, but decode cannot commit it, since only `release` vouches for the blocks.
+"""
+
+from msgspec.structs import replace
+
+from pd_engine.leader.roster import Roster
+from pd_engine.leader.sequence import Sequence, Stage
+from pd_engine.protocol.errors import Code
+from pd_engine.protocol.hashing import token_hash
+from pd_engine.protocol.messages import Chunk, Outcome, Seal
+from pd_engine.protocol.sampling import Sample
+from pd_engine.protocol.topology import blocks_for
+
+
+def next_chunk(
+    sequence: Sequence, computed: int, block_size: int, fingerprint: str
+) -> Chunk | None:
+    """What decode can read once a step has reached `computed`. Only the last has a partial block."""
+    last = computed == len(sequence.tokens)
+    start, end = sequence.exported, computed if last else computed - computed % block_size
+    if end <= start:
+        return None
+    sequence.exported = end
+    blocks = sequence.held.blocks[start // block_size : blocks_for(end, block_size)]
+    seal = Seal(fingerprint, token_hash(sequence.tokens)) if last else None
+    return Chunk(sequence.attempt, start, end, blocks, seal=seal)
+
+
+def filled(chunk: Chunk, digests_by_rank: list[list[bytes]], sample: Sample | None) -> Chunk:
+    """Adds what only the ranks could know."""
+    digests = [list(by_rank) for by_rank in zip(*digests_by_rank, strict=True)]
+    return replace(chunk, digests=digests, sample=sample)
+
+
+def release(roster: Roster, sequence: Sequence) -> None:
+    if sequence.stage is Stage.EXPORTED:
+        roster.end(sequence, Outcome.DONE)
+    else:
+        roster.fail(sequence, Code.KV_HANDOFF_MISMATCH, "released before its KV was exported")

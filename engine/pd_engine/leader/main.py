@@ -1,0 +1,96 @@
+"""`pd-engine worker`: a pod's ranks and, in the worker's first pod, its leader."""
+
+import asyncio
+import logging
+import signal
+
+from pd_engine.leader.pod import Pod
+from pd_engine.leader.shell import Coordinators, Ranks, Shell
+from pd_engine.lifetime import on_termination, spawn
+from pd_engine.link.address import Address
+from pd_engine.link.discovery import Discovery
+from pd_engine.link.listener import Listener
+from pd_engine.protocol.commands import Fact
+from pd_engine.protocol.errors import Cause, FatalError
+from pd_engine.protocol.messages import ToLeader
+from pd_engine.settings import WorkerSettings
+
+log = logging.getLogger(__name__)
+
+LAST_WORDS_SECONDS = 0.2
+"""A rank's link and its process end a moment apart, and either may have the better explanation."""
+
+
+async def run(settings: WorkerSettings) -> None:
+    ranks, pods = settings.shape.ranks, settings.pod_count
+    if min(ranks, pods) < 1 or ranks % pods or not 0 <= settings.pod_index < pods:
+        message = f"pod {settings.pod_index} of {pods} cannot run an equal share of {ranks} ranks"
+        raise FatalError(Cause.INVALID_TOPOLOGY, message)
+    await (_lead(settings) if settings.pod_index == 0 else _follow(settings))
+
+
+async def _lead(settings: WorkerSettings) -> None:
+    shell = Shell(settings)
+    on_termination(shell.drain)
+
+    async def link_lost(rank: int, reason: str) -> None:
+        if process := pod.ranks.get(rank):
+            await asyncio.wait([process.exited], timeout=LAST_WORDS_SECONDS)
+            if process.exited.done():
+                shell.end(process.obituary())
+        shell.end(FatalError(Cause.RANK_LOST, f"rank {rank} was lost: {reason}"))
+
+    async def watch_processes() -> None:
+        process = await pod.first_exit()
+        await asyncio.sleep(LAST_WORDS_SECONDS)
+        shell.end(process.obituary())
+
+    async def announce() -> None:
+        await shell.loaded.wait()
+        await pod.show_ready()
+        assert shell.core.serving
+        offer = shell.core.serving.offer
+        tokens = offer.source.blocks * offer.block_size
+        log.info("ready, with KV for %d tokens, handed over by %s", tokens, offer.transport)
+
+    secret, seconds = settings.secret, settings.peer_seconds
+    handler = Ranks(shell, lambda rank, reason: spawn(link_lost(rank, reason)))
+    listener = Listener(
+        settings.host, settings.rank_port, handler, Fact, secret=secret, peer_seconds=seconds
+    )
+    discovery = Discovery(
+        settings.coordinators, Coordinators(shell), ToLeader, secret=secret, peer_seconds=seconds
+    )
+    pod = Pod(settings, str(Address(settings.host, listener.port)))
+    for job in (shell.keep_time(), watch_processes(), announce()):
+        spawn(job)
+
+    error = await shell.outcome
+    discovery.close()
+    listener.close()
+    await asyncio.gather(
+        pod.end(grace_seconds=0 if error else 0.5), discovery.wait_closed(), listener.wait_closed()
+    )
+    if error:
+        raise error
+
+
+async def _follow(settings: WorkerSettings) -> None:
+    """The ranks talk to the leader themselves. This only passes SIGTERM on, and shares their fate."""
+    pod = Pod(settings, str(Address(settings.leader_host, settings.rank_port)))
+
+    def drain() -> None:
+        for process in pod.ranks.values():
+            process.send_signal(signal.SIGTERM)
+
+    async def announce() -> None:
+        for process in pod.ranks.values():
+            await process.loaded.wait()
+        await pod.show_ready()
+
+    on_termination(drain)
+    spawn(announce())
+    first = await pod.first_exit()
+    await pod.end(grace_seconds=LAST_WORDS_SECONDS)
+    if first.exited.result() not in (0, -signal.SIGTERM):
+        raise first.obituary()

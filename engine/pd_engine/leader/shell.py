@@ -1,0 +1,176 @@
+"""The leader's shell: joins the core to its coordinators' sessions and its ranks' links."""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import Callable
+
+import msgspec
+
+from pd_engine.leader.core import Leader
+from pd_engine.link.interface import Peer
+from pd_engine.protocol.commands import Exit, Fact, Failed, Joined
+from pd_engine.protocol.errors import Cause, FatalError
+from pd_engine.protocol.messages import ToLeader
+from pd_engine.settings import WorkerSettings
+
+log = logging.getLogger(__name__)
+
+TICK_SECONDS = 0.1
+
+
+class AwakeClock:
+    """Stands still while the process does, so that a pause is never blamed on a step or a read."""
+
+    def __init__(self, now: float) -> None:
+        self._looked_at = now
+        self._awake = 0.0
+
+    def read(self, now: float) -> float:
+        self._awake += min(now - self._looked_at, 5 * TICK_SECONDS)
+        self._looked_at = now
+        return self._awake
+
+
+class Shell:
+    def __init__(self, settings: WorkerSettings) -> None:
+        self.settings = settings
+        self._clock = AwakeClock(time.monotonic())
+        self.core = Leader(settings, os.getpid(), self.now())
+        self.sessions: dict[int, Peer] = {}
+        self.ranks: dict[int, Peer] = {}
+        self.loaded = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self.outcome: asyncio.Future[FatalError | None] = self._loop.create_future()
+        """None, once the worker has drained."""
+        self._advancing = False
+
+    def now(self) -> float:
+        return self._clock.read(time.monotonic())
+
+    async def keep_time(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            self._advance()
+
+    def drain(self) -> None:
+        if self.core.drain_deadline is None:
+            log.info("draining")
+        self.tell(lambda: self.core.drain(self.now()))
+
+    def tell(self, event: Callable[[], None]) -> None:
+        """Events that arrive together are planned for together."""
+        if self.outcome.done():
+            return
+        try:
+            event()
+        except FatalError as error:
+            self.end(error)
+        if not self._advancing:
+            self._advancing = True
+            self._loop.call_soon(self._advance)
+
+    def end(self, outcome: FatalError | None) -> None:
+        if self.outcome.done():
+            return
+        self.outcome.set_result(outcome)
+        for peer in self.sessions.values():
+            peer.close(str(outcome or "drained"))
+        if outcome is None:
+            for peer in self.ranks.values():
+                peer.send(Exit())
+
+    def _advance(self) -> None:
+        self._advancing = False
+        if self.outcome.done():
+            return
+        try:
+            effects = self.core.advance(self.now())
+        except FatalError as error:
+            self.end(error)
+            return
+        for command in effects.commands:
+            for peer in self.ranks.values():
+                peer.send(command)
+        for session, message in effects.messages:
+            self.sessions[session].send(message)
+        if self.core.serving and not self.loaded.is_set():
+            self.loaded.set()
+            for peer in self.ranks.values():
+                peer.set_patient(False)
+        if effects.drained:
+            self.end(None)
+
+
+class _Subject(msgspec.Struct):
+    """As much of a message as it takes to answer it."""
+
+    type: str
+    attempt: int
+
+
+class Coordinators:
+    """The handler of the sessions."""
+
+    def __init__(self, shell: Shell) -> None:
+        self._shell = shell
+        self._core = shell.core
+
+    def opened(self, peer: Peer) -> None:
+        self._shell.sessions[peer.id] = peer
+        self._shell.tell(lambda: self._core.opened(peer.id))
+
+    def received(self, peer: Peer, message: ToLeader) -> None:
+        self._shell.tell(lambda: self._core.received(peer.id, message, self._shell.now()))
+
+    def malformed(self, peer: Peer, payload: bytes, error: str) -> None:
+        try:
+            subject = msgspec.msgpack.decode(payload, type=_Subject)
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
+            log.warning("ignoring a message that is about no attempt: %s", error)
+            return
+        self._shell.tell(
+            lambda: self._core.malformed(peer.id, subject.type, subject.attempt, error)
+        )
+
+    def closed(self, peer: Peer, reason: str) -> None:
+        if self._core.drain_deadline is None and not self._shell.outcome.done():
+            log.info("a session with a coordinator ended: %s", reason)
+        del self._shell.sessions[peer.id]
+        self._shell.tell(lambda: self._core.closed(peer.id))
+
+
+class Ranks:
+    """The handler of the ranks' links. Losing one ends the worker."""
+
+    def __init__(self, shell: Shell, lost: Callable[[int, str], object]) -> None:
+        self._shell = shell
+        self._lost = lost
+        self._rank_of: dict[int, int] = {}
+
+    def opened(self, peer: Peer) -> None:
+        peer.set_patient(True)  # loading holds the interpreter; `startupSeconds` bounds it
+
+    def received(self, peer: Peer, message: Fact) -> None:
+        if isinstance(message, Joined) and peer.id not in self._rank_of:
+            self._join(peer, message)
+        if (rank := self._rank_of.get(peer.id)) is not None:
+            self._shell.tell(lambda: self._shell.core.reported(rank, message, self._shell.now()))
+
+    def malformed(self, peer: Peer, payload: bytes, error: str) -> None:
+        self.received(peer, Failed(Cause.RANK_LOST, f"a rank sent an unreadable report: {error}"))
+
+    def closed(self, peer: Peer, reason: str) -> None:
+        if (rank := self._rank_of.get(peer.id)) is not None:
+            self._lost(rank, reason)
+
+    def _join(self, peer: Peer, joined: Joined) -> None:
+        settings, ranks = self._shell.settings, self._shell.ranks
+        if joined.incarnation != settings.incarnation:
+            peer.close(f"this is incarnation {settings.incarnation}, not {joined.incarnation}")
+        elif joined.rank in ranks or not 0 <= joined.rank < settings.shape.ranks:
+            peer.close(f"this worker has no place for another rank {joined.rank}")
+        else:
+            ranks[joined.rank] = peer
+            self._rank_of[peer.id] = joined.rank
