@@ -1,0 +1,190 @@
+"""`pdcluster status`: a fleet's workers, their load and their memory, once or as they change."""
+
+import json
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.text import Text
+
+from pd_operator.api.names import ROLES
+from pd_operator.api.status import PDClusterStatus
+from pd_operator.cli import target as find
+from pd_operator.cli.display import Format, Output, open_console, plain, table
+from pd_operator.dashboard.overview import Health, Row, health, rows
+from pd_operator.plan.fleet import Fleet, combine
+
+_WATCH_SECONDS = 1
+_STYLES = dict.fromkeys(("Lost", "Failed", "Degraded", "Unavailable"), "red") | {"Ready": "green"}
+
+
+def status(
+    name: find.Name = None,
+    watch: Annotated[bool, typer.Option("--watch", "-w", help="Follow it until Ctrl-C.")] = False,
+    output: Output = Format.TEXT,
+    namespace: find.Namespace = None,
+    context: find.Context = None,
+    kubeconfig: find.Kubeconfig = None,
+    host: find.Host = "127.0.0.1",
+    admin_port: find.AdminPort = 8001,
+) -> None:
+    """Show a fleet's workers, their load and their KV memory.
+
+    \b
+    Examples:
+      pdcluster status
+      pdcluster status chat -n serving --watch
+      pdcluster status chat -o json | jq '.workers[].state'
+    """
+    with find.connect(
+        name,
+        namespace=namespace,
+        context=context,
+        kubeconfig=kubeconfig,
+        host=host,
+        admin_port=admin_port,
+    ) as target:
+        console = open_console()
+        report = _look(target)
+        if watch:
+            with suppress(KeyboardInterrupt):
+                _follow(_changes(target, report), output, console)
+        elif output is Format.JSON:
+            print(json.dumps(report.to_json(), indent=2))
+        else:
+            console.print(report.to_text())
+
+
+@dataclass(frozen=True)
+class _Report:
+    name: str
+    namespace: str | None
+    status: PDClusterStatus | None
+    """None for a local fleet, where only the coordinator is asked."""
+    fleet: Fleet
+    silence: str | None = None
+
+    @property
+    def health(self) -> Health:
+        if self.status:
+            return health(self.status)
+        if not self.fleet.can_serve:
+            return Health(state="Unavailable")
+        states = {worker.state for worker in self.fleet.workers}
+        if "Lost" in states:
+            return Health(state="Degraded")
+        return Health(state="Ready" if states == {"Ready"} else "Progressing")
+
+    @property
+    def rows(self) -> list[Row]:
+        return [row for role in ROLES for row in rows(role, self.status, self.fleet)]
+
+    def to_json(self) -> dict[str, Any]:
+        """The coordinators' /admin/fleet as one answer, with what the operator knows beside it."""
+        return self.fleet.model_dump(exclude={"cluster", "uptime_seconds"}) | {
+            "name": self.name,
+            "namespace": self.namespace,
+            "health": self.health.model_dump(),
+            "warning": self.silence,
+            "status": self.status.to_json() if self.status else None,
+        }
+
+    def to_text(self) -> RenderableType:
+        return Group(*self._heading(), "", _workers(self.rows), *_notes(self.rows))
+
+    def _heading(self) -> Iterator[Text]:
+        now, requests, waiting = self.health, self.fleet.requests, self.fleet.waiting
+        title = f"{self.namespace}/{self.name}" if self.namespace else self.name
+        cause = ": ".join(filter(None, (now.reason, now.message)))
+        yield plain(title, "bold") + "  " + _state(now.state) + plain(f"  {cause}".rstrip())
+        if self.status:
+            for label, pool in (("Prefill:", self.status.prefill), ("Decode:", self.status.decode)):
+                yield plain(
+                    f"{label:10}{pool.ready_replicas} of {pool.desired_replicas} ready, "
+                    f"{pool.updated_replicas} at revision {pool.revision}"
+                )
+        yield plain(
+            f"Requests: {requests.active} active, {requests.queued} queued "
+            f"({waiting.prefill} for prefill, {waiting.decode} for decode)"
+        )
+        if self.silence:
+            yield plain(f"Warning:  {self.silence}", "yellow")
+
+
+def _look(target: find.Target) -> _Report:
+    cluster = target.cluster
+    if cluster is None:
+        fleet = combine(map(Fleet.model_validate, target.fleets()))
+        return _Report(fleet.cluster, None, None, fleet)
+    known = PDClusterStatus.model_validate(cluster.resource().get("status") or {})
+    try:
+        fleet = combine(map(Fleet.model_validate, target.fleets()))
+        silence = f"no answer from {', '.join(target.silent)}" if target.silent else None
+    except find.TargetError as error:
+        # The operator's half of the story matters most when the coordinators are down.
+        fleet, silence = combine([]), str(error)
+    return _Report(cluster.name, cluster.namespace, known, fleet, silence)
+
+
+def _changes(target: find.Target, first: _Report) -> Iterator[_Report]:
+    """A watch outlives a coordinator's restart."""
+    report, shown = first, None
+    while True:
+        if (document := report.to_json()) != shown:
+            shown = document
+            yield report
+        time.sleep(_WATCH_SECONDS)
+        try:
+            report = _look(target)
+        except find.TargetError as error:
+            report = _Report(first.name, first.namespace, None, combine([]), str(error))
+
+
+def _follow(reports: Iterator[_Report], output: Format, console: Console) -> None:
+    if output is Format.JSON:
+        for report in reports:
+            print(json.dumps(report.to_json()), flush=True)
+    elif console.is_terminal:
+        with Live(console=console, auto_refresh=False) as live:
+            for report in reports:
+                live.update(report.to_text(), refresh=True)
+    else:
+        for report in reports:
+            console.print(time.strftime("%H:%M:%S"), report.to_text(), "")
+
+
+def _workers(found: list[Row]) -> RenderableType:
+    if not found:
+        return "No workers yet."
+    made = table("WORKER", "STATE", "REVISION", "TP×PP", "ROUTES", "BUSY", "KV HELD", "CACHED")
+    for row in found:
+        figures = ["-"] * 5
+        if (member := row.member) and member.blocks.total and row.state != "Lost":
+            figures = [
+                f"{member.tensor_parallel}×{member.pipeline_parallel}",
+                str(member.routes),
+                f"{member.busy_ratio:.0%}",
+                f"{member.blocks.held}/{member.blocks.total}",
+                str(member.blocks.cached),
+            ]
+        made.add_row(plain(row.name), _state(row.state), plain(row.revision), *figures)
+    return made
+
+
+def _notes(found: list[Row]) -> list[Text]:
+    notes = []
+    for row in found:
+        if row.note:
+            notes.append(plain(f"{row.name}: {row.note.kind}: {row.note.text}"))
+        if row.member and row.member.blocks.quarantined:
+            notes.append(plain(f"{row.name}: {row.member.blocks.quarantined} blocks quarantined"))
+    return [Text(), *notes] if notes else []
+
+
+def _state(state: str) -> Text:
+    return plain(state, _STYLES.get(state, "yellow"))

@@ -1,0 +1,139 @@
+"""Finds the fleet that a command means: the local one by its ports, or a cluster by its name.
+
+Either way a command gets plain HTTP addresses, so it needs no code of its own for Kubernetes.
+"""
+
+import json
+import sys
+import urllib.error
+import urllib.request
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from http.client import HTTPException
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+if TYPE_CHECKING:
+    from pd_operator.cli.remote import RemoteCluster
+
+_CLUSTER, _LOCAL = "On a cluster", "On a local fleet"
+Name = Annotated[
+    str | None,
+    typer.Argument(help="A PDCluster. Without it, the fleet that `pdcluster up` runs."),
+]
+Namespace = Annotated[
+    str | None,
+    typer.Option("--namespace", "-n", help="Default: the context's.", rich_help_panel=_CLUSTER),
+]
+Context = Annotated[
+    str | None, typer.Option(help="Default: the current context.", rich_help_panel=_CLUSTER)
+]
+Kubeconfig = Annotated[
+    Path | None,
+    typer.Option(help="Default: $KUBECONFIG, or ~/.kube/config.", rich_help_panel=_CLUSTER),
+]
+Host = Annotated[str, typer.Option(help="Where it listens.", rich_help_panel=_LOCAL)]
+Port = Annotated[int, typer.Option(min=1, max=65535, help="Its API port.", rich_help_panel=_LOCAL)]
+AdminPort = Annotated[
+    int, typer.Option(min=1, max=65535, help="Its admin port.", rich_help_panel=_LOCAL)
+]
+
+_TIMEOUT_SECONDS = 10
+# A proxy from the environment could not reach these addresses.
+_OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+class TargetError(Exception):
+    """One line for the user, which names what did not answer and the way out."""
+
+
+class Target:
+    def __init__(
+        self, api_url: str, admin_url: str, cluster: "RemoteCluster | None" = None
+    ) -> None:
+        self._api_url = api_url
+        self._admin_url = admin_url
+        self.cluster = cluster
+        self.silent: list[str] = []
+        """The coordinators that did not answer the last `ask`."""
+
+    @property
+    def api_url(self) -> str:
+        return self.cluster.api_url() if self.cluster else self._api_url
+
+    @property
+    def admin_urls(self) -> dict[str, str]:
+        """By coordinator. On a cluster, each call looks for the pods anew."""
+        return self.cluster.admin_urls() if self.cluster else {"coordinator": self._admin_url}
+
+    def fleets(self) -> list[Any]:
+        answers = self.ask("/admin/fleet")
+        if not answers or not all(isinstance(one, dict) and "workers" in one for one in answers):
+            raise TargetError(self._stranger())
+        return answers
+
+    def ask(self, path: str) -> list[Any]:
+        """What each coordinator answers, leaving out any 404. Raises if all of them are silent."""
+        answers, faults = [], {}
+        urls = self.admin_urls
+        for coordinator, url in urls.items():
+            try:
+                with _OPENER.open(url + path, timeout=_TIMEOUT_SECONDS) as response:
+                    answers.append(json.load(response))
+            except urllib.error.HTTPError as error:
+                error.close()
+                if error.code != 404:
+                    faults[coordinator] = f"HTTP {error.code}"
+            except (OSError, HTTPException) as error:
+                cause = getattr(error, "reason", error)
+                faults[coordinator] = getattr(cause, "strerror", None) or str(cause).strip()
+            except ValueError:
+                raise TargetError(self._stranger()) from None
+        self.silent = list(faults)
+        if len(faults) == len(urls):
+            raise TargetError(self._silence(faults))
+        return answers
+
+    def _silence(self, faults: dict[str, str]) -> str:
+        if self.cluster:
+            return self.cluster.silence(faults)
+        return (
+            f"no fleet answers at {self._admin_url} ({faults['coordinator']}); start one with "
+            "`pdcluster up FILE`, pass its --admin-port, or name a PDCluster"
+        )
+
+    def _stranger(self) -> str:
+        if self.cluster:
+            return f"the admin port of PDCluster {self.cluster.name} is not a coordinator's"
+        return f"{self._admin_url} is not a fleet's admin port; pass the right --admin-port"
+
+
+@contextmanager
+def connect(
+    name: str | None,
+    *,
+    namespace: str | None = None,
+    context: str | None = None,
+    kubeconfig: Path | None = None,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    admin_port: int = 8001,
+) -> Iterator[Target]:
+    """A `TargetError`, here or in the body, ends the command with one line and exit code 1."""
+    try:
+        if name is not None:
+            # The Kubernetes client takes a second to import, which a local fleet should not pay.
+            from pd_operator.cli.remote import RemoteCluster
+
+            with closing(RemoteCluster(name, namespace, context, kubeconfig)) as cluster:
+                yield Target("", "", cluster)
+        elif namespace or context or kubeconfig:
+            raise TargetError("--namespace, --context and --kubeconfig need a PDCluster's name")
+        else:
+            address = f"[{host}]" if ":" in host and not host.startswith("[") else host
+            yield Target(f"http://{address}:{port}", f"http://{address}:{admin_port}")
+    except TargetError as error:
+        print(f"error: {error}", file=sys.stderr)
+        raise typer.Exit(1) from None

@@ -1,0 +1,122 @@
+"""`pdcluster trace`: where one request's time went, or the slowest requests'."""
+
+import json
+import time
+from typing import Annotated
+
+import typer
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from pd_operator.cli import target as find
+from pd_operator.cli.display import Format, Output, duration, open_console, plain, table
+from pd_operator.dashboard.timeline import Step, Timeline, request_path, slowest_path
+
+_BAR_CELLS = 20
+_STYLES = {"queue": "bright_black", "prefill": "magenta", "handoff": "yellow", "decode": "cyan"}
+
+
+def trace(
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[NAME] REQUEST_ID",
+            help="A PDCluster, unless the fleet is local, and an answer's x-request-id.",
+        ),
+    ] = None,
+    slowest: Annotated[
+        int | None,
+        typer.Option(min=1, max=100, metavar="N", help="The N slowest recent requests instead."),
+    ] = None,
+    output: Output = Format.TEXT,
+    namespace: find.Namespace = None,
+    context: find.Context = None,
+    kubeconfig: find.Kubeconfig = None,
+    host: find.Host = "127.0.0.1",
+    admin_port: find.AdminPort = 8001,
+) -> None:
+    """Show where a request's time went, from the queue to its last token.
+
+    \b
+    Examples:
+      pdcluster trace REQUEST_ID
+      pdcluster trace --slowest 3
+      pdcluster trace chat REQUEST_ID -n serving
+    """
+    names = list(words or ())
+    request_id = names.pop() if names and slowest is None else ""
+    if len(names) > 1 or not (request_id or slowest):
+        raise typer.BadParameter("give either a REQUEST_ID or --slowest N, after at most one NAME")
+    with find.connect(
+        names[0] if names else None,
+        namespace=namespace,
+        context=context,
+        kubeconfig=kubeconfig,
+        host=host,
+        admin_port=admin_port,
+    ) as target:
+        # A 404 from some other server must not pass for a request that is unknown.
+        target.fleets()
+        timelines = _slowest(target, slowest) if slowest else [_one(target, request_id)]
+    if output is Format.JSON:
+        documents = [timeline.model_dump() for timeline in timelines]
+        print(json.dumps(documents if slowest else documents[0], indent=2))
+    else:
+        console = open_console()
+        for timeline in timelines:
+            console.print(_draw(timeline))
+        if not timelines:
+            console.print("No requests yet.")
+
+
+def _one(target: find.Target, request_id: str) -> Timeline:
+    if answers := target.ask(request_path(request_id)):
+        return Timeline.model_validate(answers[0])
+    unasked = f", and {', '.join(target.silent)} did not answer" if target.silent else ""
+    raise find.TargetError(
+        f"no request {request_id!r}: a coordinator keeps only its most recent requests{unasked}"
+    )
+
+
+def _slowest(target: find.Target, count: int) -> list[Timeline]:
+    answers = target.ask(slowest_path(count))
+    timelines = [Timeline.model_validate(each) for answer in answers for each in answer]
+    return sorted(timelines, key=lambda timeline: -timeline.seconds)[:count]
+
+
+def _draw(timeline: Timeline) -> RenderableType:
+    code = timeline.code or "running"
+    heading = Text("  ").join(
+        [
+            plain(timeline.id, "bold"),
+            plain(code, {"ok": "green", "running": "yellow", "cancelled": ""}.get(code, "red")),
+            plain(
+                f"{duration(timeline.seconds)} from "
+                f"{time.strftime('%H:%M:%S', time.localtime(timeline.started_at))}, "
+                f"{timeline.prompt_tokens} tokens in, {timeline.completion_tokens} out"
+            ),
+        ]
+    )
+    steps = timeline.steps()
+    if not steps:
+        return Group(heading, "It was answered before it reached the queue.", "")
+    several = any(step.choice for step in steps)
+    made = table("AT", "EVENT", "LASTED", "", "WORKER", "DETAIL")
+    for step in steps:
+        made.add_row(
+            duration(step.seconds),
+            plain(f"{step.event} [{step.choice}]" if several else step.event),
+            duration(step.lasted) if step.phase else "",
+            _bar(step, timeline.seconds),
+            plain(step.worker or ""),
+            plain(step.detail or ""),
+        )
+    return Group(heading, made, "")
+
+
+def _bar(step: Step, total_seconds: float) -> Text:
+    if step.phase is None or total_seconds <= 0:
+        return Text()
+    start = min(round(step.seconds / total_seconds * _BAR_CELLS), _BAR_CELLS - 1)
+    cells = min(round(step.lasted / total_seconds * _BAR_CELLS), _BAR_CELLS - start)
+    return Text(" " * start + ("█" * cells or "▏"), _STYLES[step.phase], no_wrap=True)

@@ -1,0 +1,1 @@
+"""The read-only dashboard: what the shells publish, what the coordinators report, and the page."""

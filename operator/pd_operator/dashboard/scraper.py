@@ -1,0 +1,91 @@
+"""Asks the coordinators for their figures: often while someone is looking, and seldom otherwise.
+
+It never stops altogether, because whoever is paged wants the 15 minutes before they arrived.
+"""
+
+import asyncio
+import time
+
+import aiohttp
+from yarl import URL
+
+from pd_operator.dashboard import exposition
+from pd_operator.dashboard.board import Board, Cluster
+from pd_operator.dashboard.history import Scrape
+from pd_operator.plan.fleet import Fleet
+
+VIEWED_INTERVAL_SECONDS = 2
+_VIEWED_FOR_SECONDS = 20
+_UNVIEWED_CLUSTERS_A_SECOND = 3
+_TIMEOUT = aiohttp.ClientTimeout(total=4)
+_MAX_BYTES = 8 << 20
+
+
+def interval_seconds(board: Board, cluster: Cluster, now: float) -> float:
+    if now - cluster.viewed_at < _VIEWED_FOR_SECONDS:
+        return VIEWED_INTERVAL_SECONDS
+    return min(max(len(board.clusters) / _UNVIEWED_CLUSTERS_A_SECOND, 10), 60)
+
+
+class Scraper:
+    def __init__(self, board: Board, session: aiohttp.ClientSession) -> None:
+        self._board = board
+        self._session = session
+        self._rounds: dict[Cluster, asyncio.Task[None]] = {}
+
+    async def run(self) -> None:
+        try:
+            while True:
+                for cluster in self._board.clusters.values():
+                    self.refresh(cluster)
+                await asyncio.sleep(1)
+        finally:
+            for task in self._rounds.values():
+                task.cancel()
+
+    def refresh(self, cluster: Cluster) -> asyncio.Task[None] | None:
+        """Starts a round over its coordinators if one is due. Returns the round in progress."""
+        now = time.time()
+        due = not 0 <= now - cluster.asked_at < interval_seconds(self._board, cluster, now)
+        if due and cluster not in self._rounds:
+            cluster.asked_at = now
+            task = self._rounds[cluster] = asyncio.create_task(self._round(cluster))
+            task.add_done_callback(lambda _: self._rounds.pop(cluster))
+        return self._rounds.get(cluster)
+
+    async def get(self, admin_url: str, path: str) -> bytes | None:
+        """None for a 404. Raises `OSError` for anything else that is not an answer."""
+        url = URL(admin_url + path, encoded=True)
+        try:
+            async with self._session.get(url, timeout=_TIMEOUT, allow_redirects=False) as response:
+                if response.status == 404:
+                    return None
+                body = bytearray()
+                async for piece in response.content.iter_any():
+                    body += piece
+                    if len(body) > _MAX_BYTES:
+                        raise OSError(f"{url} sent more than {_MAX_BYTES} bytes")
+                if response.status != 200:
+                    raise OSError(f"{url} answered {response.status}")
+                return bytes(body)
+        except aiohttp.ClientError as error:
+            raise OSError(str(error)) from None
+
+    async def _round(self, cluster: Cluster) -> None:
+        urls = dict(cluster.coordinators)
+        answers = dict(zip(urls, await asyncio.gather(*map(self._ask, urls.values())), strict=True))
+        cluster.fleets = {name: answer[0] if answer else None for name, answer in answers.items()}
+        cluster.history.record(
+            cluster.asked_at,
+            {name: answer[1] if answer else None for name, answer in answers.items()},
+        )
+        if any(answers.values()):
+            cluster.heard_at = cluster.asked_at
+
+    async def _ask(self, admin_url: str) -> tuple[Fleet, Scrape] | None:
+        try:
+            fleet = Fleet.model_validate_json(await self.get(admin_url, "/admin/fleet") or b"")
+            page = await self.get(admin_url, "/metrics") or b""
+            return fleet, Scrape(fleet.uptime_seconds, exposition.parse(page.decode()))
+        except (OSError, ValueError):
+            return None

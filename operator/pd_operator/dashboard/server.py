@@ -1,0 +1,145 @@
+"""The operator's port: the dashboard, `/metrics` and `/healthz`. Nothing here changes anything."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from importlib import resources
+from typing import Any
+
+import aiohttp
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic import TypeAdapter
+
+from pd_operator.dashboard import documents
+from pd_operator.dashboard.board import Board, Cluster
+from pd_operator.dashboard.scraper import Scraper
+from pd_operator.dashboard.timeline import Timeline, request_path, slowest_path
+
+_HEADERS = {
+    # With Trusted Types and no policy, the browser refuses to parse any string as markup.
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'; trusted-types 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-cache",
+}
+_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_SLOWEST = 5
+_PATIENCE_SECONDS = 0.5
+
+
+@asynccontextmanager
+async def serve(
+    board: Board, host: str, port: int, healthy: Callable[[], bool] = lambda: True
+) -> AsyncIterator[int]:
+    """Yields the port that it listens on. Raises `OSError` if it cannot."""
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+        scraper = Scraper(board, session)
+        runner = web.AppRunner(
+            _Routes(board, scraper, healthy).application(), access_log=None, shutdown_timeout=1
+        )
+        await runner.setup()
+        scraping = asyncio.create_task(scraper.run())
+        try:
+            await web.TCPSite(runner, host, port).start()
+            yield runner.addresses[0][1]
+        finally:
+            scraping.cancel()
+            await runner.cleanup()
+
+
+class _Routes:
+    def __init__(self, board: Board, scraper: Scraper, healthy: Callable[[], bool]) -> None:
+        self._board = board
+        self._scraper = scraper
+        self._healthy = healthy
+        folder = resources.files("pd_operator.dashboard") / "static"
+        self._files = {file.name: file for file in folder.iterdir()}
+
+    def application(self) -> web.Application:
+        async def protect(_: web.Request, response: web.StreamResponse) -> None:
+            response.headers.update(_HEADERS)
+
+        application = web.Application()
+        application.on_response_prepare.append(protect)
+        application.add_routes(
+            [
+                web.get("/", self._file),
+                web.get("/static/{name}", self._file),
+                web.get("/healthz", self._healthz),
+                web.get("/metrics", self._metrics),
+                web.get("/api/clusters", self._clusters),
+                web.get("/api/cluster", self._cluster),
+                web.get("/api/requests", self._requests),
+            ]
+        )
+        return application
+
+    async def _file(self, request: web.Request) -> web.Response:
+        name = request.match_info.get("name", "index.html")
+        content_type = _TYPES.get(name.rpartition(".")[2])
+        if name not in self._files or content_type is None:
+            raise web.HTTPNotFound
+        return web.Response(text=self._files[name].read_text("utf-8"), content_type=content_type)
+
+    async def _healthz(self, _: web.Request) -> web.Response:
+        if not self._healthy():
+            raise web.HTTPServiceUnavailable
+        return web.Response(text="ok\n")
+
+    async def _metrics(self, _: web.Request) -> web.Response:
+        headers = {"Content-Type": CONTENT_TYPE_LATEST}
+        return web.Response(body=self._board.metrics.render(), headers=headers)
+
+    async def _clusters(self, _: web.Request) -> web.Response:
+        clusters = sorted(self._board.clusters.items())
+        return _answer(clusters=[documents.summary(cluster) for _, cluster in clusters])
+
+    async def _cluster(self, request: web.Request) -> web.Response:
+        try:
+            since = float(request.query.get("since", 0))
+        except ValueError:
+            raise web.HTTPBadRequest(text="since must be a number of unix seconds\n") from None
+        if (cluster := self._named(request)) is None:
+            return _answer(cluster=None)
+        cluster.viewed_at = time.time()
+        if round_ := self._scraper.refresh(cluster):
+            await asyncio.wait([round_], timeout=_PATIENCE_SECONDS)
+        return _answer(cluster=documents.detail(cluster, since))
+
+    async def _requests(self, request: web.Request) -> web.Response:
+        """The request with `id`, or else the slowest few. Only one coordinator knows each."""
+        cluster = self._named(request)
+        urls = cluster.coordinators.values() if cluster else ()
+        request_id = request.query.get("id")
+        answers = await asyncio.gather(*(self._timelines(url, request_id) for url in urls))
+        found = [timeline for answer in answers for timeline in answer or ()]
+        found.sort(key=lambda timeline: -timeline.seconds)
+        return _answer(
+            requests=[documents.request(timeline) for timeline in found[:_SLOWEST]],
+            silent=answers.count(None),
+        )
+
+    async def _timelines(self, admin_url: str, request_id: str | None) -> list[Timeline] | None:
+        try:
+            if not request_id:
+                body = await self._scraper.get(admin_url, slowest_path(_SLOWEST))
+                return TypeAdapter(list[Timeline]).validate_json(body or b"[]")
+            body = await self._scraper.get(admin_url, request_path(request_id[:256]))
+            return [Timeline.model_validate_json(body)] if body else []
+        except (OSError, ValueError):
+            return None
+
+    def _named(self, request: web.Request) -> Cluster | None:
+        key = request.query.get("namespace", ""), request.query.get("name", "")
+        return self._board.clusters.get(key)
+
+
+def _answer(**document: Any) -> web.Response:
+    """With the operator's time, since the viewer's clock may be wrong."""
+    return web.json_response({"now": time.time(), **document})
