@@ -1,0 +1,92 @@
+groups:
+  - name: pdcluster
+    rules:
+      - alert: PDClusterPoolDown
+        expr: |
+          max by (namespace, pdcluster, role) (pdcluster_operator_ready_workers) == 0
+          and max by (namespace, pdcluster, role) (pdcluster_operator_desired_workers) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.pdcluster }} has no ready {{ $labels.role }} worker."
+          runbook_url: docs/runbook.md#pdclusterpooldown
+
+      - alert: PDClusterRequestsFailing
+        expr: |
+          sum by (namespace, pdcluster) (rate(pdcluster_requests_total{
+            code=~"no_capacity|worker_lost|kv_.*|internal_error"}[5m]))
+          / sum by (namespace, pdcluster) (rate(pdcluster_requests_total[5m])) > 0.05
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.pdcluster }} fails {{ $value | humanizePercentage }} of its requests."
+          runbook_url: docs/runbook.md#pdclusterrequestsfailing
+
+      - alert: PDClusterCoordinatorDown
+        expr: up{job="pdcluster-coordinator"} == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The coordinator {{ or $labels.pod $labels.instance }} does not answer."
+          runbook_url: docs/runbook.md#pdclustercoordinatordown
+
+      - alert: PDClusterPoolSaturated
+        expr: sum by (namespace, pdcluster, role) (avg_over_time(pdcluster_requests_waiting[5m])) > 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Requests to {{ $labels.pdcluster }} keep waiting for its {{ $labels.role }} pool."
+          runbook_url: docs/runbook.md#pdclusterpoolsaturated
+
+      - alert: PDClusterWorkersMissing
+        expr: |
+          0 < max by (namespace, pdcluster, role) (pdcluster_operator_ready_workers)
+          < max by (namespace, pdcluster, role) (pdcluster_operator_desired_workers)
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.pdcluster }} has fewer ready {{ $labels.role }} workers than it should."
+          runbook_url: docs/runbook.md#pdclusterworkersmissing
+
+      - alert: PDClusterWorkersCrashing
+        expr: |
+          sum by (namespace, pdcluster, role, reason) (
+            increase(pdcluster_operator_replacements_total[30m])) > 2.5
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.pdcluster }} keeps replacing {{ $labels.role }} workers: {{ $labels.reason }}."
+          runbook_url: docs/runbook.md#pdclusterworkerscrashing
+
+      - alert: PDClusterHandoffsFailing
+        expr: |
+          sum by (namespace, pdcluster) (rate(pdcluster_handoffs_total{outcome="failed"}[5m]))
+          / sum by (namespace, pdcluster) (rate(pdcluster_handoffs_total[5m])) > 0.01
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the KV handoffs of {{ $labels.pdcluster }} fail."
+          runbook_url: docs/runbook.md#pdclusterhandoffsfailing
+
+      - alert: PDClusterBlocksQuarantined
+        expr: max by (namespace, pdcluster, worker) (pdcluster_kv_blocks{state="quarantined"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.worker }} has KV blocks in quarantine."
+          runbook_url: docs/runbook.md#pdclusterblocksquarantined
+
+      - alert: PDClusterOperatorDown
+        expr: absent(up{job="pdcluster-operator"} == 1)
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: No pdcluster operator answers, so lost workers are not being replaced.
+          runbook_url: docs/runbook.md#pdclusteroperatordown
+
+      - alert: PDClusterReconcileFailing
+        expr: sum(rate(pdcluster_operator_reconcile_errors_total[5m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The pdcluster operator keeps failing to reconcile.
+          runbook_url: docs/runbook.md#pdclusterreconcilefailing

@@ -1,0 +1,150 @@
+# For `promtool test rules`. Each alert has a cluster "sick" that must fire it, a cluster "well"
+# that comes close and must not, and a moment that is too early.
+rule_files: [../../charts/pdcluster/files/alerts.yaml]
+evaluation_interval: 1m
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'pdcluster_operator_desired_workers{pdcluster="sick",role="decode"}', values: 2x40}
+      - {series: 'pdcluster_operator_ready_workers{pdcluster="sick",role="decode"}', values: 0x40}
+      - {series: 'pdcluster_operator_desired_workers{pdcluster="sick",role="prefill"}', values: 2x40}
+      - {series: 'pdcluster_operator_ready_workers{pdcluster="sick",role="prefill"}', values: 1x40}
+      - {series: 'pdcluster_operator_desired_workers{pdcluster="well",role="decode"}', values: 0x40}
+      - {series: 'pdcluster_operator_ready_workers{pdcluster="well",role="decode"}', values: 0x40}
+      - {series: 'pdcluster_operator_desired_workers{pdcluster="well",role="prefill"}', values: 2x40}
+      - {series: 'pdcluster_operator_ready_workers{pdcluster="well",role="prefill"}', values: 2x40}
+    alert_rule_test:
+      - {alertname: PDClusterPoolDown, eval_time: 4m}
+      - alertname: PDClusterPoolDown
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: critical, pdcluster: sick, role: decode}
+            exp_annotations:
+              summary: sick has no ready decode worker.
+              runbook_url: docs/runbook.md#pdclusterpooldown
+      - {alertname: PDClusterWorkersMissing, eval_time: 29m}
+      - alertname: PDClusterWorkersMissing
+        eval_time: 31m
+        exp_alerts:
+          - exp_labels: {severity: warning, pdcluster: sick, role: prefill}
+            exp_annotations:
+              summary: sick has fewer ready prefill workers than it should.
+              runbook_url: docs/runbook.md#pdclusterworkersmissing
+
+  - interval: 1m
+    input_series:
+      - {series: 'pdcluster_requests_total{pdcluster="sick",code="ok"}', values: 0+90x20}
+      - {series: 'pdcluster_requests_total{pdcluster="sick",code="worker_lost"}', values: 0+5x20}
+      - {series: 'pdcluster_requests_total{pdcluster="sick",code="kv_transfer_timeout"}', values: 0+5x20}
+      - {series: 'pdcluster_requests_total{pdcluster="well",code="ok"}', values: 0+50x20}
+      - {series: 'pdcluster_requests_total{pdcluster="well",code="invalid_request"}', values: 0+46x20}
+      - {series: 'pdcluster_requests_total{pdcluster="well",code="worker_lost"}', values: 0+4x20}
+    alert_rule_test:
+      - {alertname: PDClusterRequestsFailing, eval_time: 4m}
+      - alertname: PDClusterRequestsFailing
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: critical, pdcluster: sick}
+            exp_annotations:
+              summary: sick fails 10% of its requests.
+              runbook_url: docs/runbook.md#pdclusterrequestsfailing
+
+  - interval: 1m
+    input_series:
+      - {series: 'up{job="pdcluster-coordinator",pod="sick-0"}', values: 0x20}
+      - {series: 'up{job="pdcluster-coordinator",pod="well-0"}', values: 0 0 0 1x17}
+      - {series: 'up{job="pdcluster-operator",pod="leader"}', values: 1x10 0x10}
+      - {series: 'up{job="pdcluster-operator",pod="standby"}', values: 0x20}
+    alert_rule_test:
+      - {alertname: PDClusterCoordinatorDown, eval_time: 4m}
+      - alertname: PDClusterCoordinatorDown
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: pdcluster-coordinator, pod: sick-0}
+            exp_annotations:
+              summary: The coordinator sick-0 does not answer.
+              runbook_url: docs/runbook.md#pdclustercoordinatordown
+      - {alertname: PDClusterOperatorDown, eval_time: 14m}
+      - alertname: PDClusterOperatorDown
+        eval_time: 17m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: No pdcluster operator answers, so lost workers are not being replaced.
+              runbook_url: docs/runbook.md#pdclusteroperatordown
+
+  - interval: 1m
+    input_series:
+      - {series: 'pdcluster_requests_waiting{pdcluster="sick",role="prefill",pod="a"}', values: 1x20}
+      - {series: 'pdcluster_requests_waiting{pdcluster="sick",role="prefill",pod="b"}', values: 1x20}
+      - {series: 'pdcluster_requests_waiting{pdcluster="well",role="prefill",pod="a"}', values: 0 90 0x18}
+    alert_rule_test:
+      - {alertname: PDClusterPoolSaturated, eval_time: 9m}
+      - alertname: PDClusterPoolSaturated
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: warning, pdcluster: sick, role: prefill}
+            exp_annotations:
+              summary: Requests to sick keep waiting for its prefill pool.
+              runbook_url: docs/runbook.md#pdclusterpoolsaturated
+
+  - interval: 1m
+    input_series:
+      - series: 'pdcluster_operator_replacements_total{pdcluster="sick",role="decode",reason="RankLost"}'
+        values: 1x10 2x5 3x5 4x10
+      - series: 'pdcluster_operator_replacements_total{pdcluster="well",role="decode",reason="RankLost"}'
+        values: 7x15 8x15
+    alert_rule_test:
+      - {alertname: PDClusterWorkersCrashing, eval_time: 20m}
+      - alertname: PDClusterWorkersCrashing
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, pdcluster: sick, role: decode, reason: RankLost}
+            exp_annotations:
+              summary: "sick keeps replacing decode workers: RankLost."
+              runbook_url: docs/runbook.md#pdclusterworkerscrashing
+
+  - interval: 1m
+    input_series:
+      - {series: 'pdcluster_handoffs_total{pdcluster="sick",outcome="committed"}', values: 0+98x20}
+      - {series: 'pdcluster_handoffs_total{pdcluster="sick",outcome="failed"}', values: 0+2x20}
+      - {series: 'pdcluster_handoffs_total{pdcluster="well",outcome="aborted"}', values: 0+200x20}
+      - {series: 'pdcluster_handoffs_total{pdcluster="well",outcome="failed"}', values: 0+1x20}
+    alert_rule_test:
+      - {alertname: PDClusterHandoffsFailing, eval_time: 9m}
+      - alertname: PDClusterHandoffsFailing
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, pdcluster: sick}
+            exp_annotations:
+              summary: 2% of the KV handoffs of sick fail.
+              runbook_url: docs/runbook.md#pdclusterhandoffsfailing
+
+  - interval: 1m
+    input_series:
+      - {series: 'pdcluster_kv_blocks{pdcluster="sick",worker="d0",state="quarantined",pod="a"}', values: 4x10}
+      - {series: 'pdcluster_kv_blocks{pdcluster="sick",worker="d0",state="quarantined",pod="b"}', values: 4x10}
+      - {series: 'pdcluster_kv_blocks{pdcluster="well",worker="d0",state="quarantined"}', values: 4 4 0x8}
+      - {series: 'pdcluster_kv_blocks{pdcluster="well",worker="d0",state="held"}', values: 40x10}
+    alert_rule_test:
+      - {alertname: PDClusterBlocksQuarantined, eval_time: 4m}
+      - alertname: PDClusterBlocksQuarantined
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, pdcluster: sick, worker: d0}
+            exp_annotations:
+              summary: d0 has KV blocks in quarantine.
+              runbook_url: docs/runbook.md#pdclusterblocksquarantined
+
+  - interval: 1m
+    input_series:
+      - {series: pdcluster_operator_reconcile_errors_total, values: 0 3x20 3+1x20}
+    alert_rule_test:
+      - {alertname: PDClusterReconcileFailing, eval_time: 18m}
+      - alertname: PDClusterReconcileFailing
+        eval_time: 40m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: The pdcluster operator keeps failing to reconcile.
+              runbook_url: docs/runbook.md#pdclusterreconcilefailing
