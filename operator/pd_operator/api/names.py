@@ -17,6 +17,7 @@ INCARNATION_LABEL = f"{GROUP}/incarnation"
 POD_INDEX_LABEL = f"{GROUP}/pod-index"
 POD_COUNT_LABEL = f"{GROUP}/pod-count"
 
+CLUSTER_NAME_PATTERN = "^[a-z]([-a-z0-9]*[a-z0-9])?$"
 MAX_CLUSTER_NAME = 36
 """So that the longest pod name is still a host name of 63 characters."""
 

@@ -112,7 +112,7 @@ class PoolRollout(Section):
 
 class Pool(Section):
     replicas: Replicas | None = None
-    """Workers. If set, the count is pinned. If unset, it starts at 1 and the PDPool's /scale owns it."""
+    """Workers. If set, the count is pinned. If unset, it starts at 1 and the PDPool owns it."""
     tensor_parallel: int = Field(1, ge=1, le=128)
     """Ranks that share each layer."""
     pipeline_parallel: int = Field(1, ge=1, le=128)
@@ -127,7 +127,8 @@ class Pool(Section):
     gpu_resource_name: str = Field("nvidia.com/gpu", max_length=317)
     """The resource to ask for. If empty, none is asked for, and the template claims the devices."""
     kv_cache_tokens: Count | None = None
-    """A worker's KV cache. If unset, sized from free GPU memory; on a CPU, at least one full context."""
+    """A worker's KV cache. If unset, sized from free GPU memory or, on a CPU, to at least one
+    full context."""
     host_cache_tokens: int = Field(0, ge=0, le=_INT32)
     """Host memory for evicted prefixes and preempted requests."""
     max_batch_tokens: Count | None = None

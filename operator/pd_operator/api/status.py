@@ -122,7 +122,7 @@ class PDClusterStatus(Document):
     kv_transport: str | None = None
     """Nixl or Tcp, as observed."""
     changed_at: Time | None = None
-    """When the spec or a pool's size last changed."""
+    """When the work that `Progressing` reports began. Unset when there is none."""
     prefill: PoolStatus = Field(default_factory=PoolStatus)
     """The prefill pool."""
     decode: PoolStatus = Field(default_factory=PoolStatus)

@@ -1,0 +1,71 @@
+"""`pdcluster validate`: checks a manifest with no cluster, and says what it would run."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, NoReturn
+
+import typer
+
+if TYPE_CHECKING:
+    from pd_operator.api.manifest import ManifestError
+    from pd_operator.api.spec import PDClusterSpec, Pool
+
+
+def validate(
+    file: Annotated[
+        Path, typer.Argument(metavar="FILE", help="YAML or JSON; - is standard input.")
+    ],
+) -> None:
+    """Check the PDClusters in a file, as the API server would.
+
+    Exits 0 with a summary of the topology, or 2 with each fault and its field.
+
+    \b
+    Examples:
+      pdcluster validate examples/smollm.yaml
+      kubectl get pdc chat -o yaml | pdcluster validate -
+    """
+    from pd_operator.api.documents import MAX_BYTES
+    from pd_operator.api.manifest import ManifestError, parse_manifests, read_manifests
+
+    piped = str(file) == "-"
+    try:
+        if piped:
+            manifests = parse_manifests(sys.stdin.buffer.read(MAX_BYTES + 1))
+        else:
+            manifests = read_manifests(file)
+    except ManifestError as error:
+        exit_with_faults("standard input" if piped else str(file), error)
+    for manifest in manifests:
+        typer.echo(f"PDCluster {manifest.name} is valid\n{_summary(manifest.spec)}")
+
+
+def exit_with_faults(source: str, error: "ManifestError") -> NoReturn:
+    for fault in error.faults:
+        typer.echo(f"{source}: {fault}", err=True)
+    raise typer.Exit(2)
+
+
+def _summary(spec: "PDClusterSpec") -> str:
+    revision = f" at {spec.model.revision}" if spec.model.revision else ""
+    rows = {
+        "model": f"{spec.model.name}{revision}, dtype {spec.model.dtype}",
+        "prefill": _pool(spec.prefill),
+        "decode": _pool(spec.decode),
+        "coordinators": f"{spec.coordinator.replicas}, disaggregation {spec.routing.disaggregation}",
+        "KV": f"blocks of {spec.kv_cache.block_size} tokens, transport {spec.kv_cache.transport}",
+    }
+    return "\n".join(f"  {label:<13} {text}" for label, text in rows.items())
+
+
+def _pool(pool: "Pool") -> str:
+    workers = "1 worker at first" if pool.replicas is None else _count(pool.replicas, "worker")
+    shape = f"tensor {pool.tensor_parallel} × pipeline {pool.pipeline_parallel}"
+    gpus = _count(pool.ranks_per_pod, "GPU")
+    device = f"{gpus} a pod" if pool.kubernetes_device == "Cuda" else f"device {pool.device}"
+    pods = _count(pool.pods_per_replica, "pod")
+    return f"{workers}; each {_count(pool.ranks, 'rank')} ({shape}) in {pods}, {device}"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

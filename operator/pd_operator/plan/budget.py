@@ -1,0 +1,33 @@
+"""How far a pool may stray from its size during a rollout."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+from pd_operator.api.spec import PoolRollout
+
+
+@dataclass(frozen=True)
+class Budget:
+    surge: int
+    floor: int
+    """Workers that must stay available."""
+    may_stop: bool
+    """The spec itself allows the whole pool to be down, and so the last pair to go."""
+
+    @classmethod
+    def of(cls, rollout: PoolRollout, replicas: int, in_place: bool) -> Self:
+        surge = 1 if rollout.max_surge is None else _workers(rollout.max_surge, replicas, math.ceil)
+        unavailable = _workers(rollout.max_unavailable or 0, replicas, math.floor)
+        if surge == 0:
+            unavailable = max(unavailable, 1)
+        return cls(
+            surge=surge if replicas else 0,
+            floor=max(replicas - max(unavailable, in_place), 0),
+            may_stop=unavailable >= replicas,
+        )
+
+
+def _workers(share: int | str, replicas: int, rounded: Callable[[float], int]) -> int:
+    return share if isinstance(share, int) else rounded(int(share.rstrip("%")) * replicas / 100)

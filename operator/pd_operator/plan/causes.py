@@ -1,0 +1,50 @@
+"""Why a worker ended, in plain words, and whether trying again could help."""
+
+import re
+import signal
+
+from pd_operator.api.status import Problem
+from pd_operator.plan.observed import Exit, Pod
+
+NEEDS_A_NEW_SPEC = frozenset({"InvalidSettings", "InvalidTopology"})
+"""The same spec would fail in the same way, so these are not retried."""
+NEEDS_A_PERSON = NEEDS_A_NEW_SPEC | {
+    "ModelLoadFailed",
+    "NoGpu",
+    "OutOfMemory",
+    "PortTaken",
+    "TransportUnavailable",
+}
+"""Retrying mends these only once somebody has mended the cause."""
+
+_ECHOES = ("RankLost", "LeaderLost", "Exited")
+"""What a worker's other pods say when one of them has failed."""
+_MAX_MESSAGE = 1000
+
+
+def root_cause(pods: list[Pod]) -> Problem | None:
+    """None while all of a worker's pods are alive."""
+    problems = [explain(pod.exit) for pod in sorted(pods, key=lambda pod: pod.index) if pod.exit]
+    return min(problems, key=lambda problem: problem.reason in _ECHOES, default=None)
+
+
+def explain(end: Exit) -> Problem:
+    said = end.message.strip()
+    if end.reason == "OOMKilled":
+        reason, message = "OutOfMemory", "killed at its memory limit; raise the pool's resources"
+    elif match := re.fullmatch(r"([A-Z][a-z]+(?:[A-Z][a-z]*)+): (.+)", said, re.DOTALL):
+        reason, message = match[1], match[2]
+    elif end.reason not in ("", "Error", "Completed"):
+        reason, message = end.reason, said or f"ended as {end.reason}"
+    else:
+        reason = "Exited" if end.code == 0 else "Crashed"
+        message = _describe(end.code) + (f": {said[-_MAX_MESSAGE // 2 :]}" if said else "")
+    return Problem(reason=reason, message=message[:_MAX_MESSAGE], exit_code=end.code)
+
+
+def _describe(code: int | None) -> str:
+    if code is None:
+        return "ended without an exit code"
+    if code - 128 in list(signal.Signals):
+        return f"killed by {signal.Signals(code - 128).name}"
+    return f"exited with code {code}"

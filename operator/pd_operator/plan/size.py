@@ -1,0 +1,63 @@
+"""Brings a pool to the number of workers that it should have, and decides at which revision.
+
+Invariants:
+- A pool has at least `replicas` workers, and is never made to exceed them by more than its surge.
+- A surge waits for draining workers to go. Making up a shortfall waits for nothing.
+- Scaling down takes the workers that will be missed least, and never the last serving pair.
+- While a rollout is paused, or its revision is failing, capacity comes from the stable revision.
+"""
+
+from pd_operator.api.status import Worker
+from pd_operator.plan.budget import Budget
+from pd_operator.plan.pairing import Pairing
+from pd_operator.plan.rollout import unschedulable
+from pd_operator.plan.roster import Roster
+
+
+def resize(roster: Roster, pairing: Pairing, budget: Budget) -> None:
+    updated = pairing.available(roster, roster.new)
+    fallback = (
+        roster.stable
+        if roster.stable and roster.stable.revision != roster.target.revision
+        else None
+    )
+    if fallback and not updated and any(map(_failing, roster.new)):
+        for _ in range(budget.floor - len(roster.old)):
+            roster.add(fallback)
+
+    room = roster.desired + budget.surge - len(roster.old)
+    keep = min(roster.desired, max(room, len(updated), 1))
+    surplus = max(len(roster.new) - keep, 0)
+    for worker in pairing.least_missed_first(roster, roster.new)[:surplus]:
+        roster.retire(worker, _scaling(roster))
+
+    shortfall = roster.desired - len(roster.active)
+    surge = 0 if roster.in_place else max(budget.surge - len(roster.leaving), 0)
+    for _ in range(min(shortfall + surge, roster.desired - len(roster.new))):
+        roster.add(roster.target)
+
+
+def resize_paused(roster: Roster, pairing: Pairing, budget: Budget) -> None:
+    fallback = roster.stable or roster.target
+    hopeless = sum(map(_failing, roster.new)) if fallback.revision != roster.target.revision else 0
+    for _ in range(roster.desired - len(roster.active) + hopeless):
+        roster.add(fallback)
+
+    candidates = pairing.least_missed_first(roster, roster.active)
+    candidates.sort(key=lambda worker: (worker.ready, worker.ready or worker in roster.old))
+    for worker in candidates:
+        surge = budget.surge if roster.old and roster.new else 0
+        if len(roster.active) <= roster.desired + surge:
+            break
+        if roster.desired == 0 or not pairing.is_last_pair(worker):
+            roster.retire(worker, _scaling(roster))
+
+
+def _failing(worker: Worker) -> bool:
+    """A lack of room says nothing against a revision."""
+    troubled = worker.problem is not None or worker.failures > 0
+    return troubled and not worker.ready and not unschedulable(worker)
+
+
+def _scaling(roster: Roster) -> str:
+    return f"the {roster.role} pool is to have {roster.desired}"
