@@ -119,11 +119,11 @@ class _Report:
 def _look(target: find.Target) -> _Report:
     cluster = target.cluster
     if cluster is None:
-        fleet = combine(map(Fleet.model_validate, target.fleets()))
+        fleet = combine(target.fleets())
         return _Report(fleet.cluster, None, None, fleet)
     known = PDClusterStatus.model_validate(cluster.resource().get("status") or {})
     try:
-        fleet = combine(map(Fleet.model_validate, target.fleets()))
+        fleet = combine(target.fleets())
         silence = f"no answer from {', '.join(target.silent)}" if target.silent else None
     except find.TargetError as error:
         # The operator's half of the story matters most when the coordinators are down.

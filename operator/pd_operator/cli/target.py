@@ -8,12 +8,14 @@ import sys
 import urllib.error
 import urllib.request
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from http.client import HTTPException
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+
+from pd_operator.plan.fleet import Fleet
 
 if TYPE_CHECKING:
     from pd_operator.cli.remote import RemoteCluster
@@ -68,11 +70,12 @@ class Target:
         """By coordinator. On a cluster, each call looks for the pods anew."""
         return self.cluster.admin_urls() if self.cluster else {"coordinator": self._admin_url}
 
-    def fleets(self) -> list[Any]:
-        answers = self.ask("/admin/fleet")
-        if not answers or not all(isinstance(one, dict) and "workers" in one for one in answers):
-            raise TargetError(self._stranger())
-        return answers
+    def fleets(self) -> list[Fleet]:
+        """The /admin/fleet of each coordinator that answers. There is at least one."""
+        with suppress(ValueError):
+            if fleets := [Fleet.model_validate(answer) for answer in self.ask("/admin/fleet")]:
+                return fleets
+        raise TargetError(self._stranger())
 
     def ask(self, path: str) -> list[Any]:
         """What each coordinator answers, leaving out any 404. Raises if all of them are silent."""

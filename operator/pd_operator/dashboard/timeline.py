@@ -57,7 +57,8 @@ class Timeline(Document):
             ends[moment.choice] = moment.seconds
             lasted = max(end - moment.seconds, 0.0)
             steps.append(Step(**dict(moment), lasted=lasted, phase=phase, meaning=meaning))
-        return sorted(steps[::-1], key=lambda step: step.choice)
+        steps.reverse()
+        return sorted(steps, key=lambda step: step.choice)
 
 
 def request_path(request_id: str) -> str:

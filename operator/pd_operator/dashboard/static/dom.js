@@ -1,0 +1,73 @@
+// Builds and updates the page. Strings only ever become text nodes, never markup.
+
+function fill(node, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) {
+    if (value === true) node.setAttribute(name, "");
+    else if (value !== false && value != null) node.setAttribute(name, value);
+  }
+  node.append(...children.flat(Infinity).filter((child) => child || child === 0));
+  return node;
+}
+
+// `html("p.note.quiet", { title }, "text", child)`. Children that are null or false are left out.
+export function html(selector, attributes = {}, ...children) {
+  const [tag, ...classes] = selector.split(".");
+  const node = document.createElement(tag);
+  if (classes.length) node.className = classes.join(" ");
+  return fill(node, attributes, children);
+}
+
+export function svg(tag, attributes = {}, ...children) {
+  return fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+}
+
+// Makes `parent` hold `children`, keeping the nodes it can, so that a refresh takes away neither
+// the keyboard's focus nor text that someone has selected.
+export function patch(parent, ...children) {
+  const wanted = [...fill(document.createElement("div"), {}, children).childNodes];
+  wanted.forEach((next, index) => {
+    const present = parent.childNodes[index];
+    if (!present) parent.append(next);
+    else if (present.nodeName !== next.nodeName) present.replaceWith(next);
+    else if (!present.isEqualNode(next)) update(present, next);
+  });
+  while (parent.childNodes.length > wanted.length) parent.lastChild.remove();
+}
+
+function update(present, next) {
+  if (present.nodeType === Node.TEXT_NODE) {
+    present.data = next.data;
+    return;
+  }
+  for (const name of present.getAttributeNames()) {
+    if (!next.hasAttribute(name)) present.removeAttribute(name);
+  }
+  for (const { name, value } of next.attributes) present.setAttribute(name, value);
+  patch(present, ...next.childNodes);
+}
+
+const TONES = {
+  good: ["Ready", "ok", "Replaced"],
+  bad: ["Lost", "Failed", "Degraded", "Unavailable", "Silent"],
+  quiet: ["Unknown", "cancelled"],
+};
+
+export function toneOf(state) {
+  return Object.keys(TONES).find((tone) => TONES[tone].includes(state)) ?? "busy";
+}
+
+export function badge(state, tone = toneOf(state)) {
+  return html("span.badge", { "data-tone": tone }, state);
+}
+
+// A bar of [class, start, length] parts, each a share of the whole.
+export function bar(label, parts) {
+  const percent = (share) => `${(100 * share).toFixed(2)}%`;
+  return svg(
+    "svg",
+    { class: "bar", role: "img", "aria-label": label },
+    parts.map(([name, start, length]) =>
+      svg("rect", { class: name, x: percent(start), width: percent(length), height: "100%" }),
+    ),
+  );
+}

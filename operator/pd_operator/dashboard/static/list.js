@@ -1,0 +1,44 @@
+// Every cluster on one line, those in trouble first.
+
+import { badge, html, patch } from "./dom.js";
+import { rate } from "./format.js";
+import { ask, link } from "./routes.js";
+
+const URGENCY = ["Unavailable", "Degraded", "Unknown", "Progressing", "Ready"];
+
+export class ListView {
+  node = html("div.view");
+
+  async refresh() {
+    const { clusters } = await ask("clusters");
+    clusters.sort((a, b) => URGENCY.indexOf(a.health.state) - URGENCY.indexOf(b.health.state));
+    patch(
+      this.node,
+      html("h1", {}, "Clusters"),
+      clusters.length
+        ? html("ul.panel.clusters", {}, clusters.map(line))
+        : html("p.panel.empty", {}, "There is no PDCluster yet. Apply one, and it appears here."),
+    );
+  }
+}
+
+function line(cluster) {
+  const { health, pools, limit, requestRate } = cluster;
+  const figure = (name, value) => html("div.figure", {}, html("span.quiet", {}, name), value);
+  const ready = (pool) => `${pool.readyReplicas} of ${pool.desiredReplicas}`;
+  return html(
+    "li",
+    {},
+    html(
+      "div.identity",
+      {},
+      html("a", { href: link(cluster) }, cluster.name),
+      html("div.quiet", {}, [cluster.namespace, cluster.model].filter(Boolean).join(" · ")),
+    ),
+    html("div", {}, badge(health.state)),
+    figure("Prefill", ready(pools.prefill)),
+    figure("Decode", ready(pools.decode)),
+    figure("Requests", requestRate == null ? "–" : rate(requestRate)),
+    html("div.verdict", {}, health.message || limit?.sentence),
+  );
+}

@@ -1,0 +1,58 @@
+// Chooses the view, keeps it fresh, and says so when it is not.
+//
+// A view has a `node`, and a `refresh()` that resolves to why its data is stale, if it is.
+
+import { ClusterView } from "./cluster.js";
+import { age } from "./format.js";
+import { ListView } from "./list.js";
+import { ask, currentRoute, link } from "./routes.js";
+
+const REFRESH_MS = 2000;
+const [main, banner, freshness] = ["main", "stale", "freshness"].map((id) =>
+  document.getElementById(id),
+);
+
+let view, shown, timer, answeredAt;
+let latest = 0;
+
+function navigate() {
+  const route = currentRoute();
+  const wanted = route.name ? link(route) : "#/";
+  if (wanted !== shown) {
+    shown = wanted;
+    view = route.name ? new ClusterView(route) : new ListView();
+    document.title = route.name ? `${route.name} · pdcluster` : "pdcluster";
+    main.replaceChildren(view.node);
+  }
+  view.open?.(route.request);
+  refresh();
+}
+
+async function refresh() {
+  clearTimeout(timer);
+  const turn = ++latest;
+  let stale;
+  try {
+    stale = await view.refresh();
+    answeredAt = Date.now();
+  } catch (error) {
+    console.warn(error);
+    const since = answeredAt ? ` What you see is ${age((Date.now() - answeredAt) / 1000)} old.` : "";
+    stale = `The operator does not answer.${since}`;
+  }
+  if (turn !== latest) return;
+  banner.hidden = !stale;
+  banner.textContent = stale ?? "";
+  freshness.textContent = stale ? "Stale" : "Live";
+  document.body.classList.toggle("is-stale", Boolean(stale));
+  // A hidden tab asks for nothing, which lets the operator slow its scraping.
+  if (!document.hidden) timer = setTimeout(refresh, REFRESH_MS);
+}
+
+if (!location.hash) {
+  const { clusters } = await ask("clusters").catch(() => ({ clusters: [] }));
+  if (clusters.length === 1) history.replaceState(null, "", link(clusters[0]));
+}
+addEventListener("hashchange", navigate);
+document.addEventListener("visibilitychange", () => document.hidden || refresh());
+navigate();

@@ -1,0 +1,136 @@
+// Draws the coordinators, both pools, and each worker with its ranks and its KV memory.
+
+import { badge, bar, html, toneOf } from "./dom.js";
+import { age, percent, plural, whole } from "./format.js";
+
+const BLOCK_STATES = ["held", "quarantined", "cached", "free"];
+
+export function topology(cluster, now) {
+  return [
+    html(
+      "div.panel.coordinators",
+      {},
+      html("h2", {}, "Coordinators"),
+      cluster.coordinators.length
+        ? html("ul", {}, cluster.coordinators.map(coordinator))
+        : html("span.quiet", {}, "None is running."),
+    ),
+    pool("prefill", cluster, now),
+    html("div.handoff", { "aria-hidden": "true" }, "KV"),
+    pool("decode", cluster, now),
+  ];
+}
+
+function coordinator({ name, answer }) {
+  if (!answer) return html("li", {}, html("strong", {}, name), badge("Silent"));
+  const { active, queued } = answer.requests;
+  return html(
+    "li",
+    {},
+    html("strong", {}, name),
+    badge(answer.draining ? "Draining" : "Ready"),
+    html("span.quiet", {}, `${active} active · ${queued} queued · up ${age(answer.uptimeSeconds)}`),
+  );
+}
+
+function pool(role, { pools, limit, paused }, now) {
+  const { readyReplicas, desiredReplicas, device, waiting, workers, revision } = pools[role];
+  const limiting = limit?.pool === role && limit.severity !== "ok";
+  const facts = [
+    `${readyReplicas} of ${desiredReplicas} ready`,
+    device === "Cuda" ? "GPU" : device?.toUpperCase(),
+    waiting > 0 && `${plural(waiting, "request")} waiting`,
+  ];
+  return html(
+    "div.panel.pool",
+    { "data-role": role },
+    html(
+      "header",
+      {},
+      html("h2", {}, role === "prefill" ? "Prefill" : "Decode"),
+      html("span.quiet", {}, facts.filter(Boolean).join(" · ")),
+      limiting && badge("Bottleneck", limit.severity === "down" ? "bad" : "busy"),
+    ),
+    rollout(pools[role], paused),
+    workers.length
+      ? html("ul.workers", {}, workers.map((row) => worker(row, revision, now)))
+      : html("p.quiet", {}, "No workers."),
+  );
+}
+
+function rollout({ workers, revision, desiredReplicas }, paused) {
+  if (workers.every((row) => row.revision === revision)) return null;
+  const done = workers.filter((row) => row.revision === revision && row.state === "Ready").length;
+  const text = `${done} of ${desiredReplicas} ready at ${revision}`;
+  return html(
+    "div.rollout",
+    {},
+    html("span", {}, html("strong", {}, paused ? "Rollout paused " : "Rolling out "), text),
+    bar(text, [["progress", 0, Math.min(done / Math.max(desiredReplicas, 1), 1)]]),
+  );
+}
+
+function worker({ name, incarnation, state, revision, since, note, member }, newest, now) {
+  const live = member?.blocks.total > 0 && toneOf(state) !== "bad";
+  const lifetime = since && `${state.toLowerCase()} for ${age(now - since)}`;
+  return html(
+    "li.worker",
+    {
+      "data-worker": name,
+      "data-incarnation": incarnation,
+      "data-tone": note && toneOf(note.kind) === "bad" ? "bad" : toneOf(state),
+    },
+    html(
+      "div.line",
+      {},
+      html("strong", { title: `Incarnation ${incarnation}` }, name),
+      badge(state),
+      html("code", { title: "Revision" }, revision, revision !== newest && " (old)"),
+      live && html("span.load", {}, `${percent(member.busyRatio)} busy · ${plural(member.routes, "request")}`),
+    ),
+    live && memory("KV", member.blocks),
+    live && member.hostBlocks.total > 0 && memory("Host", member.hostBlocks),
+    html("div.line.small", {}, member && ranks(member), html("span.quiet", {}, where(member, lifetime))),
+    note &&
+      html("p.note", { "data-tone": toneOf(note.kind) }, html("strong", {}, note.kind), " ", note.text),
+  );
+}
+
+function memory(title, blocks) {
+  let start = 0;
+  const parts = BLOCK_STATES.map((state) => {
+    const share = blocks[state] / blocks.total;
+    start += share;
+    return [state, start - share, share];
+  });
+  return html(
+    "div.memory",
+    {},
+    bar(`${title}: ${whole(blocks.held)} of ${whole(blocks.total)} blocks held`, parts),
+    html(
+      "div.legend",
+      {},
+      html("span", {}, `${title} blocks`),
+      BLOCK_STATES.map((state) => html(`span.key.${state}`, {}, html("b", {}, whole(blocks[state])), state)),
+    ),
+  );
+}
+
+// One square a rank, grouped by pipeline stage.
+function ranks({ tensorParallel, pipelineParallel, rankPids }) {
+  const square = (rank) =>
+    html("span.rank", { title: `Rank ${rank}${rankPids[rank] ? `, pid ${rankPids[rank]}` : ""}` }, rank);
+  const stage = (_, index) =>
+    html("span.stage", {}, Array.from({ length: tensorParallel }, (_, at) => square(index * tensorParallel + at)));
+  return html(
+    "span.ranks",
+    {},
+    Array.from({ length: pipelineParallel }, stage),
+    html("span.quiet", {}, `TP ${tensorParallel} × PP ${pipelineParallel}`),
+  );
+}
+
+function where(member, lifetime) {
+  const nodes = new Set(member?.pods.map((pod) => pod.node).filter(Boolean));
+  return [nodes.size > 0 && `on ${[...nodes].join(", ")}`, lifetime].filter(Boolean).join(" · ");
+}

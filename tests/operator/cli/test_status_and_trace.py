@@ -1,0 +1,161 @@
+"""How the commands find a fleet, and what they say when they cannot. e2e/ runs them on real fleets."""
+
+import json
+import socket
+from urllib.request import urlopen
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from pd_operator.cli.status import status
+from pd_operator.cli.trace import trace
+from pd_operator.cli.tunnel import Tunnel
+from tests.support.canned import canned
+
+CHAT = "/apis/pdcluster.dev/v1alpha1/namespaces/team/pdclusters/chat"
+PODS = "/api/v1/namespaces/team/pods"
+
+
+def run(*words):
+    app = typer.Typer()
+    app.command()(status)
+    app.command()(trace)
+    return CliRunner().invoke(app, [str(word) for word in words], catch_exceptions=False)
+
+
+def refusal(*words):
+    result = run(*words)
+    assert (result.exit_code, result.stdout) == (1, "")
+    (line,) = result.stderr.splitlines()
+    return line
+
+
+@pytest.fixture
+def closed_port():
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield held.getsockname()[1]
+
+
+@pytest.fixture
+def kubeconfig(tmp_path, monkeypatch):
+    def write(server):
+        path = tmp_path / "kubeconfig"
+        contexts = [
+            {"name": name, "context": {"cluster": "c", "namespace": name}}
+            for name in ("team", "other")
+        ]
+        clusters = [{"name": "c", "cluster": {"server": server}}]
+        config = {
+            "current-context": "team",
+            "contexts": contexts,
+            "clusters": clusters,
+            "users": [],
+        }
+        path.write_text(json.dumps(config))
+        monkeypatch.setenv("KUBECONFIG", str(path))
+
+    return write
+
+
+@pytest.mark.parametrize("command", [("status",), ("status", "--watch"), ("trace", "id")])
+def test_without_a_fleet_it_says_where_it_looked(command, closed_port):
+    line = refusal(*command, "--admin-port", closed_port)
+    assert f"no fleet answers at http://127.0.0.1:{closed_port} (Connection refused)" in line
+
+
+@pytest.mark.parametrize("answer", [(404, "no"), "<html>", [], {"workers": 3}])
+def test_some_other_server_is_not_taken_for_a_fleet(answer):
+    with canned({"/admin/fleet": answer}) as server:
+        assert "is not a fleet's admin port" in refusal("status", "--admin-port", server.port)
+
+
+def test_names_reach_the_terminal_as_text():
+    worker = {"name": "[red]w\x1b[2J", "incarnation": "i", "role": "decode", "state": "Starting"}
+    with canned({"/admin/fleet": {"cluster": "[/]", "workers": [worker]}}) as server:
+        text = run("status", "--admin-port", server.port).stdout
+    assert text.startswith("[/]  Unavailable")
+    assert "[red]w\\x1b[2J" in text
+
+
+@pytest.mark.parametrize("words", [(), ("",), ("a", "b", "c"), ("a", "b", "--slowest", 1)])
+def test_trace_needs_an_id_or_slowest(words, closed_port):
+    assert run("trace", *words, "--admin-port", closed_port).exit_code == 2
+
+
+def test_a_namespace_without_a_name_is_refused(closed_port):
+    assert "need a PDCluster's name" in refusal("status", "-n", "team", "--admin-port", closed_port)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [(None, "no kubeconfig at"), ("a: [", "cannot use"), ("- 1", "cannot use")],
+)
+def test_a_bad_kubeconfig_is_named(content, cause, tmp_path):
+    path = tmp_path / "config"
+    if content:
+        path.write_text(content)
+    line = refusal("status", "chat", "--kubeconfig", path)
+    assert cause in line
+    assert str(path) in line
+
+
+def test_an_api_server_that_is_down_is_named(kubeconfig, closed_port):
+    kubeconfig(f"http://127.0.0.1:{closed_port}")
+    assert f"API at http://127.0.0.1:{closed_port} does not answer" in refusal("status", "chat")
+    assert "cannot use the kubeconfig" in refusal("status", "chat", "--context", "absent")
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause"),
+    [
+        ((404, {"message": 'pdclusters "chat" not found'}), "no PDCluster chat in namespace team"),
+        ((404, "404 page not found"), "has no PDCluster CRD"),
+        ((403, {"message": "user may not get it"}), "refused: user may not get it"),
+    ],
+)
+def test_the_api_servers_refusals_are_explained(answer, cause, kubeconfig):
+    with canned({CHAT: answer}) as server:
+        kubeconfig(server.url)
+        assert cause in refusal("status", "chat")
+
+
+@pytest.mark.parametrize(
+    ("flags", "namespace"),
+    [((), "team"), (("--context", "other"), "other"), (("--context", "other", "-n", "x"), "x")],
+)
+def test_the_namespace_is_chosen_as_kubectl_does(flags, namespace, kubeconfig):
+    with canned({}) as server:
+        kubeconfig(server.url)
+        refusal("status", "chat", *flags)
+    assert f"/namespaces/{namespace}/" in server.asked[0]
+
+
+def test_with_no_coordinator_up_status_still_tells_what_the_operator_knows(kubeconfig):
+    condition = {
+        "type": "Degraded",
+        "status": "True",
+        "reason": "Unschedulable",
+        "message": "no GPU",
+    }
+    resource = {"status": {"conditions": [condition | {"lastTransitionTime": 0}]}}
+    with canned({CHAT: resource, PODS: {"items": []}}) as server:
+        kubeconfig(server.url)
+        text = run("status", "chat").stdout
+        assert "has no coordinator up" in refusal("trace", "chat", "--slowest", 1)
+    assert text.startswith("team/chat  Unavailable  Unschedulable: no GPU")
+    assert "has no coordinator up" in text
+
+
+def test_a_tunnel_carries_each_connection_and_remembers_why_it_could_not():
+    body = "x" * 1_000_000
+    with canned({"/": body}) as server:
+        tunnel = Tunnel(lambda: socket.create_connection(("127.0.0.1", server.port)))
+        for _ in range(2):
+            with urlopen(tunnel.url) as response:
+                assert response.read().decode() == body
+    with pytest.raises(OSError):
+        urlopen(tunnel.url)
+    assert "refused" in tunnel.fault
+    tunnel.close()
