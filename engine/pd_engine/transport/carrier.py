@@ -1,0 +1,58 @@
+"""What NIXL and TCP have in common: each moves extents from one other rank into this one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import msgspec
+
+from pd_engine.protocol.errors import Code, Failure
+from pd_engine.transport.resharding import Extents
+
+
+class NixlEndpoint(msgspec.Struct, frozen=True, tag="Nixl"):
+    metadata: bytes
+    address: int
+    gpu: int | None
+
+
+class TcpEndpoint(msgspec.Struct, frozen=True, tag="Tcp"):
+    host: str
+    port: int
+
+
+Endpoint = NixlEndpoint | TcpEndpoint
+
+
+class Origin(NamedTuple):
+    """One rank of one worker. No two processes ever share one."""
+
+    incarnation: str
+    rank: int
+
+    def __str__(self) -> str:
+        return f"rank {self.rank} of worker {self.incarnation}"
+
+
+@dataclass(eq=False)
+class Fetch:
+    origin: Origin
+    endpoint: Endpoint
+    extents: Extents
+    on_end: Callable[[Failure | None], None]
+    """Called once, when no byte of `extents` can land any more."""
+
+    def fail(self, why: object, code: Code = Code.KV_TRANSFER_FAILED) -> None:
+        self.on_end(Failure(code, f"reading KV from {self.origin} failed: {why}"))
+
+
+class Carrier(Protocol):
+    """Neither method blocks, and one origin's trouble never delays another's fetches."""
+
+    @property
+    def endpoint(self) -> Endpoint: ...
+
+    def fetch(self, fetch: Fetch) -> None: ...
+
+    def forget(self, origin: Origin) -> None:
+        """Drops the connection, once its fetches have ended."""

@@ -1,0 +1,47 @@
+"""A rank's cache as plain bytes, wherever they are."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Span(NamedTuple):
+    offset: int
+    length: int
+
+
+class Memory(Protocol):
+    address: int
+    size: int
+    gpu: int | None
+
+    def attach_thread(self) -> None:
+        """A thread calls this before it hands the memory's address to a library."""
+
+    def view(self, spans: Sequence[Span]) -> list[memoryview]:
+        """The bytes of each span, in host memory."""
+
+    def fill(self, spans: Sequence[Span], receive: Callable[[list[memoryview]], None]) -> None:
+        """`receive` fills a buffer for each span. Nothing is written after this returns or raises."""
+
+
+class HostMemory:
+    """Sockets read and write it in place."""
+
+    gpu: int | None = None
+
+    def __init__(self, data: NDArray[np.uint8]) -> None:
+        self._bytes = data.data
+        self.address: int = data.ctypes.data
+        self.size = data.nbytes
+
+    def attach_thread(self) -> None:
+        pass
+
+    def view(self, spans: Sequence[Span]) -> list[memoryview]:
+        return [self._bytes[offset : offset + length] for offset, length in spans]
+
+    def fill(self, spans: Sequence[Span], receive: Callable[[list[memoryview]], None]) -> None:
+        receive(self.view(spans))

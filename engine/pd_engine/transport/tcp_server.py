@@ -1,0 +1,89 @@
+"""Serves this rank's cache over TCP, with a thread for each reader.
+
+It does not know who holds a block, and need not: decode uses nothing that it has read until prefill
+says that it held the blocks throughout.
+"""
+
+import contextlib
+import logging
+import socket
+import threading
+import time
+
+from pd_engine.protocol.errors import Cause, FatalError
+from pd_engine.transport.carrier import Origin
+from pd_engine.transport.memory import Memory, Span
+from pd_engine.transport.tcp_stream import COUNT, MAX_SPANS, SPAN, Stream, batches
+
+log = logging.getLogger(__name__)
+
+_MAX_STRANGERS = 256
+"""Connections that have not yet shown the secret. The oldest makes way for the next."""
+_HANDSHAKE_SECONDS = 10
+
+
+class TcpServer:
+    def __init__(self, host: str, secret: str, origin: Origin, memory: Memory) -> None:
+        self._secret = secret
+        self._origin = origin
+        self._memory = memory
+        self._strangers: list[socket.socket] = []
+        self._lock = threading.Lock()
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        try:
+            self._listener = socket.create_server((host, 0), family=family, backlog=1024)
+        except OSError as error:
+            message = f"the TCP transport cannot listen on {host}: {error}"
+            raise FatalError(Cause.TRANSPORT_UNAVAILABLE, message) from None
+        self.port: int = self._listener.getsockname()[1]
+        threading.Thread(target=self._accept, name="kv-accept", daemon=True).start()
+
+    def _accept(self) -> None:
+        while True:
+            try:
+                connection, (host, *_) = self._listener.accept()
+            except OSError as error:  # Most likely out of descriptors, which passes.
+                log.warning("the TCP transport cannot accept a reader: %s", error)
+                time.sleep(0.1)
+                continue
+            with self._lock:
+                self._strangers.append(connection)
+                if len(self._strangers) > _MAX_STRANGERS:
+                    with contextlib.suppress(OSError):
+                        self._strangers.pop(0).shutdown(socket.SHUT_RDWR)
+            arguments = connection, host
+            threading.Thread(
+                target=self._serve, args=arguments, name="kv-serve", daemon=True
+            ).start()
+
+    def _serve(self, connection: socket.socket, host: str) -> None:
+        with connection:
+            try:
+                stream = self._admit(connection)
+                while True:
+                    for batch in batches(self._next_request(stream)):
+                        stream.send_from(self._memory.view(batch))
+            except PermissionError as error:
+                log.warning("refused a KV reader at %s: %s", host, error)
+            except OSError as error:
+                log.debug("the KV reader at %s has gone: %s", host, error)
+
+    def _admit(self, connection: socket.socket) -> Stream:
+        try:
+            stream = Stream(connection)
+            stream.set_timeout(_HANDSHAKE_SECONDS)
+            stream.prove_as_source(self._secret, self._origin)
+            stream.set_timeout(0)
+            return stream
+        finally:
+            with self._lock, contextlib.suppress(ValueError):
+                self._strangers.remove(connection)
+
+    def _next_request(self, stream: Stream) -> list[Span]:
+        [count] = COUNT.unpack(stream.receive(COUNT.size))
+        if not 0 < count <= MAX_SPANS:
+            raise PermissionError(f"it asked for {count} spans")
+        spans = [Span(*span) for span in SPAN.iter_unpack(stream.receive(count * SPAN.size))]
+        if any(offset + length > self._memory.size for offset, length in spans):
+            raise PermissionError("it asked for bytes outside the cache")
+        return spans

@@ -1,0 +1,128 @@
+"""What the two ends of the TCP transport say to each other.
+
+    source  GREETING, its nonce
+    reader  its nonce, its proof
+    source  its proof                       or hangs up
+    reader  a count, that many spans        again and again
+    source  the spans' bytes                or hangs up
+
+A proof covers the secret, both nonces and the origin, so it admits neither a stranger, nor a
+replay, nor a reader that means an earlier owner of the port. The bytes are not encrypted.
+"""
+
+import hmac
+import os
+import socket
+import struct
+from collections.abc import Callable, Iterable, Iterator
+
+from pd_engine.transport.carrier import Origin
+from pd_engine.transport.memory import Span
+
+GREETING = b"pdcluster kv 1\n"
+COUNT = struct.Struct("!I")
+SPAN = struct.Struct("!QQ")
+MAX_SPANS = 1 << 20
+
+_NONCE_BYTES = _PROOF_BYTES = 32
+_BATCH_SPANS, _BATCH_BYTES = 512, 8 << 20
+"""One system call moves a batch, so a thread seldom has to win back the GIL from the steps."""
+
+
+class Stream:
+    """A connection that moves whole buffers. It raises `TimeoutError` or another `OSError`."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket = connection
+        connection.setblocking(True)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+
+    def set_timeout(self, seconds: float) -> None:
+        """For each call that moves nothing; 0 is none. Python's own timeout rules out MSG_WAITALL."""
+        timeval = struct.pack("ll", *divmod(round(seconds * 1e6), 10**6))
+        for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+            self._socket.setsockopt(socket.SOL_SOCKET, option, timeval)
+
+    def is_hung_up(self) -> bool:
+        """For an idle connection, on which nothing should arrive."""
+        try:
+            self._socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)
+        return True
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def send(self, data: bytes) -> None:
+        self.send_from([memoryview(data)])
+
+    def receive(self, size: int) -> bytes:
+        data = bytearray(size)
+        self.receive_into([memoryview(data)])
+        return bytes(data)
+
+    def send_from(self, buffers: list[memoryview]) -> None:
+        _move(buffers, self._socket.sendmsg)
+
+    def receive_into(self, buffers: list[memoryview]) -> None:
+        _move(buffers, lambda rest: self._socket.recvmsg_into(rest, 0, socket.MSG_WAITALL)[0])
+
+    def prove_as_reader(self, secret: str, origin: Origin) -> None:
+        if self.receive(len(GREETING)) != GREETING:
+            raise ConnectionError("something else listens at its address")
+        nonces = self.receive(_NONCE_BYTES) + os.urandom(_NONCE_BYTES)
+        self.send(nonces[_NONCE_BYTES:] + _proof(secret, "reader", origin, nonces))
+        try:
+            proof = self.receive(_PROOF_BYTES)
+        except ConnectionError:
+            proof = b""
+        if not hmac.compare_digest(proof, _proof(secret, "source", origin, nonces)):
+            raise PermissionError("its address is held by another worker, or the secrets differ")
+
+    def prove_as_source(self, secret: str, origin: Origin) -> None:
+        nonce = os.urandom(_NONCE_BYTES)
+        self.send(GREETING + nonce)
+        answer = self.receive(_NONCE_BYTES + _PROOF_BYTES)
+        nonces, proof = nonce + answer[:_NONCE_BYTES], answer[_NONCE_BYTES:]
+        if not hmac.compare_digest(proof, _proof(secret, "reader", origin, nonces)):
+            raise PermissionError("it has another secret, or means another worker")
+        self.send(_proof(secret, "source", origin, nonces))
+
+
+def batches(spans: Iterable[Span]) -> Iterator[list[Span]]:
+    """The same bytes in the same order, cut to what one system call and one staging buffer take."""
+    batch: list[Span] = []
+    room = _BATCH_BYTES
+    for offset, length in spans:
+        while length:
+            taken = min(length, room)
+            batch.append(Span(offset, taken))
+            offset, length, room = offset + taken, length - taken, room - taken
+            if not room or len(batch) == _BATCH_SPANS:
+                yield batch
+                batch, room = [], _BATCH_BYTES
+    if batch:
+        yield batch
+
+
+def _proof(secret: str, side: str, origin: Origin, nonces: bytes) -> bytes:
+    return hmac.digest(secret.encode(), GREETING + nonces + f"{side} {origin}".encode(), "sha256")
+
+
+def _move(buffers: list[memoryview], call: Callable[[list[memoryview]], int]) -> None:
+    while buffers:
+        try:
+            moved = call(buffers)
+        except BlockingIOError:
+            raise TimeoutError from None
+        if not moved:
+            raise ConnectionError("the connection closed")
+        whole = 0
+        while whole < len(buffers) and moved >= len(buffers[whole]):
+            moved -= len(buffers[whole])
+            whole += 1
+        buffers = buffers[whole:]
+        if buffers:
+            buffers[0] = buffers[0][moved:]
