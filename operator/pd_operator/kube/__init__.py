@@ -1,0 +1,1 @@
+"""The planner's shell on Kubernetes: `build` says what objects look like, the rest reads and acts."""

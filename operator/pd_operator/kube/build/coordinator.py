@@ -1,0 +1,106 @@
+"""The coordinators' Deployment.
+
+Its revision hashes the spec fields that coordinators depend on, not the built pod, and the template
+is written only when the revision changes. So a new operator restarts no coordinator.
+"""
+
+from pd_operator.api import names
+from pd_operator.api.spec import PDClusterSpec
+from pd_operator.kube import labels
+from pd_operator.kube.build import pod
+from pd_operator.kube.build.owner import ADMIN_PORT, HTTP_PORT, LINK_PORT, Owner
+from pd_operator.kube.kinds import Object
+from pd_operator.plan.blueprint import EXIT_SECONDS, digest
+from pd_operator.plan.environment import coordinator_environment, variables
+
+LINGER_SECONDS = 5
+"""For every node's proxy to stop sending connections to a pod that is leaving."""
+
+
+def coordinator_revision(spec: PDClusterSpec, key_id: str) -> str:
+    fields = spec.model_dump(
+        exclude_defaults=True,
+        include={
+            "image": True,
+            "image_pull_secrets": True,
+            "routing": True,
+            "coordinator": {"api_key_secret_ref", "max_queued_requests", "resources", "template"},
+            "timeouts": {"peer_seconds", "transfer_seconds", "queue_seconds", "drain_seconds"},
+        },
+    )
+    return digest([{name: value for name, value in fields.items() if value}, key_id], 6)
+
+
+def deployed_revision(deployment: Object) -> str | None:
+    revision: str | None = deployment["spec"]["template"]["metadata"]["labels"].get(
+        names.REVISION_LABEL
+    )
+    return revision
+
+
+def coordinator_deployment(
+    owner: Owner, spec: PDClusterSpec, pinned_image: str | None, key_id: str
+) -> Object:
+    """Raises TemplateError."""
+    metadata = owner.metadata(owner.coordinator, labels.COORDINATOR)
+    revision = {names.REVISION_LABEL: coordinator_revision(spec, key_id)}
+    template = pod.identify(_pod(owner, spec, pinned_image), metadata["labels"] | revision, key_id)
+    return {
+        "metadata": metadata,
+        "spec": {
+            "replicas": spec.coordinator.replicas,
+            "selector": {"matchLabels": labels.matching(owner.name, labels.COORDINATOR)},
+            "strategy": {
+                "type": "RollingUpdate",
+                "rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0},
+            },
+            "revisionHistoryLimit": 2,
+            "template": template,
+        },
+    }
+
+
+def _pod(owner: Owner, spec: PDClusterSpec, pinned_image: str | None) -> Object:
+    coordinator = spec.coordinator
+    grace = LINGER_SECONDS + spec.timeouts.drain_seconds + EXIT_SECONDS
+    built = pod.base(
+        owner, "coordinator", spec.image or pinned_image, spec.image_pull_secrets, grace
+    )
+    env = pod.literals(
+        coordinator_environment(owner.name, spec)
+        | variables(
+            listen_host="0.0.0.0",
+            port=HTTP_PORT,
+            admin_port=ADMIN_PORT,
+            link_port=LINK_PORT,
+            linger_seconds=LINGER_SECONDS,
+        )
+    )
+    if coordinator.api_key_secret_ref:
+        env.append(pod.from_secret("PDCLUSTER_API_KEY", coordinator.api_key_secret_ref))
+    container = {
+        "env": env,
+        "ports": [
+            {"name": "http", "containerPort": HTTP_PORT},
+            {"name": "admin", "containerPort": ADMIN_PORT},
+            {"name": "link", "containerPort": LINK_PORT},
+        ],
+        "readinessProbe": {
+            "httpGet": {"path": "/ready", "port": "admin"},
+            "periodSeconds": 2,
+            "timeoutSeconds": 5,
+        },
+        "livenessProbe": {
+            "httpGet": {"path": "/admin/fleet", "port": "admin"},
+            "timeoutSeconds": 10,
+            "failureThreshold": 12,
+        },
+    }
+    spread = {
+        "maxSkew": 1,
+        "topologyKey": "kubernetes.io/hostname",
+        "whenUnsatisfiable": "ScheduleAnyway",
+        "labelSelector": {"matchLabels": labels.matching(owner.name, labels.COORDINATOR)},
+    }
+    built = pod.extend(built, container, topologySpreadConstraints=[spread])
+    return pod.customize(built, coordinator.template, coordinator.resources, "spec.coordinator")

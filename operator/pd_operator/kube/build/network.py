@@ -1,0 +1,53 @@
+"""A cluster's Services, and the policy that says who may reach which port."""
+
+from pd_operator.kube import labels
+from pd_operator.kube.build.owner import ADMIN_PORT, HTTP_PORT, LINK_PORT, Owner
+from pd_operator.kube.kinds import Object
+
+
+def services(owner: Owner) -> list[Object]:
+    coordinators = labels.matching(owner.name, labels.COORDINATOR)
+    # Readiness follows from finding each other, so these names cannot wait for it.
+    headless = {"clusterIP": "None", "publishNotReadyAddresses": True}
+    return [
+        {
+            "metadata": owner.metadata(owner.name),
+            "spec": {"selector": coordinators, "ports": [_port("http", HTTP_PORT)]},
+        },
+        {
+            "metadata": owner.metadata(owner.coordinator, labels.COORDINATOR),
+            "spec": {
+                **headless,
+                "selector": coordinators,
+                "ports": [_port("admin", ADMIN_PORT), _port("link", LINK_PORT)],
+            },
+        },
+        {
+            "metadata": owner.metadata(owner.workers),
+            "spec": {**headless, "selector": labels.matching(owner.name)},
+        },
+    ]
+
+
+def _port(name: str, number: int) -> Object:
+    return {"name": name, "port": number, "targetPort": name}
+
+
+def network_policy(owner: Owner, operator_namespace: str | None) -> Object:
+    """NIXL and the collectives choose their own ports, so the fleet's pods may use any."""
+    fleet = {"matchLabels": labels.matching(owner.name)}
+    readers: list[Object] = [{"namespaceSelector": {"matchLabels": labels.ADMIN_ACCESS}}]
+    if operator_namespace:
+        namespace = {"matchLabels": {"kubernetes.io/metadata.name": operator_namespace}}
+        readers.append(
+            {"namespaceSelector": namespace, "podSelector": {"matchLabels": labels.OPERATOR}}
+        )
+    ingress = [
+        {"from": [{"podSelector": fleet}]},
+        {"ports": [{"protocol": "TCP", "port": HTTP_PORT}]},
+        {"ports": [{"protocol": "TCP", "port": ADMIN_PORT}], "from": readers},
+    ]
+    return {
+        "metadata": owner.metadata(owner.name),
+        "spec": {"podSelector": fleet, "policyTypes": ["Ingress"], "ingress": ingress},
+    }

@@ -1,0 +1,58 @@
+"""What Kubernetes is told about a pool: a PDPool to scale it by, and a budget to drain it by."""
+
+from pd_operator.api import names
+from pd_operator.api.names import Role
+from pd_operator.api.spec import PDClusterSpec
+from pd_operator.api.status import PDClusterStatus, PDPoolStatus, WorkerState
+from pd_operator.kube import labels
+from pd_operator.kube.build.owner import Owner
+from pd_operator.kube.kinds import Object
+
+PATIENCE_SECONDS = 300
+"""How long a node's drain is held up for workers that cannot be replaced: time to add a node."""
+
+
+def pool(owner: Owner, role: Role, replicas: int) -> Object:
+    metadata = owner.metadata(names.pool_name(owner.name, role), role)
+    return {"metadata": metadata, "spec": {"replicas": replicas}}
+
+
+def pool_status(
+    owner: Owner, role: Role, spec: PDClusterSpec, status: PDClusterStatus
+) -> PDPoolStatus:
+    leaders = labels.matching(owner.name, role) | {names.POD_INDEX_LABEL: "0"}
+    return PDPoolStatus(
+        replicas=status.pool(role).replicas,
+        ready_replicas=status.pool(role).ready_replicas,
+        selector=labels.selector(leaders),
+        pinned=spec.pool(role).replicas is not None,
+    )
+
+
+def pool_budget(
+    owner: Owner, role: Role, spec: PDClusterSpec, status: PDClusterStatus, now: float
+) -> Object:
+    """One pod may go, which takes its worker along. The next may go when that worker is back."""
+    workers = [worker for worker in status.pool(role).workers if not worker.leaving]
+    expected = status.pool(role).desired_replicas
+    ready = status.condition("Ready")
+    if ready and ready.status != "True" and now - ready.last_transition_time > PATIENCE_SECONDS:
+        stuck = sum(
+            bool(worker.problem) or worker.state is WorkerState.FAILED for worker in workers
+        )
+        expected = min(expected, len(workers) - stuck)
+    pods = min([spec.pool(role).pods_per_replica, *(worker.pods for worker in workers)])
+    name = names.pool_name(owner.name, role)
+    return _budget(owner, name, role, minAvailable=max(0, expected * pods - 1))
+
+
+def coordinator_budget(owner: Owner) -> Object:
+    return _budget(owner, owner.coordinator, labels.COORDINATOR, maxUnavailable=1)
+
+
+def _budget(owner: Owner, name: str, role: str, **limit: int) -> Object:
+    selector = {"matchLabels": labels.matching(owner.name, role)}
+    return {
+        "metadata": owner.metadata(name, role),
+        "spec": {"selector": selector, "unhealthyPodEvictionPolicy": "AlwaysAllow", **limit},
+    }

@@ -1,0 +1,144 @@
+"""Calls to the API server, in plain JSON.
+
+The kubernetes client supplies credentials and connections. Its generated models are bypassed: they
+would drop the fields of a user's template that are newer than the library.
+"""
+
+import json
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from http import HTTPStatus
+from pathlib import Path
+
+import aiohttp
+from kubernetes.aio import config
+from kubernetes.aio.client import ApiClient, Configuration
+
+from pd_operator.kube.kinds import Kind, Object
+
+FIELD_OWNER = "pdcluster"
+REQUEST_SECONDS = 20
+PAGE_OBJECTS = 250
+CONNECTIONS = 32
+NAMESPACE_FILE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+
+
+class ApiError(Exception):
+    """The server refused a call, or (with no status) it is unknown whether the call took effect."""
+
+    def __init__(self, status: int | None, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+    @property
+    def refused(self) -> bool:
+        """Whether the same call would fail again, until somebody changes something."""
+        return self.status in (400, 403, 413, 422)
+
+
+class StartError(Exception):
+    """The operator cannot begin. The message says why, and what to do."""
+
+
+def in_cluster() -> bool:
+    return "KUBERNETES_SERVICE_HOST" in os.environ
+
+
+def own_namespace() -> str | None:
+    return NAMESPACE_FILE.read_text().strip() if in_cluster() else None
+
+
+class Client:
+    def __init__(self, api: ApiClient) -> None:
+        self._api = api
+
+    async def get(self, kind: Kind, namespace: str, name: str) -> Object | None:
+        try:
+            return await self._call("GET", kind.path(namespace, name))
+        except ApiError as error:
+            if error.status == HTTPStatus.NOT_FOUND:
+                return None
+            raise
+
+    async def pages(
+        self, kind: Kind, namespace: str | None, selector: str
+    ) -> AsyncIterator[Object]:
+        """One consistent listing, in pieces so that memory stays flat."""
+        query = {"labelSelector": selector, "limit": str(PAGE_OBJECTS)}
+        while True:
+            page = await self._call("GET", kind.path(namespace), query=query)
+            yield page
+            if not page["metadata"].get("continue"):
+                return
+            query["continue"] = page["metadata"]["continue"]
+
+    async def create(self, kind: Kind, body: Object) -> Object:
+        return await self._write("POST", kind, kind.path(body["metadata"]["namespace"]), body)
+
+    async def replace(self, kind: Kind, body: Object, subresource: str = "") -> Object:
+        """Fails with a conflict unless the body's resourceVersion is current."""
+        metadata = body["metadata"]
+        path = kind.path(metadata["namespace"], f"{metadata['name']}/{subresource}")
+        return await self._write("PUT", kind, path, body)
+
+    async def delete(
+        self, kind: Kind, namespace: str, name: str, uid: str | None, grace_seconds: int | None
+    ) -> Object:
+        options = {"preconditions": {"uid": uid}, "gracePeriodSeconds": grace_seconds}
+        return await self._call("DELETE", kind.path(namespace, name), options)
+
+    async def _write(self, method: str, kind: Kind, path: str, body: Object) -> Object:
+        # A misspelt field in a user's template is refused, not dropped. Status is let off, so that
+        # an operator ahead of its CRDs keeps working.
+        validation = "Warn" if path.endswith("/status") else "Strict"
+        query = {"fieldManager": FIELD_OWNER, "fieldValidation": validation}
+        typed = {**body, "apiVersion": kind.api_version, "kind": kind.name}
+        return await self._call(method, path, typed, query)
+
+    async def _call(
+        self,
+        method: str,
+        path: str,
+        body: Object | None = None,
+        query: dict[str, str] | None = None,
+    ) -> Object:
+        _, url, headers, _, _ = await self._api.param_serialize(
+            method,
+            path,
+            query_params=list((query or {}).items()),
+            header_params={"Accept": "application/json"},
+            auth_settings=["BearerToken"],
+        )
+        try:
+            response = await self._api.call_api(
+                method, url, headers, body, _request_timeout=aiohttp.ClientTimeout(REQUEST_SECONDS)
+            )
+            data = await response.read()
+        except (aiohttp.ClientError, OSError) as error:
+            raise ApiError(None, f"{method} {path}: {error or 'timed out'}") from None
+        try:
+            answer: Object = json.loads(data)
+        except ValueError:  # from a proxy in between
+            raise ApiError(None, f"{method} {path}: HTTP {response.status}, not JSON") from None
+        if response.status >= HTTPStatus.BAD_REQUEST:
+            raise ApiError(response.status, answer.get("message") or f"HTTP {response.status}")
+        return answer
+
+
+@asynccontextmanager
+async def connect() -> AsyncIterator[Client]:
+    """As the pod's service account, or else as the kubeconfig's current context."""
+    configuration = Configuration()
+    try:
+        if in_cluster():
+            config.load_incluster_config(configuration)
+        else:
+            await config.load_kube_config(client_configuration=configuration)
+    except (config.ConfigException, OSError) as error:
+        raise StartError(
+            f"no Kubernetes to talk to ({error}); set KUBECONFIG, or install the Helm chart"
+        ) from None
+    configuration.connection_pool_maxsize = CONNECTIONS
+    async with ApiClient(configuration) as api:
+        yield Client(api)

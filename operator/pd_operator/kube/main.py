@@ -1,0 +1,140 @@
+"""The operator's process: the watches, the election, the dashboard, and one task a PDCluster.
+
+Every replica watches and serves the dashboard. Only the one that holds the Lease writes.
+"""
+
+import asyncio
+import logging
+import secrets
+import socket
+from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+
+import aiohttp
+
+from pd_operator.dashboard.board import Board
+from pd_operator.dashboard.server import serve
+from pd_operator.kube import kinds
+from pd_operator.kube.build.owner import Owner
+from pd_operator.kube.client import ApiError, Client, StartError, connect, own_namespace
+from pd_operator.kube.kinds import Object
+from pd_operator.kube.lease import Lease
+from pd_operator.kube.reconciler import Context, Reconciler
+from pd_operator.kube.store import Key, Store
+from pd_operator.kube.watch import Watcher
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    namespaces: Sequence[str]
+    engine_images: Mapping[str, str]
+    lease: tuple[str, str] | None
+    """Its namespace and name. With none, this is taken to be the only replica."""
+    host: str
+    port: int
+
+
+async def run(options: Options) -> None:
+    """Until SIGINT or SIGTERM. Raises StartError."""
+    board = Board()
+    async with connect() as client, aiohttp.ClientSession() as http, AsyncExitStack() as stack:
+        operator = Operator(client, http, board, options)
+        await operator.list_first()
+        try:
+            await stack.enter_async_context(serve(board, options.host, options.port))
+        except OSError as error:
+            where = f"{options.host}:{options.port}"
+            raise StartError(f"cannot listen on {where}: {error}; choose another --port") from None
+        await operator.run()
+
+
+class Operator:
+    def __init__(
+        self, client: Client, http: aiohttp.ClientSession, board: Board, options: Options
+    ) -> None:
+        self._board = board
+        self._store = Store(self._changed)
+        self._watcher = Watcher(client, self._store, options.namespaces, self._show_event)
+        identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
+        self._lease = Lease(client, *options.lease, identity) if options.lease else None
+        self._active = False
+        self._reconcilers: dict[Key, tuple[Reconciler, asyncio.Task[None]]] = {}
+        self._context = Context(
+            client=client,
+            store=self._store,
+            watcher=self._watcher,
+            http=http,
+            board=board,
+            engine_images=options.engine_images,
+            operator_namespace=own_namespace(),
+            leading=lambda: self._active and (self._lease is None or self._lease.held),
+        )
+
+    async def list_first(self) -> None:
+        """Fails at once on what waiting would not mend. kopf would only log it."""
+        try:
+            await self._watcher.list_all()
+        except ApiError as error:
+            hints = {403: "; check the RBAC rules and --namespace", 404: "; install the CRDs first"}
+            hint = hints.get(error.status or 0, "")
+            raise StartError(f"cannot list what the operator manages: {error}{hint}") from None
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(self._watcher.relist()), group.create_task(self._lead())]
+            try:
+                await self._watcher.watch(stopping=lambda: self._stop(tasks))
+            finally:
+                await self._stop(tasks)
+
+    async def _stop(self, tasks: Sequence[asyncio.Task[None]]) -> None:
+        held, self._active = self._active, False
+        for task in (*tasks, *(task for _, task in self._reconcilers.values())):
+            task.cancel()
+        if self._lease and held:
+            await self._lease.release()
+
+    async def _lead(self) -> None:
+        if self._lease is None:
+            return self._activate()
+        while True:
+            await self._lease.acquire()
+            catching_up = asyncio.create_task(self._catch_up())
+            try:
+                await self._lease.keep()
+            finally:
+                catching_up.cancel()
+                self._active = False
+            log.warning("Lost the Lease; standing by")
+
+    async def _catch_up(self) -> None:
+        """The watches may not have shown the last writes of the replica that led before."""
+        await self._watcher.list_patiently()
+        self._activate()
+
+    def _activate(self) -> None:
+        log.info("Active, with %d PDClusters", len(self._reconcilers))
+        self._active = True
+        for reconciler, _ in self._reconcilers.values():
+            reconciler.wake()
+
+    def _changed(self, key: Key) -> None:
+        cluster = self._store.get(key, kinds.CLUSTER, key[1])
+        owner = Owner.of(cluster) if cluster else None
+        if key in self._reconcilers and self._reconcilers[key][0].owner != owner:
+            self._reconcilers.pop(key)[1].cancel()
+            self._board.forget(*key)
+        if key in self._reconcilers:
+            self._reconcilers[key][0].wake()
+        elif owner:
+            reconciler = Reconciler(self._context, owner)
+            self._reconcilers[key] = reconciler, asyncio.create_task(reconciler.run())
+
+    def _show_event(self, event: Object) -> None:
+        key = (event["metadata"]["namespace"], event["involvedObject"].get("name", ""))
+        if key in self._reconcilers:
+            reason, message = event.get("reason", ""), event.get("message", "")
+            self._board.event(*key, reason, message, warning=event.get("type") == "Warning")

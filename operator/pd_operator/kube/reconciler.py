@@ -1,0 +1,279 @@
+"""The reconciliation of one PDCluster: read what exists, plan, store the status, then act.
+
+Events only wake it. Whatever it remembers between rounds saves a read or a write, and nothing that it
+decides depends on that.
+"""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from http import HTTPStatus
+
+import aiohttp
+
+from pd_operator.api import names
+from pd_operator.api.manifest import ManifestError, parse_spec
+from pd_operator.api.spec import PDClusterSpec
+from pd_operator.api.status import PDClusterStatus, Problem
+from pd_operator.dashboard.board import Board
+from pd_operator.kube import kinds, labels, readings
+from pd_operator.kube.build.coordinator import coordinator_revision
+from pd_operator.kube.build.merge import TemplateError
+from pd_operator.kube.build.owner import Owner, controller_uid
+from pd_operator.kube.build.worker import worker_pods
+from pd_operator.kube.census import Census, admin_url
+from pd_operator.kube.children import ChildError, Children
+from pd_operator.kube.client import ApiError, Client, in_cluster
+from pd_operator.kube.kinds import Object
+from pd_operator.kube.secret import LinkSecret
+from pd_operator.kube.store import Store
+from pd_operator.kube.watch import Watcher
+from pd_operator.kube.writer import OutdatedError, Writer
+from pd_operator.plan import planner
+from pd_operator.plan.actions import CreateWorker, DeletePod, Event, Plan, ScalePool
+from pd_operator.plan.observed import Coordinators, Observed
+
+log = logging.getLogger(__name__)
+
+GATHER_SECONDS = 0.05
+"""Between rounds, so that a burst of events makes one round."""
+IDLE_SECONDS = 30
+MAX_BACK_OFF_SECONDS = 15
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    """What all reconcilers share."""
+
+    client: Client
+    store: Store
+    watcher: Watcher
+    http: aiohttp.ClientSession
+    board: Board
+    engine_images: Mapping[str, str]
+    operator_namespace: str | None
+    leading: Callable[[], bool]
+
+
+class Reconciler:
+    def __init__(self, context: Context, owner: Owner) -> None:
+        self.owner = owner
+        self._context = context
+        self._key = (owner.namespace, owner.name)
+        self._facts = {"namespace": owner.namespace, "cluster": owner.name}
+        self._woken = asyncio.Event()
+        self._census = Census(context.client, context.http, self.wake)
+        self._secret = LinkSecret(context.client, owner)
+        self._children = Children(context.client, context.store, owner, context.operator_namespace)
+        self._refusals: dict[str, str] = {}
+        self._in_doubt = False
+        """A call failed, so the store may lack its effect."""
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    async def run(self) -> None:
+        failures = 0
+        with contextlib.closing(self._census):
+            while True:
+                self._woken.clear()
+                seconds = await self._guarded_round()
+                failures = failures + 1 if seconds is None else 0
+                await asyncio.sleep(
+                    min(GATHER_SECONDS * 2 ** min(failures, 10), MAX_BACK_OFF_SECONDS)
+                )
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._woken.wait(), seconds or 0)
+
+    async def _guarded_round(self) -> float | None:
+        """Seconds until the next round is due, or None if this one failed."""
+        try:
+            with self._context.board.metrics.reconciling():
+                try:
+                    return await self._round()
+                except OutdatedError:
+                    return None
+                except ApiError as error:
+                    self._in_doubt = True
+                    if error.status in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND):
+                        return None  # somebody else wrote first
+                    raise
+        except ApiError as error:
+            log.warning("Reconciliation failed: %s", error, extra=self._facts)
+        except Exception:  # one cluster must not stop the others
+            self._in_doubt = True
+            log.exception("Reconciliation failed", extra=self._facts)
+        return None
+
+    async def _round(self) -> float:
+        context = self._context
+        if self._in_doubt:
+            await context.watcher.list_one(self._key)
+            self._in_doubt = False
+        if context.leading() and self._census.age() > IDLE_SECONDS * 2:
+            await self._census.take(self._running_coordinators())  # do not begin from silence
+        cluster = context.store.get(self._key, kinds.CLUSTER, self.owner.name)
+        if cluster is None or Owner.of(cluster) != self.owner or readings.is_terminating(cluster):
+            return IDLE_SECONDS
+        writer = Writer(context.client, context.store, cluster, context.leading)
+        status = PDClusterStatus.model_validate(cluster.get("status", {}))
+        try:
+            spec = parse_spec(cluster.get("spec", {}))
+        except ManifestError as error:
+            self._publish(None, status)
+            return await self._refuse(writer, cluster, status, str(error))
+        self._publish(spec, status)
+        if not context.leading():
+            return IDLE_SECONDS
+        try:
+            key_id = await self._secret.ensure(writer)
+        except (ChildError, ApiError) as error:
+            if isinstance(error, ApiError) and not error.refused:
+                raise
+            return await self._refuse(writer, cluster, status, str(error))
+
+        await self._claim_pods(writer, key_id)
+        observed = self._observe(cluster, status, self._coordinators(spec, key_id))
+        plan = planner.plan(spec, observed, time.time())
+        await self._carry_out(writer, plan, status, key_id)
+        problem = self._children.problem
+        await self._children.sync(writer, spec, plan.status, key_id)
+        if self._children.problem != problem:
+            self.wake()
+        if self._census.age() >= plan.wake_seconds - GATHER_SECONDS:
+            self._census.refresh(self._running_coordinators())
+            return plan.wake_seconds
+        return plan.wake_seconds - self._census.age()
+
+    async def _refuse(
+        self, writer: Writer, cluster: Object, status: PDClusterStatus, message: str
+    ) -> float:
+        if self._context.leading():
+            plan = planner.refuse(
+                self._observe(cluster, status, Coordinators()), message, time.time()
+            )
+            await self._carry_out(writer, plan, status, key_id="")
+        return MAX_BACK_OFF_SECONDS
+
+    def _observe(
+        self, cluster: Object, status: PDClusterStatus, coordinators: Coordinators
+    ) -> Observed:
+        ours = (pod for pod in self._pods() if controller_uid(pod) == self.owner.uid)
+        pools = {role: self._children.pool(role) for role in names.ROLES}
+        return Observed(
+            name=self.owner.name,
+            uid=self.owner.uid,
+            generation=cluster["metadata"]["generation"],
+            status=status,
+            endpoint=self.owner.endpoint,
+            pods=list(filter(None, (readings.worker_pod(pod, time.time()) for pod in ours))),
+            coordinators=coordinators,
+            pool_replicas={role: pool["spec"]["replicas"] for role, pool in pools.items() if pool},
+            engine_images=self._context.engine_images,
+            refusals=dict(self._refusals),
+        )
+
+    def _coordinators(self, spec: PDClusterSpec, key_id: str) -> Coordinators:
+        deployment = self._children.get(kinds.DEPLOYMENT, self.owner.coordinator)
+        pods, revision = self._coordinator_pods(), coordinator_revision(spec, key_id)
+        problem: Problem | None = self._children.problem
+        return Coordinators(
+            ready=sum(readings.is_ready(pod) and not readings.is_terminating(pod) for pod in pods),
+            settled=problem is None
+            and readings.coordinators_settled(
+                deployment, pods, spec.coordinator.replicas, revision
+            ),
+            problem=problem or readings.coordinators_problem(deployment, pods),
+            answers=self._census.answers(self._running_coordinators()),
+        )
+
+    async def _claim_pods(self, writer: Writer, key_id: str) -> None:
+        """Adopts workers that have lost their owner, and ends those that hold an old key."""
+        for pod in self._pods():
+            metadata = pod["metadata"]
+            if metadata["labels"].get(
+                names.ROLE_LABEL
+            ) not in names.ROLES or readings.is_terminating(pod):
+                continue
+            if controller_uid(pod) is None:
+                references = self.owner.metadata("")["ownerReferences"]
+                await writer.replace(
+                    kinds.POD, {**pod, "metadata": {**metadata, "ownerReferences": references}}
+                )
+            elif metadata.get("annotations", {}).get(labels.KEY_ID_ANNOTATION, key_id) != key_id:
+                await writer.delete_pod(metadata["name"], metadata["uid"], force=False)
+
+    async def _carry_out(
+        self, writer: Writer, plan: Plan, status: PDClusterStatus, key_id: str
+    ) -> None:
+        if plan.status != status:
+            await writer.write_status(plan.status.to_json())
+        known = {w.incarnation for role in names.ROLES for w in plan.status.pool(role).workers}
+        self._refusals = {key: why for key, why in self._refusals.items() if key in known}
+        pods = self._pods()  # as they were before any is deleted
+        for action in plan.actions:
+            match action:
+                case CreateWorker():
+                    await self._create_worker(writer, action, key_id, _suspect_nodes(action, pods))
+                case DeletePod():
+                    await writer.delete_pod(action.name, action.uid, force=action.force)
+                case ScalePool():
+                    await self._children.scale(writer, action.role, action.replicas)
+        for event in plan.events:
+            await self._record(writer, event)
+
+    async def _create_worker(
+        self, writer: Writer, worker: CreateWorker, key_id: str, suspect_nodes: set[str]
+    ) -> None:
+        if worker.replaces:
+            self._context.board.metrics.replaced(*self._key, worker.blueprint.role, worker.replaces)
+        try:
+            for pod in worker_pods(self.owner, worker, key_id, suspect_nodes):
+                await writer.create(kinds.POD, pod)
+        except (TemplateError, ApiError) as error:
+            if isinstance(error, ApiError) and not error.refused:
+                raise
+            self._refusals[worker.incarnation] = str(error)
+            self.wake()
+
+    async def _record(self, writer: Writer, event: Event) -> None:
+        level = logging.WARNING if event.type == "Warning" else logging.INFO
+        log.log(level, "%s", event.message, extra={**self._facts, "reason": event.reason})
+        try:
+            await writer.record(event)
+        except ApiError as error:
+            log.warning("Cannot record an Event: %s", error, extra=self._facts)
+
+    def _publish(self, spec: PDClusterSpec | None, status: PDClusterStatus) -> None:
+        reachable = self._running_coordinators() if in_cluster() else []
+        self._context.board.publish(
+            *self._key,
+            spec=spec,
+            status=status,
+            coordinators={pod["metadata"]["name"]: admin_url(pod) for pod in reachable},
+        )
+
+    def _pods(self) -> list[Object]:
+        return self._context.store.all(self._key, kinds.POD)
+
+    def _coordinator_pods(self) -> list[Object]:
+        return [
+            pod
+            for pod in self._pods()
+            if pod["metadata"]["labels"].get(names.ROLE_LABEL) == labels.COORDINATOR
+            and not readings.has_ended(pod)
+        ]
+
+    def _running_coordinators(self) -> list[Object]:
+        return list(filter(readings.is_running, self._coordinator_pods()))
+
+
+def _suspect_nodes(worker: CreateWorker, pods: list[Object]) -> set[str]:
+    """Where its predecessor fell silent. Kubernetes may see nothing wrong with those nodes."""
+    if worker.replaces not in ("WorkerLost", "NodeUnresponsive"):
+        return set()
+    former = (p for p in pods if p["metadata"]["labels"].get(names.WORKER_LABEL) == worker.name)
+    return {pod["spec"]["nodeName"] for pod in former if "nodeName" in pod["spec"]}

@@ -1,0 +1,49 @@
+"""The Secret that a fleet's processes authenticate each other with.
+
+It is read by name now and then, not watched. If it is deleted, it comes back with the same key. Only
+if the operator restarted in between is there a new key, and then pods are told apart by its id.
+"""
+
+import base64
+import hashlib
+import math
+import secrets
+import time
+
+from pd_operator.kube import kinds
+from pd_operator.kube.build.owner import SECRET_KEY, Owner, controller_uid
+from pd_operator.kube.children import ChildError
+from pd_operator.kube.client import Client
+from pd_operator.kube.writer import Writer
+
+CHECK_SECONDS = 30
+
+
+class LinkSecret:
+    def __init__(self, client: Client, owner: Owner) -> None:
+        self._client = client
+        self._owner = owner
+        self._encoded = base64.b64encode(secrets.token_urlsafe(32).encode()).decode()
+        self._checked_at = -math.inf
+
+    async def ensure(self, writer: Writer) -> str:
+        """Returns the key's id, which reveals nothing about it."""
+        if time.monotonic() - self._checked_at > CHECK_SECONDS:
+            await self._check(writer)
+        return hashlib.sha256(self._encoded.encode()).hexdigest()[:8]
+
+    async def _check(self, writer: Writer) -> None:
+        owner = self._owner
+        live = await self._client.get(kinds.SECRET, owner.namespace, owner.secret)
+        if live is None:
+            body = {"metadata": owner.metadata(owner.secret), "data": {SECRET_KEY: self._encoded}}
+            live = await writer.create(kinds.SECRET, {**body, "immutable": True})
+        if not live.get("data", {}).get(SECRET_KEY):
+            raise ChildError(
+                "NameConflict",
+                f"the Secret {owner.secret} exists and has no key named {SECRET_KEY}; "
+                "delete it, or give the PDCluster another name",
+            )
+        self._encoded = live["data"][SECRET_KEY]
+        if controller_uid(live) in (None, owner.uid):  # or else it is about to be collected
+            self._checked_at = time.monotonic()

@@ -1,0 +1,92 @@
+"""The operator's copy of the objects it cares about, grouped by the PDCluster they belong to.
+
+Three sources feed it, in any order: watch events, listings, and the answers to the operator's own
+writes. The last is why a reconciliation always sees what the previous one did. An object never goes
+back to an older version, and a deleted one never returns.
+
+kopf's indexes would not do: they miss the operator's own writes, and keep an object for ever if it
+was deleted while its watch was down.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Iterator
+
+from pd_operator.api.names import CLUSTER_LABEL
+from pd_operator.kube import kinds
+from pd_operator.kube.kinds import Kind, Object
+
+Key = tuple[str, str]
+"""A PDCluster's namespace and name."""
+
+REMEMBERED_DELETIONS = 20_000
+
+
+def version(body: Object) -> int:
+    return int(body["metadata"]["resourceVersion"])
+
+
+class Store:
+    def __init__(self, changed: Callable[[Key], None]) -> None:
+        self._changed = changed
+        self._groups: dict[Key, dict[Kind, dict[str, Object]]] = {}
+        self._keys: dict[str, Key] = {}
+        self._gone: OrderedDict[str, float] = OrderedDict()
+        """By UID, the last version that is known to be out of date."""
+
+    def all(self, key: Key, kind: Kind) -> list[Object]:
+        return list(self._groups.get(key, {}).get(kind, {}).values())
+
+    def get(self, key: Key, kind: Kind, name: str) -> Object | None:
+        named = (body for body in self.all(key, kind) if body["metadata"]["name"] == name)
+        return max(named, key=version, default=None)
+
+    def put(self, kind: Kind, body: Object) -> None:
+        metadata = body["metadata"]
+        uid = metadata["uid"]
+        if version(body) <= self._gone.get(uid, 0):
+            return
+        if (former := self._keys.get(uid)) and version(body) <= version(
+            self._groups[former][kind][uid]
+        ):
+            return
+        owner = metadata.get("labels", {}).get(CLUSTER_LABEL, "")
+        key = (metadata["namespace"], metadata["name"] if kind is kinds.CLUSTER else owner)
+        if former not in (None, key):
+            self._drop(kind, uid)
+        metadata.pop("managedFields", None)  # half of a pod's bytes
+        self._groups.setdefault(key, {}).setdefault(kind, {})[uid] = body
+        self._keys[uid] = key
+        self._changed(key)
+
+    def remove(self, kind: Kind, body: Object, as_of: float | None = None) -> None:
+        """It was deleted, or lost its labels. Only a version after `as_of` can bring it back."""
+        uid = body["metadata"]["uid"]
+        as_of = version(body) if as_of is None else as_of
+        if (key := self._keys.get(uid)) and version(self._groups[key][kind][uid]) > as_of:
+            return
+        self._gone[uid] = max(as_of, self._gone.get(uid, 0))
+        if len(self._gone) > REMEMBERED_DELETIONS:
+            self._gone.popitem(last=False)
+        self._drop(kind, uid)
+
+    def retain(
+        self, kind: Kind, uids: Collection[str], as_of: int, covers: Callable[[Key], bool]
+    ) -> None:
+        """Removes what a listing at version `as_of` would have held, had it still existed."""
+        for body in list(self._within(kind, covers)):
+            if body["metadata"]["uid"] not in uids:
+                self.remove(kind, body, as_of)
+
+    def _within(self, kind: Kind, covers: Callable[[Key], bool]) -> Iterator[Object]:
+        for key in filter(covers, self._groups):
+            yield from self.all(key, kind)
+
+    def _drop(self, kind: Kind, uid: str) -> None:
+        if key := self._keys.pop(uid, None):
+            group = self._groups[key]
+            del group[kind][uid]
+            if not group[kind]:
+                del group[kind]
+            if not group:
+                del self._groups[key]
+            self._changed(key)

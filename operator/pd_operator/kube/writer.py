@@ -1,0 +1,109 @@
+"""Every write on behalf of one PDCluster.
+
+Each answer goes into the store, so that the next reconciliation sees it without waiting for a watch.
+"""
+
+import math
+from collections.abc import Callable
+from datetime import UTC, datetime
+from http import HTTPStatus
+
+from pd_operator.kube import kinds, labels
+from pd_operator.kube.build.owner import Owner
+from pd_operator.kube.client import ApiError, Client
+from pd_operator.kube.kinds import Kind, Object
+from pd_operator.kube.readings import is_terminating
+from pd_operator.kube.store import Store
+from pd_operator.plan.actions import Event
+
+EVENT_CHARACTERS = 1024
+
+
+class OutdatedError(Exception):
+    """What the reconciliation was based on no longer holds. It starts again."""
+
+
+class Writer:
+    """For one reconciliation."""
+
+    def __init__(
+        self, client: Client, store: Store, cluster: Object, leading: Callable[[], bool]
+    ) -> None:
+        self._client = client
+        self._store = store
+        self._cluster = cluster
+        self._owner = Owner.of(cluster)
+        self._leading = leading
+        self._confirmed = False
+
+    async def write_status(self, status: Object) -> None:
+        self._confirmed = True  # the write itself fails unless our copy is current
+        await self.replace(kinds.CLUSTER, {**self._cluster, "status": status}, "status")
+
+    async def create(self, kind: Kind, body: Object) -> Object:
+        await self._confirm()
+        created = await self._client.create(kind, body)
+        if kind in kinds.CHILDREN:
+            self._store.put(kind, created)
+        return created
+
+    async def replace(self, kind: Kind, body: Object, subresource: str = "") -> Object:
+        await self._confirm()
+        replaced = await self._client.replace(kind, body, subresource)
+        self._store.put(kind, replaced)
+        return replaced
+
+    async def delete_pod(self, name: str, uid: str | None, *, force: bool) -> None:
+        """With a UID, it deletes that very pod, and never a later one of the same name."""
+        await self._confirm()
+        try:
+            pod = await self._client.delete(
+                kinds.POD, self._owner.namespace, name, uid, 0 if force else None
+            )
+        except ApiError as error:
+            if error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
+                raise
+            if uid:
+                self._store.remove(kinds.POD, {"metadata": {"uid": uid}}, math.inf)
+            return
+        metadata = pod["metadata"]
+        if metadata.get("deletionGracePeriodSeconds") or metadata.get("finalizers"):
+            self._store.put(kinds.POD, pod)
+        elif "uid" in metadata:
+            self._store.remove(kinds.POD, pod, math.inf)
+
+    async def record(self, event: Event) -> None:
+        owner, now = self._owner, datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        body = {
+            "metadata": {
+                "namespace": owner.namespace,
+                "generateName": f"{owner.name}.",
+                "labels": labels.of(owner.name),
+            },
+            "involvedObject": {**owner.reference, "namespace": owner.namespace},
+            "type": event.type,
+            "reason": event.reason,
+            "message": event.message[:EVENT_CHARACTERS],
+            "source": {"component": "pdcluster-operator"},
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+            "count": 1,
+        }
+        await self.create(kinds.EVENT, body)
+
+    async def _confirm(self) -> None:
+        """Watches are not ordered among themselves: a child's deletion can be seen before that of
+        the PDCluster which caused it. So the first write waits for a fresh look at the PDCluster."""
+        if not self._confirmed:
+            owner = self._owner
+            fresh = await self._client.get(kinds.CLUSTER, owner.namespace, owner.name)
+            if fresh is None or Owner.of(fresh) != owner:
+                self._store.remove(kinds.CLUSTER, self._cluster, math.inf)
+                raise OutdatedError
+            self._store.put(kinds.CLUSTER, fresh)
+            generation = fresh["metadata"]["generation"]
+            if is_terminating(fresh) or generation != self._cluster["metadata"]["generation"]:
+                raise OutdatedError
+            self._confirmed = True
+        if not self._leading():
+            raise OutdatedError
