@@ -40,7 +40,7 @@ spec:
       jsonPath: .metadata.creationTimestamp
     schema:
       openAPIV3Schema:
-        description: One pool of a PDCluster, for kubectl scale and autoscalers. The operator makes it.
+        description: One pool of a PDCluster, for kubectl scale and autoscalers.
         type: object
         required:
         - spec

@@ -100,7 +100,7 @@ def pdpool_crd() -> Schema:
     return _crd(
         "PDPool",
         short_name="pdp",
-        description="One pool of a PDCluster, for kubectl scale and autoscalers. The operator makes it.",
+        description="One pool of a PDCluster, for kubectl scale and autoscalers.",
         properties={
             "metadata": {"type": "object"},
             "spec": structural_schema(PDPoolSpec, defaults=True),

@@ -26,10 +26,10 @@ spec:
     name: HuggingFaceTB/SmolLM2-135M-Instruct
 ```
 
-The name also names the API's Service: at most {MAX_CLUSTER_NAME} lower-case letters, digits and inner hyphens,
-starting with a letter. A field that is `null` is unset. `pdcluster validate FILE` applies the same
-rules as the API server, with no cluster. [operations.md](operations.md) says what happens when a
-field changes, and which fields `pdcluster up` ignores.
+The name also names the API's Service: at most {MAX_CLUSTER_NAME} lower-case letters, digits and
+inner hyphens, starting with a letter. A field that is `null` is unset. `pdcluster validate FILE`
+applies the same rules as the API server, with no cluster. [operations.md](operations.md) says what
+happens when a field changes, and which fields `pdcluster up` ignores.
 """
 
 

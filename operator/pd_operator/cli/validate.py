@@ -12,9 +12,7 @@ if TYPE_CHECKING:
 
 
 def validate(
-    file: Annotated[
-        Path, typer.Argument(metavar="FILE", help="YAML or JSON; - is standard input.")
-    ],
+    file: Annotated[Path, typer.Argument(help="YAML or JSON; - is standard input.")],
 ) -> None:
     """Check the PDClusters in a file, as the API server would.
 

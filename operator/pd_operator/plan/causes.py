@@ -12,7 +12,6 @@ NEEDS_A_PERSON = NEEDS_A_NEW_SPEC | {
     "ModelLoadFailed",
     "NoGpu",
     "OutOfMemory",
-    "PortTaken",
     "TransportUnavailable",
 }
 """Retrying mends these only once somebody has mended the cause."""

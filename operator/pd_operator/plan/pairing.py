@@ -44,6 +44,6 @@ class Pairing:
         """The unready, then the unpaired, then the least busy. Ties go against the newest."""
         available = {worker.incarnation for worker in self.available(roster, workers)}
         return sorted(
-            workers[::-1],
-            key=lambda w: (w.ready, w.incarnation in available, self._evidence.load(w)),
+            workers,
+            key=lambda w: (w.ready, w.incarnation in available, self._evidence.load(w), -w.since),
         )

@@ -1,0 +1,147 @@
+"""Keeps one coordinator running, as a Deployment would.
+
+Every coordinator inherits the same two listening sockets. So while one is being replaced, a client's
+connection waits in the kernel's queue and is never refused. Workers find each successor in a file.
+"""
+
+import logging
+import socket
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import aiohttp
+
+from pd_operator.api.spec import Timeouts
+from pd_operator.api.status import Problem
+from pd_operator.local.ports import url_of
+from pd_operator.local.process import LOOPBACK, Launcher, Process, free_port
+from pd_operator.plan.blueprint import EXIT_SECONDS
+from pd_operator.plan.causes import explain
+from pd_operator.plan.environment import variables
+from pd_operator.plan.fleet import Fleet
+from pd_operator.plan.observed import Coordinators
+
+log = logging.getLogger(__name__)
+
+_ANSWER_SECONDS = 2
+_MIN_SILENCE_SECONDS = 10
+_STARTUP_SECONDS = 120
+_MAX_BACKOFF_SECONDS = 30
+
+
+class _Answer(Fleet):
+    pid: int
+
+
+@dataclass
+class _Instance:
+    process: Process
+    environment: Mapping[str, str]
+    link_port: int
+    answered: bool = False
+    silent_seconds: float = 0
+    """Counted in questions that timed out, so that our own pause is not held against it."""
+    kill_at: float | None = None
+
+
+class Coordinator:
+    def __init__(
+        self, launcher: Launcher, api: socket.socket, admin: socket.socket, listing: Path
+    ) -> None:
+        self._launcher = launcher
+        self._api, self._admin = api, admin
+        self._listing = listing
+        self.api_url, self.admin_url = url_of(api), url_of(admin)
+        self._current: _Instance | None = None
+        self._former: list[_Instance] = []
+        self._retry_at = 0.0
+        self.failures = 0
+        """Of coordinators in a row that never answered."""
+        self.problem: Problem | None = None
+
+    @property
+    def processes(self) -> list[Process]:
+        return [instance.process for instance in self._instances]
+
+    @property
+    def _instances(self) -> list[_Instance]:
+        return [*self._former, self._current] if self._current else self._former
+
+    async def ask(self, session: aiohttp.ClientSession, wanted: Mapping[str, str]) -> Coordinators:
+        """Only the current coordinator's answer counts: a former one is about to forget the fleet."""
+        current, answer = self._current, None
+        if current and current.process.exit is None:
+            try:
+                timeout = aiohttp.ClientTimeout(_ANSWER_SECONDS)
+                async with session.get(
+                    f"{self.admin_url}/admin/fleet", timeout=timeout
+                ) as response:
+                    answer = _Answer.model_validate_json(await response.read())
+            except TimeoutError:
+                current.silent_seconds += _ANSWER_SECONDS
+            except (aiohttp.ClientError, ValueError):
+                pass
+            if answer and answer.pid == current.process.pid:
+                current.answered, current.silent_seconds = True, 0
+                self.failures, self.problem = 0, None
+            else:
+                answer = None
+        living = [instance for instance in self._instances if instance.process.exit is None]
+        return Coordinators(
+            ready=int(any(instance.answered for instance in living)),
+            settled=answer is not None and [each.environment for each in living] == [wanted],
+            problem=self.problem,
+            answers=[answer],
+        )
+
+    async def keep(self, environment: Mapping[str, str], timeouts: Timeouts) -> None:
+        now = time.monotonic()
+        if self._current:
+            self._check(self._current, environment, timeouts.replace_seconds)
+        self._former = [instance for instance in self._former if instance.process.exit is None]
+        if self._current is None and now >= self._retry_at:
+            await self._start(environment)
+        for instance in self._former:
+            if instance.kill_at is None and self._current and self._current.answered:
+                instance.kill_at = now + timeouts.drain_seconds + EXIT_SECONDS
+                instance.process.terminate()
+            elif instance.kill_at is not None and now >= instance.kill_at:
+                instance.process.kill()
+
+    def _check(self, current: _Instance, wanted: Mapping[str, str], replace_seconds: float) -> None:
+        patience = (
+            max(replace_seconds, _MIN_SILENCE_SECONDS) if current.answered else _STARTUP_SECONDS
+        )
+        if current.process.exit:
+            problem = explain(current.process.exit)
+            self._lose(current, problem.reason, problem.message)
+        elif current.silent_seconds >= patience:
+            current.process.kill()
+            self._lose(current, "CoordinatorLost", f"silent for {current.silent_seconds:g} s")
+        elif current.environment != wanted:
+            log.info("Replacing the coordinator, whose settings have changed")
+            self._former.append(current)
+            self._current = None
+
+    def _lose(self, current: _Instance, reason: str, message: str) -> None:
+        self.problem = Problem(reason=reason, message=f"coordinator: {message}")
+        log.warning("%s", self.problem.message)
+        self.failures += not current.answered
+        self._retry_at = time.monotonic() + min(self.failures, _MAX_BACKOFF_SECONDS)
+        self._former.append(current)
+        self._current = None
+
+    async def _start(self, environment: Mapping[str, str]) -> None:
+        link_port = free_port()
+        ours = variables(
+            link_port=link_port, port_fd=self._api.fileno(), admin_port_fd=self._admin.fileno()
+        )
+        process = await self._launcher.start(
+            "coordinator", {**environment, **ours}, [self._api, self._admin]
+        )
+        self._current = _Instance(process, environment, link_port)
+        draft = self._listing.with_suffix(".new")
+        draft.write_text("".join(f"{LOOPBACK}:{each.link_port}\n" for each in self._instances))
+        draft.replace(self._listing)

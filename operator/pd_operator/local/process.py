@@ -1,0 +1,115 @@
+"""Starts engine processes so that none can outlive `pdcluster up`.
+
+Each inherits the reading end of a pipe that only we can write to, and exits when that closes, which
+even SIGKILL brings about. Each leads its own process group, so Ctrl-C reaches only us, and one signal
+ends a worker's ranks with it. It stays in our session: should we die while it is stopped, the kernel
+then hangs it up.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import random
+import secrets
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pd_operator.plan.environment import variables
+from pd_operator.plan.observed import Exit
+
+LOOPBACK = "127.0.0.1"
+_PRIVATE_PORTS = range(20000, 32768)
+"""Below those that the kernel hands out, so that none is taken between our choice and its use."""
+
+
+def free_port() -> int:
+    for port in random.sample(_PRIVATE_PORTS, 100):
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind((LOOPBACK, port))
+            return port
+    raise OSError(f"no port is free on {LOOPBACK}")
+
+
+class Process:
+    def __init__(self, child: asyncio.subprocess.Process, termination_log: Path) -> None:
+        self.pid = child.pid
+        self.started_at = time.time()
+        self.terminating = False
+        self.exit: Exit | None = None
+        self.ended = asyncio.create_task(self._reap(child, termination_log))
+
+    def terminate(self) -> None:
+        if self.exit is None and not self.terminating:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGTERM)
+        self.terminating = True
+
+    def kill(self) -> None:
+        self.terminating = True
+        if self.exit is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, signal.SIGKILL)
+
+    async def _reap(self, child: asyncio.subprocess.Process, termination_log: Path) -> None:
+        code = await child.wait()
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)  # as a container's end takes all that is in it
+        message = ""
+        with contextlib.suppress(OSError):
+            message = termination_log.read_text(errors="replace")
+            termination_log.unlink()
+        self.exit = Exit(code=code if code >= 0 else 128 - code, message=message)
+
+
+class Launcher:
+    def __init__(self, folder: Path, on_exit: Callable[[], None]) -> None:
+        self._folder = folder
+        self._on_exit = on_exit
+        self._numbers = itertools.count()
+        self._lifeline, self._our_end = os.pipe()
+        self._secret = secrets.token_urlsafe(32)
+
+    async def start(
+        self, program: str, environment: Mapping[str, str], sockets: Sequence[socket.socket] = ()
+    ) -> Process:
+        termination_log = self._folder / f"exit-{next(self._numbers)}"
+        ours = variables(
+            host=LOOPBACK,
+            secret=self._secret,
+            lifeline_fd=self._lifeline,
+            termination_log=termination_log,
+        )
+        child = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-m", "pd_engine.main", program),
+            env={**os.environ, **environment, **ours},
+            stdin=asyncio.subprocess.DEVNULL,
+            pass_fds=[self._lifeline, *(listening.fileno() for listening in sockets)],
+            process_group=0,
+        )
+        process = Process(child, termination_log)
+        process.ended.add_done_callback(lambda _: self._on_exit())
+        return process
+
+    def close(self) -> None:
+        os.close(self._our_end)
+        os.close(self._lifeline)
+
+
+async def stop_all(processes: Sequence[Process], seconds: float, hurry: asyncio.Event) -> None:
+    """Lets them drain for `seconds`, or until `hurry`, and returns when all have ended."""
+    for process in processes:
+        process.terminate()
+    ended = asyncio.gather(*(process.ended for process in processes))
+    hurried = asyncio.create_task(hurry.wait())
+    waits: list[asyncio.Future[Any]] = [ended, hurried]
+    await asyncio.wait(waits, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+    hurried.cancel()
+    for process in processes:
+        process.kill()
+    await ended

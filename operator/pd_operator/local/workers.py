@@ -1,0 +1,87 @@
+"""Runs a process for each pod that the planner asks for, and shows them to it as pods."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from pd_operator.local.gpus import least_used, visible_gpus
+from pd_operator.local.process import LOOPBACK, Launcher, Process, free_port
+from pd_operator.plan.actions import CreateWorker, DeletePod
+from pd_operator.plan.environment import variables, worker_environment
+from pd_operator.plan.fleet import Fleet
+from pd_operator.plan.observed import Pod
+
+
+@dataclass
+class _StandIn:
+    worker: CreateWorker
+    index: int
+    process: Process
+    gpus: list[str]
+    ready: bool = False
+
+
+class Workers:
+    def __init__(self, cluster: str, launcher: Launcher, coordinator_list: Path) -> None:
+        self._cluster = cluster
+        self._launcher = launcher
+        self._coordinator_list = coordinator_list
+        self._gpus = visible_gpus()
+        self._pods: dict[str, _StandIn] = {}
+
+    @property
+    def processes(self) -> list[Process]:
+        return [pod.process for pod in self._pods.values()]
+
+    @property
+    def loading(self) -> bool:
+        return any(not pod.ready and pod.process.exit is None for pod in self._pods.values())
+
+    async def create(self, worker: CreateWorker) -> None:
+        pool = worker.blueprint.pool
+        ours = variables(
+            coordinators=f"@{self._coordinator_list}",
+            leader_host=LOOPBACK,
+            rank_port=free_port() if pool.pods_per_replica > 1 else 0,
+            api_key="",
+        )
+        for index, name in enumerate(worker.pod_names):
+            in_use = (
+                gpu for pod in self._pods.values() if not pod.process.exit for gpu in pod.gpus
+            )
+            gpus = least_used(self._gpus, in_use, 0 if pool.device == "Cpu" else pool.ranks_per_pod)
+            environment = worker_environment(self._cluster, worker, index) | ours
+            if self._gpus:
+                environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+            process = await self._launcher.start("worker", environment)
+            self._pods[name] = _StandIn(worker, index, process, gpus)
+
+    def delete(self, action: DeletePod) -> None:
+        if pod := self._pods.get(action.name):
+            (pod.process.kill if action.force else pod.process.terminate)()
+
+    def observe(self, fleet: Fleet | None) -> list[Pod]:
+        """The coordinator's word stands in for the readiness probe."""
+        loaded = {m.incarnation for m in fleet.workers if m.state == "Ready"} if fleet else set()
+        for name, pod in list(self._pods.items()):
+            pod.ready = pod.ready or pod.worker.incarnation in loaded
+            if pod.process.terminating and pod.process.exit:
+                del self._pods[name]
+        return [_as_pod(name, pod) for name, pod in self._pods.items()]
+
+
+def _as_pod(name: str, pod: _StandIn) -> Pod:
+    blueprint = pod.worker.blueprint
+    return Pod(
+        name=name,
+        uid=str(pod.process.pid),
+        role=blueprint.role,
+        worker=pod.worker.name,
+        incarnation=pod.worker.incarnation,
+        revision=blueprint.revision,
+        index=pod.index,
+        count=blueprint.pool.pods_per_replica,
+        started_at=pod.process.started_at,
+        ready=pod.ready and pod.process.exit is None,
+        terminating=pod.process.terminating,
+        exit=pod.process.exit,
+    )
