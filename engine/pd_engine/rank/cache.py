@@ -1,0 +1,59 @@
+"""A rank's KV memory, laid out as `protocol.topology` says: device blocks, and host slots.
+
+Who holds a block is the leader's business. Nothing here is ever cleared, so on a CPU a block costs
+no memory until it is first written.
+"""
+
+import logging
+import math
+import weakref
+
+import torch
+from torch import Tensor
+
+from pd_engine.model.transformer import Transformer
+from pd_engine.protocol.commands import Copy, CopyEnded
+from pd_engine.rank.device import wait_for
+
+log = logging.getLogger(__name__)
+
+
+class Cache:
+    def __init__(self, model: Transformer, block_size: int, blocks: int, slots: int = 0) -> None:
+        block = _block_shape(model, block_size)
+        self.block_size = block_size
+        self.blocks = torch.empty(blocks, *block, dtype=model.dtype, device=model.device)
+        self.layers = self.blocks.unbind(2)
+        self._slots = torch.empty(slots, *block, dtype=model.dtype)
+        if slots and self.blocks.is_cuda:
+            _pin(self._slots, self)
+
+    def copy(self, command: Copy) -> CopyEnded:
+        ok = True
+        try:
+            for block, slot in command.offloads:
+                self._slots[slot].copy_(self.blocks[block], non_blocking=True)
+            for slot, block in command.restores:
+                self.blocks[block].copy_(self._slots[slot], non_blocking=True)
+        except (RuntimeError, IndexError) as error:
+            log.warning("A copy between the cache and host memory failed: %s", error)
+            ok = False
+        # Also after a failure: the reply is evidence that no copy can write any more.
+        wait_for(self.blocks.device)
+        return CopyEnded(command.number, ok)
+
+
+def block_bytes(model: Transformer, block_size: int) -> int:
+    """Of this rank's part of one block."""
+    return math.prod(_block_shape(model, block_size)) * model.dtype.itemsize
+
+
+def _block_shape(model: Transformer, block_size: int) -> tuple[int, ...]:
+    return len(model.share.kv_heads), len(model.share.layers), 2, block_size, model.config.head_size
+
+
+def _pin(tensor: Tensor, owner: Cache) -> None:
+    """In place, since torch's allocator of pinned memory rounds a size up to a power of two."""
+    runtime = torch.cuda.cudart()
+    torch.cuda.check_error(int(runtime.cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0)))
+    weakref.finalize(owner, lambda: runtime.cudaHostUnregister(tensor.data_ptr()))

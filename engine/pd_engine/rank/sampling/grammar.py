@@ -1,0 +1,58 @@
+"""Grammars, by llguidance: which tokens may come next.
+
+llguidance bounds its own work for a grammar and for each mask, and reports an error past the bound.
+So a grammar that is too costly fails its own sequence, like one that is invalid.
+"""
+
+import functools
+import logging
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from pd_engine.protocol.errors import Code, RequestError
+
+log = logging.getLogger(__name__)
+
+
+class Grammar:
+    """One sequence's place in its grammar. Once that is complete, only an end token may follow."""
+
+    def __init__(self, matcher: LLMatcher) -> None:
+        self._matcher = matcher
+
+    def advance(self, token: int) -> None:
+        if not self._matcher.is_stopped():
+            self._matcher.consume_token(token)
+
+    def allowed(self) -> bytes:
+        """One bit for each token, the lowest first."""
+        mask = self._matcher.compute_bitmask()
+        if self._matcher.is_error():
+            reason = " ".join(self._matcher.get_error().split())[:500]
+            raise _refusal(f"The output format cannot be enforced: {reason}")
+        return mask
+
+
+class Grammars:
+    """Compiles grammars for one tokenizer, and keeps the latest, since clients repeat them."""
+
+    def __init__(self, tokenizer_json: bytes, vocab_size: int, end_tokens: list[int]) -> None:
+        self._compiled = functools.lru_cache(maxsize=16)(self._compile)
+        self._tokenizer: LLTokenizer | None = None
+        try:
+            self._tokenizer = LLTokenizer(tokenizer_json.decode(), vocab_size, end_tokens or None)
+        except (ValueError, TypeError, OverflowError) as error:
+            log.warning("Structured output is off: llguidance refuses the tokenizer: %s", error)
+
+    def start(self, grammar: str) -> Grammar:
+        return Grammar(self._compiled(grammar).deep_copy())
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        if self._tokenizer is None:
+            raise _refusal("This model's tokenizer does not support structured output")
+        limits = LLParserLimits(verbose_errors=False)
+        return LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+
+
+def _refusal(message: str) -> RequestError:
+    return RequestError(Code.INVALID_REQUEST, message, "response_format")
