@@ -5,9 +5,12 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar, TypeVarTuple
 
+from starlette.requests import Request
+
 from pd_engine.api.catalog import Catalog, Model
 from pd_engine.api.gateway import Gateway, Served
 from pd_engine.api.grammars import Grammars
+from pd_engine.api.intake import Uploads
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
@@ -22,6 +25,11 @@ class Backend:
         # Not the loop's own pool, where a burst of long prompts would delay the link's work.
         self._threads = ThreadPoolExecutor(_THREADS, "api")
         self._catalog = Catalog(self._threads)
+        self._uploads = Uploads()
+
+    async def body(self, request: Request, parse: Callable[[bytes], T]) -> T:
+        async with self._uploads.read(request) as raw:
+            return await self.off_loop(parse, raw)
 
     async def model(self, name: str | None) -> tuple[Served, Model]:
         served = await self.gateway.model(name or None)

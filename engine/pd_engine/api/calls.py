@@ -17,6 +17,7 @@ from pd_engine.api.stops import undecided_from
 OPENING_TAG = "<tool_call>"
 CLOSING_TAG = "</tool_call>"
 
+_KEYS = {"type", "id", "arguments", "parameters"}
 _HEAD = re.compile(
     r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*("(?:[^"\\]|\\.)*")\s*,'
     r'\s*"(?:arguments|parameters)"\s*:\s*\{'
@@ -126,7 +127,7 @@ class CallParser:
     def _whole_object(self) -> None:
         """A call with its keys in another order, or without arguments, is known only at its end."""
         match _parsed(self._object):
-            case {"name": str(name), **rest} if name in self._calling.names:
+            case {"name": str(name), **rest} if name in self._calling.names and set(rest) <= _KEYS:
                 arguments = rest.get("arguments", rest.get("parameters")) or {}
                 if not isinstance(arguments, str):
                     arguments = json.dumps(arguments, ensure_ascii=False)

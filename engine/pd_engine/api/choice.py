@@ -29,6 +29,11 @@ class Piece(msgspec.Struct, gc=False):
     def first(self) -> bool:
         return self.generated == (self.sample is not None)
 
+    @property
+    def scores_prompt(self) -> bool:
+        """A whole prompt's logprobs take too long to lay out on the loop."""
+        return bool(self.sample and self.sample.prompt_logprobs)
+
 
 class Listener(Protocol):
     def add(self, piece: Piece) -> None: ...

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import httptools
 from starlette.requests import ClientDisconnect
 from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
@@ -31,8 +32,9 @@ class Connection(HttpToolsProtocol):
     _quiet_timer: asyncio.TimerHandle | None = None
     _unread_timer: asyncio.TimerHandle | None = None
     _unread_bytes = 0
-    _head_bytes: int | None = None
-    """Of the request line and headers now arriving."""
+    _header_bytes = 0
+    """Given to the parser since it last passed anything on."""
+    _in_head = False
     _open_requests = 0
     _parting = False
     _task: asyncio.Task[Any] | None = None
@@ -78,7 +80,7 @@ class Connection(HttpToolsProtocol):
     def part(self) -> None:
         """From now on, close as soon as the client has had its chance to send another request."""
         self._parting = True
-        if not self._open_requests and self._head_bytes is None:
+        if not self._open_requests and not self._in_head:
             self._close_if_quiet_for(_PARTING_SECONDS)
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -92,38 +94,45 @@ class Connection(HttpToolsProtocol):
         self.interrupt(ClientDisconnect())
 
     def data_received(self, data: bytes) -> None:
-        # A head is fed no further than its limit, because the parser would buffer any length.
+        self._unset_keepalive_if_required()
+        # The parser would buffer headers or trailers of any length, so it is fed up to their limit.
         while data and not self.transport.is_closing():
-            room = limits.HEAD_BYTES - (self._head_bytes or 0)
-            super().data_received(data[:room])
-            if self._head_bytes is not None:
-                self._head_bytes += min(room, len(data))
-                if self._head_bytes >= limits.HEAD_BYTES:
-                    message = f"the headers are larger than {limits.HEAD_BYTES} bytes"
-                    self._refuse(Failure(Code.REQUEST_TOO_LARGE, message))
-            data = data[room:]
+            room = limits.HEAD_BYTES - self._header_bytes
+            part, data = data[:room], data[room:]
+            self._header_bytes += len(part)
+            self._parse(part)
+            if self._header_bytes == limits.HEAD_BYTES:
+                message = f"the headers are larger than {limits.HEAD_BYTES} bytes"
+                self._refuse(Failure(Code.REQUEST_TOO_LARGE, message))
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
         self.scope["state"]["connection"] = self
-        self._head_bytes = 0
+        self._in_head = True
         if not self._open_requests:
             self._close_if_quiet_for(limits.HEAD_SECONDS)
 
     def on_headers_complete(self) -> None:
+        if self.parser.should_upgrade():
+            return
         super().on_headers_complete()
-        self._head_bytes = None
+        self._in_head, self._header_bytes = False, 0
         self._open_requests += 1
         self._close_if_quiet_for(None)
+
+    def on_body(self, body: bytes) -> None:
+        super().on_body(body)
+        self._header_bytes = 0
+
+    def on_message_complete(self) -> None:
+        if not self.parser.should_upgrade():
+            super().on_message_complete()
 
     def on_response_complete(self) -> None:
         self._open_requests -= 1
         if not self._open_requests:
             self._close_if_quiet_for(_PARTING_SECONDS if self._parting else limits.IDLE_SECONDS)
         super().on_response_complete()
-
-    def send_400_response(self, msg: str) -> None:
-        self._refuse(Failure(Code.INVALID_REQUEST, "the request is not valid HTTP/1.1"))
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -136,7 +145,25 @@ class Connection(HttpToolsProtocol):
             self._unread_timer.cancel()
             self._unread_timer = None
 
+    def _parse(self, data: bytes) -> None:
+        try:
+            try:
+                self.parser.feed_data(data)
+            except httptools.HttpParserUpgrade as upgrade:
+                self._parse_again_without_upgrade(data[upgrade.args[0] :])
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self._refuse(Failure(Code.INVALID_REQUEST, "the request is not valid HTTP/1.1"))
+
+    def _parse_again_without_upgrade(self, rest: bytes) -> None:
+        """The parser drops the body of a request that offers HTTP/2, as all from Java's client do."""
+        lines = [b"%b %b HTTP/1.1" % (self.parser.get_method(), self.url)]
+        lines += [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
+        self.parser = httptools.HttpRequestParser(self)
+        self.parser.feed_data(b"\r\n".join([*lines, b"", rest]))
+
     def _refuse(self, failure: Failure) -> None:
+        if self.transport.is_closing():
+            return
         if not (self._open_requests and self.cycle.response_started):
             body = error_body(failure)
             self.transport.write(

@@ -79,9 +79,14 @@ def _answer_rule(response_format: ResponseFormat | None) -> str | None:
 
 
 def _call_rule(function: FunctionDefinition, key: str) -> str:
-    head = f'{{"name": {json.dumps(function.name, ensure_ascii=False)}, "{key}": '
+    # llguidance's lexer never backtracks. Cut where JSON is, a call can compete with a JSON answer.
+    head = ["{", '"name"', ": ", _quoted(function.name), ", ", _quoted(key), ": "]
     arguments = _json_rule({**(function.parameters or _NO_ARGUMENTS), "type": "object"})
-    return f'{json.dumps(head, ensure_ascii=False)} {arguments} "}}"'
+    return " ".join([*map(_quoted, head), arguments, '"}"'])
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
 
 
 def _json_rule(schema: dict[str, Any]) -> str:

@@ -1,5 +1,8 @@
 """One completion request, from its first byte to its one ending."""
 
+from contextlib import suppress
+from functools import partial
+
 import msgspec
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -7,12 +10,12 @@ from starlette.types import Receive, Scope, Send
 
 from pd_engine.api import intake
 from pd_engine.api.backend import Backend
-from pd_engine.api.bodies import ChatBody, CompletionBody, StreamOptions
+from pd_engine.api.bodies import ChatBody, CompletionBody
 from pd_engine.api.choice import Piece
 from pd_engine.api.connection import Connection
 from pd_engine.api.errors import error_body, error_response, failure_of
 from pd_engine.api.formats import Format, format_for
-from pd_engine.api.job import prepare
+from pd_engine.api.job import Job, prepare
 from pd_engine.api.run import Run, Superseded
 from pd_engine.protocol.errors import Code, RequestError
 
@@ -63,7 +66,7 @@ class Exchange(Response):
     async def _answer(self, request: Request, send: Send) -> bytes:
         """Returns what is left to send: a whole answer, or a stream's last event."""
         backend = self._backend
-        body = await backend.off_loop(intake.parse, self._kind, await intake.read(request))
+        body = await backend.body(request, partial(intake.parse, self._kind))
         assert isinstance(body, CompletionBody | ChatBody)
         for _ in range(_BEGINNINGS):
             served, model = await backend.model(body.model)
@@ -71,48 +74,44 @@ class Exchange(Response):
             if job.constraint.grammar:
                 await backend.grammars.check(job.constraint.grammar, job.constraint.param)
             layout = format_for(job, body.model or next(iter(backend.gateway.model_names()), ""))
-            try:
-                with Run(job, backend.gateway) as run:
-                    if body.stream:
-                        await self._stream(run, layout, Connection.of(request.scope), send)
-                    else:
-                        choices = await _collect(run, len(job.orders))
-            except Superseded:
-                continue
-            if not body.stream:
-                return await backend.off_loop(lambda: _encode(layout.whole(choices)))  # noqa: B023
-            if (body.stream_options or StreamOptions()).include_usage:
-                return _event(_encode(layout.usage_event(run.last_pieces)))
-            return b""
+            with suppress(Superseded):
+                if body.stream:
+                    return await self._stream(job, layout, Connection.of(request.scope), send)
+                return await self._whole(job, layout)
         raise RequestError(Code.NO_CAPACITY, "the model keeps being replaced; try again")
 
-    async def _stream(self, run: Run, layout: Format, connection: Connection, send: Send) -> None:
+    async def _whole(self, job: Job, layout: Format) -> bytes:
+        choices: list[list[Piece]] = [[] for _ in job.orders]
+
+        def keep(piece: Piece) -> None:
+            choices[piece.index].append(piece)
+
+        with Run(job, self._backend.gateway) as run:
+            while pieces := await run.take():
+                for piece in pieces:
+                    keep(piece)
+                run.open(keep)
+        return await self._backend.off_loop(lambda: _encode(layout.whole(choices)))
+
+    async def _stream(self, job: Job, layout: Format, connection: Connection, send: Send) -> bytes:
+        """This task sends the headers and the first pieces. The rest go straight to the socket."""
+
         def write(piece: Piece) -> None:
             connection.write_chunk(_event(_encode(layout.event(piece))))
 
         def events(pieces: list[Piece]) -> bytes:
             return b"".join(_event(_encode(layout.event(piece))) for piece in pieces)
 
-        while pieces := await run.take():
-            if not self._streaming:
-                await send(
-                    {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
-                )
-                self._streaming = True
-            slow = any(piece.sample and piece.sample.prompt_logprobs for piece in pieces)
-            data = await self._backend.off_loop(events, pieces) if slow else events(pieces)
-            await send({"type": "http.response.body", "body": data, "more_body": True})
-            run.open(write)
-
-
-async def _collect(run: Run, count: int) -> list[list[Piece]]:
-    choices: list[list[Piece]] = [[] for _ in range(count)]
-
-    def keep(piece: Piece) -> None:
-        choices[piece.index].append(piece)
-
-    while pieces := await run.take():
-        for piece in pieces:
-            keep(piece)
-        run.open(keep)
-    return choices
+        with Run(job, self._backend.gateway) as run:
+            while pieces := await run.take():
+                if not self._streaming:
+                    start = {"type": "http.response.start", "status": 200}
+                    await send(start | {"headers": _STREAM_HEADERS})
+                    self._streaming = True
+                slow = any(piece.scores_prompt for piece in pieces)
+                data = await self._backend.off_loop(events, pieces) if slow else events(pieces)
+                await send({"type": "http.response.body", "body": data, "more_body": True})
+                run.open(write)
+        if job.body.stream_options and job.body.stream_options.include_usage:
+            return _event(_encode(layout.usage_event(run.last_pieces)))
+        return b""

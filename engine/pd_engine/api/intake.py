@@ -2,6 +2,8 @@
 
 import asyncio
 import codecs
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from itertools import accumulate
 from typing import Any, TypeVar
 
@@ -12,29 +14,52 @@ from starlette.requests import Request
 from pd_engine.api import limits
 from pd_engine.api.bodies import Body
 from pd_engine.api.errors import excerpt, invalid, too_large
+from pd_engine.protocol.errors import Code, RequestError
 
 B = TypeVar("B", bound=Body)
 
+_ALWAYS_READ_BYTES = 64 * limits.KIB
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_CHANGE = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 
 
-async def read(request: Request) -> bytes:
-    refusal = f"the body is larger than {limits.BODY_BYTES} bytes"
-    if int(request.headers.get("content-length", 0)) > limits.BODY_BYTES:
-        raise too_large(None, refusal)
-    if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
-        raise invalid(None, f"Content-Encoding {excerpt(encoding)!r} is not supported")
-    body = bytearray()
-    try:
-        async with asyncio.timeout(limits.BODY_SECONDS):
-            async for part in request.stream():
-                body += part
-                if len(body) > limits.BODY_BYTES:
-                    raise too_large(None, refusal)
-    except TimeoutError:
-        raise invalid(None, f"the body did not arrive within {limits.BODY_SECONDS} s") from None
-    return bytes(body)
+class Uploads:
+    """Reads bodies, and bounds the memory that those not yet parsed take together."""
+
+    def __init__(self) -> None:
+        self._held = 0
+
+    @asynccontextmanager
+    async def read(self, request: Request) -> AsyncIterator[bytes]:
+        _check_size(int(request.headers.get("content-length", 0)))
+        if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
+            raise invalid(None, f"Content-Encoding {excerpt(encoding)!r} is not supported")
+        parts: list[bytes] = []
+        try:
+            await self._gather(request, parts)
+            parts = [b"".join(parts)]
+            yield parts[0]
+        finally:
+            self._held -= sum(map(len, parts))
+
+    async def _gather(self, request: Request, parts: list[bytes]) -> None:
+        size = 0
+        try:
+            async with asyncio.timeout(limits.BODY_SECONDS):
+                async for part in request.stream():
+                    parts.append(part)
+                    size += len(part)
+                    self._held += len(part)
+                    _check_size(size)
+                    if size > _ALWAYS_READ_BYTES and self._held > limits.ARRIVING_BYTES:
+                        raise RequestError(Code.OVERLOADED, "too many large bodies are arriving")
+        except TimeoutError:
+            raise invalid(None, f"the body did not arrive within {limits.BODY_SECONDS} s") from None
+
+
+def _check_size(size: int) -> None:
+    if size > limits.BODY_BYTES:
+        raise too_large(None, f"the body is larger than {limits.BODY_BYTES} bytes")
 
 
 def decode(raw: bytes) -> dict[str, Any]:

@@ -7,6 +7,8 @@ HEAD_BYTES = 64 * KIB
 """The request line and headers."""
 BODY_BYTES = 8 * MIB
 """A request's body."""
+ARRIVING_BYTES = 256 * MIB
+"""All the bodies that are arriving at one time. Past it, large ones get `overloaded`."""
 NESTING = 64
 """Arrays and objects inside one another."""
 JSON_VALUES = 1_100_000

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from functools import partial
 
 import msgspec
 from fastapi import FastAPI, Request, Response
@@ -65,13 +66,13 @@ def api_app(backend: Backend, api_key: str, stop: asyncio.Event) -> FastAPI:
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        body = await backend.off_loop(_parse_tokenize, await intake.read(request))
+        body = await backend.body(request, _parse_tokenize)
         served, model = await backend.model(body.model)
         return await backend.off_loop(_tokenize, body, model, served.context_tokens)
 
     @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:
-        body = await backend.off_loop(intake.parse, DetokenizeBody, await intake.read(request))
+        body = await backend.body(request, partial(intake.parse, DetokenizeBody))
         _, model = await backend.model(body.model)
         return await backend.off_loop(_detokenize, body, model)
 

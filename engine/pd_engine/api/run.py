@@ -15,10 +15,10 @@ class Superseded(Exception):
 
 
 class Run:
-    """Collects pieces for the request's task, or hands them to `outlet` without waking that task."""
+    """Collects pieces for the request's task, or hands them to an outlet without waking that task."""
 
     def __init__(self, job: Job, gateway: Gateway) -> None:
-        self.outlet: Callable[[Piece], None] | None = None
+        self._outlet: Callable[[Piece], None] | None = None
         self._job = job
         self._gateway = gateway
         self._pieces: list[Piece] = []
@@ -34,7 +34,7 @@ class Run:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.outlet = None
+        self._outlet = None
         for order in self._job.orders:
             self._gateway.cancel(order)
 
@@ -59,19 +59,18 @@ class Run:
     def open(self, outlet: Callable[[Piece], None]) -> None:
         """Has no effect while earlier pieces wait to be taken, since they must go first."""
         if not self._pieces:
-            self.outlet = outlet
+            self._outlet = outlet
 
     def add(self, piece: Piece) -> None:
         if self._error:
             return
-        if self.outlet and not (piece.sample and piece.sample.prompt_logprobs):
+        if self._outlet and not piece.scores_prompt:
             try:
-                self.outlet(piece)
+                self._outlet(piece)
             except Exception as error:  # The caller is the coordinator, which must go on.
                 self.fail(failure_of(error, self._job.orders[0].request_id))
         else:
-            # A whole prompt's logprobs take too long to lay out on the loop.
-            self.outlet = None
+            self._outlet = None
             self._started = True
             self._pieces.append(piece)
             self._news.set()
