@@ -21,6 +21,8 @@ def select_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
     match device.type:
         case "cpu":
             return _native(dtype, threads)
+        case "cuda":
+            return _triton(device, dtype)
         case _:
             return _torch(f"there are no others for {device.type}")
 
@@ -42,6 +44,20 @@ def _native(dtype: torch.dtype, threads: int) -> Kernels:
     # What is left to torch is small, and its OpenMP threads would spin on the kernels' cores.
     torch.set_num_threads(1)
     log.info("The %s kernels serve", kernels.name, extra={"threads": kernels.threads})
+    return kernels
+
+
+def _triton(device: torch.device, dtype: torch.dtype) -> Kernels:
+    try:
+        from pd_engine.kernels.cuda import TritonKernels
+
+        kernels = TritonKernels(torch.cuda.get_device_properties(device).multi_processor_count)
+        # Only a launch shows whether Triton has its C compiler, its cache folder and this GPU.
+        ones = torch.ones(1, 16, device=device, dtype=dtype)
+        kernels.rms_norm(ones, ones[0], 1.0)
+    except Exception as error:
+        return _torch(f"Triton cannot run here: {error}")
+    log.info("The %s kernels serve", kernels.name)
     return kernels
 
 

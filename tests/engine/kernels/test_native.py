@@ -1,8 +1,11 @@
 """The native kernels, in every instruction set that this CPU has, against the torch ones."""
 
 import random
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -154,3 +157,20 @@ def test_callers_on_several_threads_each_get_their_own_result(kernels, dtype):
 
     with ThreadPoolExecutor(3) as callers:
         assert all(callers.map(stays_right, torch.randn(3, 2, 128, dtype=dtype)))
+
+
+def test_idle_helpers_go_to_sleep(kernels, dtype):
+    def helper_states():
+        states = set()
+        for task in Path("/proc/self/task").iterdir():
+            with suppress(OSError):
+                _, name, state, *_ = (task / "stat").read_text().split()
+                if name == "(pd-kernels)":
+                    states.add(state)
+        return states
+
+    check_linear(kernels, dtype, 4, 512, 128)
+    deadline = time.monotonic() + 60
+    while helper_states() != {"S"}:
+        assert time.monotonic() < deadline, helper_states()
+        time.sleep(0.01)

@@ -22,7 +22,8 @@ INLINE const element *qkv_head(const struct attention_job *job, long token, long
 }
 
 INLINE element *key_at(const struct cache *cache, long block, long kv_head, long offset) {
-    return (element *)cache->data + block * cache->block_stride + kv_head * cache->head_stride + offset * cache->head_size;
+    return (element *)cache->data + block * cache->block_stride + kv_head * cache->head_stride +
+           offset * cache->head_size;
 }
 
 static void rotate(const struct attention_job *job, long token, long head, element *to) {
@@ -61,7 +62,8 @@ struct context {
 
 // Finds the keys and values of `count` positions. Past the context they are zeros, never whatever
 // the block holds, since a weight of zero does not hide a NaN.
-static void locate(const struct context *c, long start, long count, const element **keys, const element **values) {
+static void locate(const struct context *c, long start, long count, const element **keys,
+                   const element **values) {
     long block = start / c->cache->block_size, offset = start % c->cache->block_size;
     for (long i = 0; i < count; i++) {
         if (start + i >= c->length) {
@@ -74,8 +76,11 @@ static void locate(const struct context *c, long start, long count, const elemen
     }
 }
 
-INLINE void prefetch_head(const element *head, long size) {
-    for (long i = 0; i < size; i += 64 / sizeof(element)) _mm_prefetch(head + i, _MM_HINT_T1);
+// Blocks are scattered, so the hardware cannot guess the next one.
+INLINE void prefetch_heads(const element *const *heads, long count, long size) {
+    for (long head = 0; head < count; head++)
+        for (long i = 0; i < size; i += 64 / sizeof(element))
+            _mm_prefetch(heads[head] + i, _MM_HINT_T0);
 }
 
 // Values are summed over positions, so here a word holds PER_WORD consecutive positions.
@@ -85,21 +90,20 @@ INLINE words value_words(const element *const *values, long at, long size) {
 }
 
 // Keys become panels of PANEL positions, and values panels of PANEL features.
-static void pack_span(const struct context *c, long start, slice *key_panels, slice *value_panels) {
-    long size = c->cache->head_size, count = min(SPAN, c->length - start);
+INLINE void pack_span(const struct context *c, long size, long start, slice *key_panels,
+                      slice *value_panels) {
+    long count = min(SPAN, c->length - start);
     const element *keys[SPAN + PANEL], *values[SPAN + PANEL];
     locate(c, start, (ceil_div(count, PANEL) + 1) * PANEL, keys, values);
+    if (start == 0) prefetch_heads(values, PANEL, size);
     for (long first = 0; first < count; first += PANEL) {
+        prefetch_heads(keys + first + PANEL, PANEL, size);
         pack_panel(keys + first, size, key_panels + first / PANEL * (size / PER_WORD));
         for (long i = first; i < first + PANEL; i += PER_WORD) {
-            // Blocks are scattered, so the hardware cannot guess the next one.
-            for (int j = 0; j < PER_WORD; j++) {
-                prefetch_head(keys[i + j + PANEL], size);
-                prefetch_head(values[i + j + PANEL], size);
-            }
+            prefetch_heads(values + i + PANEL, PER_WORD, size);
             for (long at = 0; at < size; at += PANEL)
-                value_panels[(at / PANEL * SPAN + i) / PER_WORD] =
-                    (slice){value_words(values + i, at, size), value_words(values + i, at + LANES, size)};
+                value_panels[(at / PANEL * SPAN + i) / PER_WORD] = (slice){
+                    value_words(values + i, at, size), value_words(values + i, at + LANES, size)};
         }
     }
 }
@@ -112,7 +116,8 @@ struct softmax {
 
 // Turns `count` scores, of which the row may see the first `visible`, into weights. Returns the
 // factor by which the weights of earlier spans shrink.
-INLINE floats weigh(struct softmax *s, floats *scores, long count, long visible, float scale, element *weights) {
+INLINE floats weigh(struct softmax *s, floats *scores, long count, long visible, float scale,
+                    element *weights) {
     long vectors = ceil_div(count, LANES);
     for (long i = max(visible, 0) / LANES; i < vectors; i++) {
         words seen = (words)(LANE_NUMBERS < (float)(visible - i * LANES));
@@ -132,8 +137,9 @@ INLINE floats weigh(struct softmax *s, floats *scores, long count, long visible,
 }
 
 // `visible` rises with the row, and is where each one's view of the context ends.
-static void attend(const struct context *c, long rows, const element *queries, const long *visible, element **outs) {
-    long size = c->cache->head_size, depth = size / PER_WORD, vectors = 2 * ceil_div(size, PANEL);
+INLINE void attend(const struct context *c, long size, long rows, const element *queries,
+                   const long *visible, element **outs) {
+    long depth = size / PER_WORD, vectors = 2 * ceil_div(size, PANEL);
     float scale = 1 / sqrtf(size);
     slice key_panels[SPAN / PANEL * depth], value_panels[vectors / 2 * SPAN / PER_WORD];
     floats sums[rows][vectors], scores[TILE][SPAN / LANES];
@@ -143,33 +149,42 @@ static void attend(const struct context *c, long rows, const element *queries, c
     for (long row = 0; row < rows; row++) softmax[row] = (struct softmax){splat(0), -INFINITY};
 
     for (long start = 0; start < c->length; start += SPAN) {
-        pack_span(c, start, key_panels, value_panels);
+        pack_span(c, size, start, key_panels, value_panels);
         for (long first = 0; first < rows; first += TILE) {
-            long tile = min(TILE, rows - first), count = min(SPAN, visible[first + tile - 1] - start);
+            long tile = min(TILE, rows - first),
+                 count = min(SPAN, visible[first + tile - 1] - start);
             if (count <= 0) continue;
 
-            struct product p = {queries + first * size, size, key_panels, depth, scores[0], SPAN / LANES, .ahead = (const char *)scores};
-            for (long at = 0; at < count; at += PANEL, p.panel += depth, p.sums += 2) multiply(&p, tile);
+            struct product p = {
+                queries + first * size,       size, key_panels, depth, scores[0], SPAN / LANES,
+                .ahead = (const char *)scores};
+            for (long at = 0; at < count; at += PANEL, p.panel += depth, p.sums += 2)
+                multiply(&p, tile);
 
             for (long i = 0, row = first; i < tile; i++, row++) {
-                floats shrink = weigh(&softmax[row], scores[i], count, visible[row] - start, scale, weights[i]);
+                floats shrink =
+                    weigh(&softmax[row], scores[i], count, visible[row] - start, scale, weights[i]);
                 for (long at = 0; at < vectors; at++) sums[row][at] *= shrink;
             }
 
-            p = (struct product){weights[0], SPAN, value_panels, ceil_div(count, PER_WORD), sums[first], vectors, true, .ahead = (const char *)scores};
-            for (long at = 0; at < size; at += PANEL, p.panel += SPAN / PER_WORD, p.sums += 2) multiply(&p, tile);
+            p = (struct product){weights[0],  SPAN,    value_panels, ceil_div(count, PER_WORD),
+                                 sums[first], vectors, true,         .ahead = (const char *)scores};
+            for (long at = 0; at < size; at += PANEL, p.panel += SPAN / PER_WORD, p.sums += 2)
+                multiply(&p, tile);
         }
     }
     for (long row = 0; row < rows; row++) {
         float inverse = c->length ? 1 / lane_sum(softmax[row].total) : 0;
-        for (long at = 0; at < size; at += LANES) store(outs[row] + at, size - at, sums[row][at / LANES] * inverse);
+        for (long at = 0; at < size; at += LANES)
+            store(outs[row] + at, size - at, sums[row][at / LANES] * inverse);
     }
 }
 
 // Runs are numbered so that each sequence's first follows from its start, with no table to build.
 // A few numbers name no rows.
 INLINE long first_run(const struct attention_job *job, long sequence) {
-    return job->batch.query_starts[sequence] * (job->heads / job->cache.kv_heads) / TASK_ROWS + sequence;
+    return job->batch.query_starts[sequence] * (job->heads / job->cache.kv_heads) / TASK_ROWS +
+           sequence;
 }
 
 static void attention_task(const void *argument, long task) {
@@ -183,7 +198,8 @@ static void attention_task(const void *argument, long task) {
     }
     long group = job->heads / job->cache.kv_heads, size = job->cache.head_size;
     long end_token = batch->query_starts[sequence + 1];
-    long first = batch->query_starts[sequence] * group + (run - first_run(job, sequence)) * TASK_ROWS;
+    long first =
+        batch->query_starts[sequence] * group + (run - first_run(job, sequence)) * TASK_ROWS;
     long rows = min(TASK_ROWS, end_token * group - first);
     if (rows <= 0) return;
 
@@ -196,8 +212,12 @@ static void attention_task(const void *argument, long task) {
         outs[row] = (element *)job->out + (token * job->heads + head) * size;
         visible[row] = batch->lengths[sequence] - (end_token - 1 - token);
     }
-    struct context context = {&job->cache, batch->block_tables + sequence * batch->table_width, kv_head, visible[rows - 1]};
-    attend(&context, rows, queries, visible, outs);
+    struct context context = {&job->cache, batch->block_tables + sequence * batch->table_width,
+                              kv_head, visible[rows - 1]};
+    // The usual head sizes get code of their own, with no checks for a partial vector.
+    if (size == 64) attend(&context, 64, rows, queries, visible, outs);
+    else if (size == 128) attend(&context, 128, rows, queries, visible, outs);
+    else attend(&context, size, rows, queries, visible, outs);
 }
 
 static void attention(const struct attention_job *job) {

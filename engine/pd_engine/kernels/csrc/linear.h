@@ -31,7 +31,8 @@ static void pack(const struct pack_job *job) {
     pool_run(pack_task, job, ceil_div(job->outputs, panel_outputs(job->up)), true);
 }
 
-INLINE void store_sums(const struct linear_job *job, long token, long output, floats low, floats high) {
+INLINE void store_sums(const struct linear_job *job, long token, long output, floats low,
+                       floats high) {
     element *out = (element *)job->out + token * job->outputs + output;
     long left = job->outputs - output;
     if (job->gated) {
@@ -59,10 +60,12 @@ static void linear_task(const void *argument, long task) {
     long end = min(token + plan->band_tokens, job->tokens), tiles = ceil_div(end - token, TILE);
 
     floats sums[2 * TILE];
-    struct product p = {.x_stride = job->inputs, .depth = job->inputs / PER_WORD, .sums = sums, .sums_stride = 2};
+    struct product p = {
+        .x_stride = job->inputs, .depth = job->inputs / PER_WORD, .sums = sums, .sums_stride = 2};
     p.panel = (const slice *)job->packed + panel * p.depth;
     // Only the first tile would wait for memory, so the tiles share out fetching the next panel.
-    p.ahead = tiles == 1 ? (const char *)p.panel + PREFETCH_BYTES : (const char *)(p.panel + p.depth);
+    p.ahead =
+        tiles == 1 ? (const char *)p.panel + PREFETCH_BYTES : (const char *)(p.panel + p.depth);
     p.ahead_step = ceil_div(sizeof(slice), tiles);
 
     for (; tiles; tiles--) {
@@ -71,7 +74,8 @@ static void linear_task(const void *argument, long task) {
         multiply(&p, rows);
         p.ahead += p.depth * p.ahead_step;
         for (long row = 0; row < rows; row++, token++)
-            store_sums(job, token, panel * panel_outputs(job->gated), sums[2 * row], sums[2 * row + 1]);
+            store_sums(job, token, panel * panel_outputs(job->gated), sums[2 * row],
+                       sums[2 * row + 1]);
     }
 }
 
@@ -79,7 +83,9 @@ static void linear(const struct linear_job *job) {
     if (!job->tokens) return;
     long fitting = max(BAND_BYTES / (max(job->inputs, 1) * sizeof(element)), 4 * TILE);
     long even = ceil_div(job->tokens, ceil_div(job->tokens, fitting));
-    struct linear_plan plan = {*job, ceil_div(job->outputs, panel_outputs(job->gated)), ceil_div(even, TILE) * TILE};
+    struct linear_plan plan = {*job, ceil_div(job->outputs, panel_outputs(job->gated)),
+                               ceil_div(even, TILE) * TILE};
     long tasks = plan.panels * ceil_div(job->tokens, plan.band_tokens);
-    pool_run(linear_task, &plan, tasks, job->tokens * job->outputs * job->inputs >= SHARED_PRODUCTS);
+    pool_run(linear_task, &plan, tasks,
+             job->tokens * job->outputs * job->inputs >= SHARED_PRODUCTS);
 }

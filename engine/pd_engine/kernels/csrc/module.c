@@ -24,10 +24,10 @@ static int as_kernels(PyObject *capsule, void *to) {
     return (*(const struct kernels **)to = PyCapsule_GetPointer(capsule, "kernels")) != NULL;
 }
 
-#define RETURN_WITHOUT_GIL(call)              \
+#define RETURN_WITHOUT_GIL(call)                \
     PyThreadState *state = PyEval_SaveThread(); \
-    call;                                     \
-    PyEval_RestoreThread(state);              \
+    call;                                       \
+    PyEval_RestoreThread(state);                \
     return Py_NewRef(Py_None)
 
 static PyObject *variant(PyObject *module, PyObject *args) {
@@ -35,10 +35,12 @@ static PyObject *variant(PyObject *module, PyObject *args) {
     int bfloat16;
     if (!PyArg_ParseTuple(args, "sp", &instructions, &bfloat16)) return NULL;
     bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-    bool avx512 = avx2 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw") &&
-                  __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+    bool avx512 = avx2 && __builtin_cpu_supports("avx512bf16") &&
+                  __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                  __builtin_cpu_supports("avx512vl");
     const struct kernels *kernels = NULL;
-    if (avx512 && !strcmp(instructions, "avx512")) kernels = bfloat16 ? &avx512_bfloat16 : &avx512_float32;
+    if (avx512 && !strcmp(instructions, "avx512"))
+        kernels = bfloat16 ? &avx512_bfloat16 : &avx512_float32;
     if (avx2 && !strcmp(instructions, "avx2")) kernels = bfloat16 ? &avx2_bfloat16 : &avx2_float32;
     if (!kernels) return Py_NewRef(Py_None);
     return Py_BuildValue("Ni", PyCapsule_New((void *)kernels, "kernels", NULL), kernels->panel);
@@ -52,8 +54,8 @@ static PyObject *grow_pool(PyObject *module, PyObject *args) {
 static PyObject *pack(PyObject *module, PyObject *args) {
     const struct kernels *kernels;
     struct pack_job job;
-    if (!PyArg_ParseTuple(args, "O&O&O&O&ll", as_kernels, &kernels, as_address, &job.weight, as_address, &job.up,
-                          as_address, &job.packed, &job.outputs, &job.inputs))
+    if (!PyArg_ParseTuple(args, "O&O&O&O&ll", as_kernels, &kernels, as_address, &job.weight,
+                          as_address, &job.up, as_address, &job.packed, &job.outputs, &job.inputs))
         return NULL;
     RETURN_WITHOUT_GIL(kernels->pack(&job));
 }
@@ -61,8 +63,9 @@ static PyObject *pack(PyObject *module, PyObject *args) {
 static PyObject *linear(PyObject *module, PyObject *args) {
     const struct kernels *kernels;
     struct linear_job job;
-    if (!PyArg_ParseTuple(args, "O&O&O&O&O&lllp", as_kernels, &kernels, as_address, &job.x, as_address, &job.packed,
-                          as_address, &job.bias, as_address, &job.out, &job.tokens, &job.outputs, &job.inputs, &job.gated))
+    if (!PyArg_ParseTuple(args, "O&O&O&O&O&lllp", as_kernels, &kernels, as_address, &job.x,
+                          as_address, &job.packed, as_address, &job.bias, as_address, &job.out,
+                          &job.tokens, &job.outputs, &job.inputs, &job.gated))
         return NULL;
     RETURN_WITHOUT_GIL(kernels->linear(&job));
 }
@@ -70,8 +73,9 @@ static PyObject *linear(PyObject *module, PyObject *args) {
 static PyObject *norm(PyObject *module, PyObject *args) {
     const struct kernels *kernels;
     struct norm_job job;
-    if (!PyArg_ParseTuple(args, "O&O&O&O&O&llf", as_kernels, &kernels, as_address, &job.x, as_address, &job.residual,
-                          as_address, &job.weight, as_address, &job.out, &job.rows, &job.width, &job.eps))
+    if (!PyArg_ParseTuple(args, "O&O&O&O&O&llf", as_kernels, &kernels, as_address, &job.x,
+                          as_address, &job.residual, as_address, &job.weight, as_address, &job.out,
+                          &job.rows, &job.width, &job.eps))
         return NULL;
     RETURN_WITHOUT_GIL(kernels->norm(&job));
 }
@@ -87,7 +91,8 @@ static const char *find_fault(const struct attention_job *job) {
     if (batch->query_starts[0] != 0 || batch->query_starts[batch->sequences] != batch->tokens)
         return "query_starts must run from 0 to the number of tokens";
     for (long token = 0; token < batch->tokens; token++) {
-        if (batch->slots[token] >= cache->blocks * cache->block_size) return "a slot is outside the cache";
+        if (batch->slots[token] >= cache->blocks * cache->block_size)
+            return "a slot is outside the cache";
         if (batch->positions[token] < 0 || batch->positions[token] >= job->rope_positions)
             return "a position is outside the rope table";
     }
@@ -95,8 +100,10 @@ static const char *find_fault(const struct attention_job *job) {
         long tokens = (long)batch->query_starts[sequence + 1] - batch->query_starts[sequence];
         long length = batch->lengths[sequence];
         bool padding = tokens == 1 && length == 0;
-        if (tokens < 1 || (tokens > length && !padding)) return "a sequence must have from one token to its length";
-        if (length > batch->table_width * cache->block_size) return "a length is beyond its block table";
+        if (tokens < 1 || (tokens > length && !padding))
+            return "a sequence must have from one token to its length";
+        if (length > batch->table_width * cache->block_size)
+            return "a length is beyond its block table";
         const int32_t *table = batch->block_tables + sequence * batch->table_width;
         for (long i = 0; i * cache->block_size < length; i++)
             if (table[i] < 0 || table[i] >= cache->blocks) return "a block is outside the cache";
@@ -109,13 +116,14 @@ static PyObject *attention(PyObject *module, PyObject *args) {
     struct attention_job job;
     struct cache *cache = &job.cache;
     struct batch *batch = &job.batch;
-    if (!PyArg_ParseTuple(args, "O&O&O&O&ll(O&lllllll)(O&O&O&O&O&lll)", as_kernels, &kernels, as_address, &job.qkv,
-                          as_address, &job.rope, as_address, &job.out, &job.heads, &job.rope_positions,
-                          as_address, &cache->data, &cache->blocks, &cache->kv_heads, &cache->block_size,
-                          &cache->head_size, &cache->block_stride, &cache->head_stride, &cache->value_offset,
-                          as_address, &batch->positions, as_address, &batch->slots, as_address, &batch->query_starts,
-                          as_address, &batch->lengths, as_address, &batch->block_tables, &batch->tokens,
-                          &batch->sequences, &batch->table_width))
+    if (!PyArg_ParseTuple(
+            args, "O&O&O&O&ll(O&lllllll)(O&O&O&O&O&lll)", as_kernels, &kernels, as_address,
+            &job.qkv, as_address, &job.rope, as_address, &job.out, &job.heads, &job.rope_positions,
+            as_address, &cache->data, &cache->blocks, &cache->kv_heads, &cache->block_size,
+            &cache->head_size, &cache->block_stride, &cache->head_stride, &cache->value_offset,
+            as_address, &batch->positions, as_address, &batch->slots, as_address,
+            &batch->query_starts, as_address, &batch->lengths, as_address, &batch->block_tables,
+            &batch->tokens, &batch->sequences, &batch->table_width))
         return NULL;
     const char *fault = find_fault(&job);
     if (fault) return PyErr_Format(PyExc_ValueError, "attention: %s", fault);
@@ -133,7 +141,8 @@ static PyMethodDef methods[] = {
 };
 
 PyMODINIT_FUNC PyInit__native(void) {
-    static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", .m_size = -1, .m_methods = methods};
+    static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", .m_size = -1,
+                                            .m_methods = methods};
     data_ptr_name = PyUnicode_InternFromString("data_ptr");
     return data_ptr_name ? PyModule_Create(&definition) : NULL;
 }

@@ -13,7 +13,8 @@ static void norm_task(const void *argument, long task) {
     const struct norm_job *job = argument;
     const element *weight = job->weight;
     long width = job->width;
-    for (long row = task * NORM_TASK_ROWS; row < min((task + 1) * NORM_TASK_ROWS, job->rows); row++) {
+    for (long row = task * NORM_TASK_ROWS; row < min((task + 1) * NORM_TASK_ROWS, job->rows);
+         row++) {
         const element *x = (const element *)job->x + row * width;
         if (job->residual) {
             element *sum = (element *)job->residual + row * width;

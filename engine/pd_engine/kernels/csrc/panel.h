@@ -25,14 +25,15 @@ typedef struct {
     words low, high;
 } slice;
 
-static void pack_panel(const element *const rows[PANEL], long width, slice *panel) {
+INLINE void pack_panel(const element *const rows[PANEL], long width, slice *panel) {
     for (int half = 0; half < 2; half++) {
         for (long at = 0; at < width; at += LANES * PER_WORD) {
             words square[LANES];
-            UNROLL for (int i = 0; i < LANES; i++) square[i] = load_words(rows[half * LANES + i] + at, width - at);
+            UNROLLED_FOR (int i = 0; i < LANES; i++)
+                square[i] = load_words(rows[half * LANES + i] + at, width - at);
             transpose(square);
             slice *to = panel + at / PER_WORD;
-            UNROLL for (int i = 0; i < LANES; i++)
+            UNROLLED_FOR (int i = 0; i < LANES; i++)
                 if (at + i * PER_WORD < width) *(half ? &to[i].high : &to[i].low) = square[i];
         }
     }
@@ -54,7 +55,7 @@ struct product {
 
 INLINE void multiply_rows(const struct product *p, const int rows) {
     floats low[TILE], high[TILE];
-    UNROLL for (int row = 0; row < rows; row++) {
+    UNROLLED_FOR (int row = 0; row < rows; row++) {
         low[row] = p->accumulate ? p->sums[row * p->sums_stride] : splat(0);
         high[row] = p->accumulate ? p->sums[row * p->sums_stride + 1] : splat(0);
     }
@@ -64,7 +65,7 @@ INLINE void multiply_rows(const struct product *p, const int rows) {
         _mm_prefetch(ahead, _MM_HINT_T1);
         if (sizeof(slice) > 64) _mm_prefetch(ahead + 64, _MM_HINT_T1);
         ahead += p->ahead_step;
-        UNROLL for (int row = 0; row < rows; row++) {
+        UNROLLED_FOR (int row = 0; row < rows; row++) {
             words word = splat_word(x + row * p->x_stride);
             low[row] = dot(low[row], at->low, word);
             high[row] = dot(high[row], at->high, word);
@@ -72,7 +73,7 @@ INLINE void multiply_rows(const struct product *p, const int rows) {
     }
     floats *sums = p->sums;
     long stride = p->sums_stride;
-    UNROLL for (int row = 0; row < rows; row++) {
+    UNROLLED_FOR (int row = 0; row < rows; row++) {
         sums[row * stride] = low[row];
         sums[row * stride + 1] = high[row];
     }
@@ -80,10 +81,23 @@ INLINE void multiply_rows(const struct product *p, const int rows) {
 
 // The sums stay in registers only in a loop compiled for their exact number, from 1 to TILE.
 static __attribute__((noinline)) void multiply(const struct product *p, long rows) {
-#define ROWS(n) \
-    case n: if (n <= TILE) multiply_rows(p, min(n, TILE)); break;
+#define ROWS(n)                                        \
+    case n:                                            \
+        if (n <= TILE) multiply_rows(p, min(n, TILE)); \
+        break;
     switch (rows) {
-        ROWS(1) ROWS(2) ROWS(3) ROWS(4) ROWS(5) ROWS(6) ROWS(7) ROWS(8) ROWS(9) ROWS(10) ROWS(11) ROWS(12)
+        ROWS(1)
+        ROWS(2)
+        ROWS(3)
+        ROWS(4)
+        ROWS(5)
+        ROWS(6)
+        ROWS(7)
+        ROWS(8)
+        ROWS(9)
+        ROWS(10)
+        ROWS(11)
+        ROWS(12)
     }
 #undef ROWS
 }

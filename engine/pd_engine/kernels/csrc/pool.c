@@ -3,6 +3,7 @@
 // There is no barrier. Each thread has a contiguous share of the tasks, so that it streams through
 // memory in order, and then steals from the far end of the other shares. A helper that is asleep
 // or descheduled holds nothing, and the caller finishes without it.
+#define _GNU_SOURCE
 #include "pool.h"
 
 #include <immintrin.h>
@@ -28,8 +29,10 @@ struct signal {
     pthread_cond_t changed;
 };
 
-static struct signal posted = {.lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
-static struct signal finished = {.lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
+static struct signal posted = {.lock = PTHREAD_MUTEX_INITIALIZER,
+                               .changed = PTHREAD_COND_INITIALIZER};
+static struct signal finished = {.lock = PTHREAD_MUTEX_INITIALIZER,
+                                 .changed = PTHREAD_COND_INITIALIZER};
 static pthread_mutex_t caller = PTHREAD_MUTEX_INITIALIZER;
 static atomic_int thread_count = 1;
 
@@ -81,7 +84,8 @@ static long claim(int share, bool own) {
         uint32_t first = (uint32_t)range, end = range >> 32;
         if (first == end) return -1;
         uint64_t rest = own ? range + 1 : range - (UINT64_C(1) << 32);
-        if (atomic_compare_exchange_weak(&shares[share].range, &range, rest)) return own ? first : end - 1;
+        if (atomic_compare_exchange_weak(&shares[share].range, &range, rest))
+            return own ? first : end - 1;
     }
 }
 
@@ -94,6 +98,9 @@ static void work(int self) {
 }
 
 static void *help(void *self) {
+#ifdef __linux__
+    pthread_setname_np(pthread_self(), "pd-kernels");
+#endif
     for (;;) {
         long seen = posted.value;
         work((int)(intptr_t)self);

@@ -8,7 +8,7 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLLED_FOR _Pragma("GCC unroll 16") for
 
 #ifdef AVX512
 #define LANES 16
@@ -83,13 +83,17 @@ INLINE void zip(words a, words b, words *low, words *high) {
 
 INLINE floats widen(elements v) { return v; }
 INLINE elements narrow(floats v) { return v; }
-INLINE floats dot(floats sum, words a, words b) { return INTRINSIC(fmadd_ps)((floats)a, (floats)b, sum); }
+INLINE floats dot(floats sum, words a, words b) {
+    return INTRINSIC(fmadd_ps)((floats)a, (floats)b, sum);
+}
 
 #elif defined(AVX512)
 
 INLINE floats widen(elements v) { return (floats)((words)_mm512_cvtepu16_epi32((__m256i)v) << 16); }
 INLINE elements narrow(floats v) { return (elements)_mm512_cvtneps_pbh(v); }
-INLINE floats dot(floats sum, words a, words b) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
+INLINE floats dot(floats sum, words a, words b) {
+    return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+}
 
 #else
 
@@ -98,7 +102,8 @@ INLINE floats widen(elements v) { return (floats)((words)_mm256_cvtepu16_epi32((
 INLINE elements narrow(floats v) {
     words ties_to_even = (words)v >> 16 & 1;
     __m256i rounded = (__m256i)(((words)v + 0x7fff + ties_to_even) >> 16);
-    return (elements)_mm_packus_epi32(_mm256_castsi256_si128(rounded), _mm256_extracti128_si256(rounded, 1));
+    return (elements)_mm_packus_epi32(_mm256_castsi256_si128(rounded),
+                                      _mm256_extracti128_si256(rounded, 1));
 }
 
 INLINE floats dot(floats sum, words a, words b) {
@@ -109,16 +114,16 @@ INLINE floats dot(floats sum, words a, words b) {
 #endif
 
 // Defines a load that touches only the `count` values that exist, and reads the rest as zero.
-#define DEFINE_LOAD(name, vector, scalar)                              \
-    INLINE vector name(const scalar *from, long count) {               \
-        vector whole, part;                                            \
+#define DEFINE_LOAD(name, vector, scalar)                                            \
+    INLINE vector name(const scalar *from, long count) {                             \
+        vector whole, part;                                                          \
         if (__builtin_expect(count * (long)sizeof *from >= (long)sizeof whole, 1)) { \
-            memcpy(&whole, from, sizeof whole);                        \
-            return whole;                                              \
-        }                                                              \
-        part = (vector){0};                                            \
-        if (count > 0) memcpy(&part, from, count * sizeof *from);      \
-        return part;                                                   \
+            memcpy(&whole, from, sizeof whole);                                      \
+            return whole;                                                            \
+        }                                                                            \
+        part = (vector){0};                                                          \
+        if (count > 0) memcpy(&part, from, count * sizeof *from);                    \
+        return part;                                                                 \
     }
 
 DEFINE_LOAD(load_floats, floats, float)
@@ -140,11 +145,11 @@ INLINE words splat_word(const element *from) {
 }
 
 INLINE void transpose(words square[LANES]) {
-    UNROLL for (int round = 1; round < LANES; round *= 2) {
+    UNROLLED_FOR (int round = 1; round < LANES; round *= 2) {
         words zipped[LANES];
-        UNROLL for (int i = 0; i < LANES / 2; i++)
+        UNROLLED_FOR (int i = 0; i < LANES / 2; i++)
             zip(square[i], square[i + LANES / 2], &zipped[2 * i], &zipped[2 * i + 1]);
-        UNROLL for (int i = 0; i < LANES; i++) square[i] = zipped[i];
+        UNROLLED_FOR (int i = 0; i < LANES; i++) square[i] = zipped[i];
     }
 }
 

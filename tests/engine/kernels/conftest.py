@@ -1,0 +1,10 @@
+"""Two of the implementations do not exist on every platform. Where they do, they must work."""
+
+import platform
+import sys
+
+collect_ignore = []
+if platform.machine() != "x86_64":
+    collect_ignore += ["test_native.py", "test_select.py"]
+if sys.platform != "linux":
+    collect_ignore += ["test_triton.py"]

@@ -1,0 +1,65 @@
+"""Compiles for sm_90 exactly what the CUDA kernels would launch. test_triton.py runs this file."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from pd_engine.kernels.cuda import TritonKernels
+from tests.support.kernel_cases import PADDING, attention_case
+
+# The least that a block may use on any GPU since Ampere.
+SHARED_MEMORY = 99 << 10
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """The binaries of each kernel, by name. A launch compiles, and stops short of the device."""
+    binaries, launch = {}, triton.JITFunction.run
+
+    def compile_only(self, *args, warmup, **kwargs):
+        binary = launch(self, *args, warmup=True, **kwargs)
+        binaries.setdefault(binary.name, {})[binary.hash] = binary
+
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", 90, 32),
+        )
+    )
+    monkeypatch.setattr(triton.JITFunction, "run", compile_only)
+    return binaries
+
+
+@pytest.mark.parametrize(
+    ("dtype", "heads", "kv_heads", "head_size"),
+    [(torch.bfloat16, 32, 8, 128), (torch.float32, 3, 3, 22)],
+    ids=["Llama 8B", "tiny and odd"],
+)
+def test_each_kernel_compiles_once_for_all_batches(compiled, dtype, heads, kv_heads, head_size):
+    kernels, hidden = TritonKernels(multiprocessors=132), heads * head_size
+    weight = torch.ones(hidden, dtype=dtype)
+    shape = {"heads": heads, "kv_heads": kv_heads, "head_size": head_size, "block_size": 16}
+    for sequences in [(0, 2)], [(0, 1)], [(230, 1), (7, 30)], [PADDING] * 96 + [(0, 16)]:
+        case = attention_case(sequences, dtype, **shape)
+        x = case.run(kernels)
+        kernels.add_rms_norm(x, x.clone(), weight, 1e-5)
+        kernels.rms_norm(x, weight, 1e-5)
+        kernels.gated_linear(x, kernels.pack_gated(*weight.expand(2, 48, hidden)))
+
+    assert {name: len(binaries) for name, binaries in compiled.items()} == {
+        "rms_norm": 2,
+        "silu_product": 1,
+        "rotate_and_store": 1,
+        "prefill": 1,
+        "decode": 1,
+        "merge": 1,
+    }
+    for name, binaries in compiled.items():
+        for binary in binaries.values():
+            assert binary.asm["cubin"].startswith(b"\x7fELF")
+            assert ".target sm_90" in binary.asm["ptx"]
+            assert binary.metadata.shared <= SHARED_MEMORY, name
