@@ -5,12 +5,15 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 SOURCES := pyproject.toml setup.py $(wildcard engine/pd_engine/kernels/csrc/*)
 
-.PHONY: run install lint test e2e bench soak test-gpu clean
+.PHONY: run install generate lint test e2e bench soak test-gpu clean
 
 run: .venv/engine.stamp ## Serve a small model on this machine
 	@exec $(BIN)/pdcluster up examples/smollm.yaml
 
 install: .venv/dev.stamp ## Set up .venv for development
+
+generate: install ## Rewrite the CRDs and the references that come from the code
+	$(BIN)/python -m pd_operator.api.generate
 
 lint: install
 	$(BIN)/ruff check .

@@ -83,8 +83,12 @@ def exit_with_parent(lifeline_fd: int) -> None:
 
 def exit_fatally(error: FatalError, termination_log: str) -> NoReturn:
     """Skips all destructors: destroying a NIXL agent with a read in flight aborts its source."""
-    log.error("%s", error)
+    recorded = False
     if termination_log:
         with contextlib.suppress(OSError):
             Path(termination_log).write_text(str(error))
+            recorded = True
+    # `pdcluster up` shares our terminal, and prints what was recorded.
+    if not (recorded and "PDCLUSTER_LIFELINE_FD" in os.environ):
+        log.error("%s", error)
     os._exit(1)
