@@ -288,8 +288,8 @@ spec:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                 x-kubernetes-validations:
-                - rule: self.podsPerReplica < 1 || (self.tensorParallel * self.pipelineParallel) % self.podsPerReplica ==
-                    0
+                - rule: '!has(self.podsPerReplica) || self.podsPerReplica < 1 || (self.tensorParallel * self.pipelineParallel)
+                    % self.podsPerReplica == 0'
                   fieldPath: .podsPerReplica
                   message: must divide tensorParallel × pipelineParallel
                 default: {}
@@ -426,8 +426,8 @@ spec:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                 x-kubernetes-validations:
-                - rule: self.podsPerReplica < 1 || (self.tensorParallel * self.pipelineParallel) % self.podsPerReplica ==
-                    0
+                - rule: '!has(self.podsPerReplica) || self.podsPerReplica < 1 || (self.tensorParallel * self.pipelineParallel)
+                    % self.podsPerReplica == 0'
                   fieldPath: .podsPerReplica
                   message: must divide tensorParallel × pipelineParallel
                 default: {}
@@ -537,7 +537,7 @@ spec:
                     type: boolean
                     default: false
                 x-kubernetes-validations:
-                - rule: '!(self.requireRdma && self.transport == ''Tcp'')'
+                - rule: '!(has(self.requireRdma) && self.requireRdma && self.transport == ''Tcp'')'
                   fieldPath: .requireRdma
                   message: cannot be true when transport is Tcp; use transport Auto or Nixl
                 default: {}

@@ -17,7 +17,10 @@ from pydantic.alias_generators import to_camel
 
 @dataclass(frozen=True)
 class Rule:
-    """A check across fields, in CEL for the API server. A validator beside it says the same."""
+    """A check across fields, in CEL for the API server. A validator beside it says the same.
+
+    The API server also runs it on the section's default, `{}`, so it must begin with `has`.
+    """
 
     cel: str
     field: str

@@ -145,7 +145,7 @@ class Pool(Section):
 
     rules = (
         Rule(
-            "self.podsPerReplica < 1 || "
+            "!has(self.podsPerReplica) || self.podsPerReplica < 1 || "
             "(self.tensorParallel * self.pipelineParallel) % self.podsPerReplica == 0",
             "podsPerReplica",
             "must divide tensorParallel × pipelineParallel",
@@ -207,7 +207,7 @@ class KvCache(Section):
 
     rules = (
         Rule(
-            "!(self.requireRdma && self.transport == 'Tcp')",
+            "!(has(self.requireRdma) && self.requireRdma && self.transport == 'Tcp')",
             "requireRdma",
             "cannot be true when transport is Tcp; use transport Auto or Nixl",
         ),
