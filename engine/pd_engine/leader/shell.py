@@ -135,7 +135,7 @@ class Coordinators:
         )
 
     def closed(self, peer: Peer, reason: str) -> None:
-        if self._core.drain_deadline is None and not self._shell.outcome.done():
+        if not self._shell.outcome.done() and not reason.endswith("shutting down"):
             log.info("a session with a coordinator ended: %s", reason)
         del self._shell.sessions[peer.id]
         self._shell.tell(lambda: self._core.closed(peer.id))

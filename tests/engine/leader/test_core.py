@@ -1,0 +1,155 @@
+"""The leader's core, with the test playing its coordinator and its one rank."""
+
+import math
+
+import pytest
+
+from pd_engine.leader.core import Leader
+from pd_engine.leader.shell import AwakeClock
+from pd_engine.protocol import commands, messages
+from pd_engine.protocol.assets import Assets
+from pd_engine.protocol.errors import Cause, Code, Failure, FatalError
+from pd_engine.protocol.messages import Outcome, Reply
+from pd_engine.protocol.sampling import Sample, Sampling, Submission
+from pd_engine.protocol.topology import Geometry
+from pd_engine.settings import WorkerSettings
+
+SESSION = 1
+
+
+def unloaded(role="decode", **settings):
+    given = WorkerSettings(
+        role=role, name="w", incarnation="i", model="m", block_size=4, **settings
+    )
+    return Leader(given, pid=1, now=0)
+
+
+def loaded(role="decode", **settings):
+    leader = unloaded(role, **settings)
+    leader.opened(SESSION)
+    facts = commands.ModelFacts("weights", "", Geometry(1, 1, 8, 4, 4), context_tokens=100)
+    leader.reported(0, commands.Joined("i", 0, 2, "pod", "node"), 0)
+    leader.reported(0, commands.Loaded(facts, None, 8, Assets(50, {})), 0)
+    leader.reported(0, commands.Allocated("Tcp", b""), 0)
+    leader.advance(0)
+    return leader
+
+
+def submission(prompt=(1, 2, 3), salt="", **sampling):
+    return Submission(list(prompt), [], Sampling(**{"max_tokens": 4} | sampling), salt)
+
+
+def tell(leader, message):
+    leader.received(SESSION, message, 0)
+    return leader.advance(0)
+
+
+def said(effects, kind):
+    return [message for _, message in effects.messages if isinstance(message, kind)]
+
+
+def run_steps(leader, steps):
+    """Runs every step that follows, sampling 9 each time. Returns them, and all that was sent."""
+    sent = []
+    for step in steps:
+        samples = {piece.sequence: Sample(9) for piece in step.slices if piece.sample}
+        leader.reported(0, commands.StepEnded(step.number, samples=samples), 0)
+        effects = leader.advance(0)
+        steps += effects.commands
+        sent += [message for _, message in effects.messages]
+    return steps, sent
+
+
+@pytest.mark.parametrize(
+    ("role", "message", "code"),
+    [
+        ("decode", messages.Generate(1, submission([])), Code.INVALID_REQUEST),
+        ("decode", messages.Generate(1, submission([50])), Code.INVALID_REQUEST),
+        ("decode", messages.Generate(1, submission([-1])), Code.INVALID_REQUEST),
+        ("decode", messages.Generate(1, submission(max_tokens=0)), Code.INVALID_REQUEST),
+        ("decode", messages.Generate(1, submission(temperature=math.nan)), Code.INVALID_REQUEST),
+        ("decode", messages.Generate(1, submission(logit_bias=((50, 1),))), Code.INVALID_REQUEST),
+        ("decode", messages.Generate(1, submission(logprobs=51)), Code.INVALID_REQUEST),
+        ("decode", messages.Generate(1, submission(max_tokens=30)), Code.CONTEXT_LENGTH_EXCEEDED),
+        ("decode", messages.Prefill(1, submission(), 0), Code.INTERNAL_ERROR),
+        ("decode", messages.Reserve(1, submission(), "a stranger"), Code.KV_HANDOFF_MISMATCH),
+        ("prefill", messages.Reserve(1, submission(), "i"), Code.INTERNAL_ERROR),
+        ("prefill", messages.Generate(1, submission()), Code.INTERNAL_ERROR),
+        ("prefill", messages.Prefill(1, submission(), 4), Code.KV_HANDOFF_MISMATCH),
+    ],
+)
+def test_a_refused_submission_gets_one_reply_and_changes_nothing(role, message, code):
+    effects = tell(loaded(role), message)
+    assert [reply.failure.code for reply in said(effects, Reply)] == [code]
+    assert len(said(effects, messages.Drained)) == isinstance(message, messages.Reserve)
+    assert not effects.commands and not said(effects, messages.Status)
+
+
+def test_the_next_step_is_out_before_this_ones_token_is_known():
+    leader = loaded()
+    first, second = tell(leader, messages.Generate(1, submission())).commands
+    assert (first.slices[0].tokens, second.slices[0].tokens) == ([1, 2, 3], [])
+    steps, sent = run_steps(leader, [first, second])
+    assert sum(len(step.slices) for step in steps) == 4  # and none past max_tokens
+    assert Reply(1, Outcome.DONE) in sent
+
+
+def test_a_long_prompt_is_cut_to_what_the_decodes_leave_of_the_budget():
+    leader = loaded(max_batch_tokens=5)
+    steps = tell(leader, messages.Generate(1, submission(max_tokens=8))).commands
+    steps += tell(leader, messages.Generate(2, submission(range(10), max_tokens=1))).commands
+    steps, _ = run_steps(leader, steps)
+    sizes = [[max(1, len(piece.tokens)) for piece in step.slices] for step in steps]
+    assert sizes[2:5] == [[1, 4], [1, 4], [1, 2]]
+
+
+@pytest.mark.parametrize(
+    ("second", "cached"),
+    [
+        (submission(range(9), "ours"), 8),
+        (submission(range(8), "ours"), 4),
+        (submission(range(9), "theirs"), 0),
+        (submission(range(9), "ours", prompt_logprobs=0), 0),
+    ],
+)
+def test_a_prefix_is_reused_in_whole_blocks_and_within_one_salt(second, cached):
+    leader = loaded()
+    run_steps(leader, tell(leader, messages.Generate(1, submission(range(9), "ours"))).commands)
+    assert said(tell(leader, messages.Generate(2, second)), messages.Started) == [
+        messages.Started(2, cached)
+    ]
+
+
+def test_a_sequence_that_cannot_be_sampled_fails_alone():
+    leader = loaded()
+    leader.received(SESSION, messages.Generate(1, submission()), 0)
+    first, second = tell(leader, messages.Generate(2, submission())).commands
+    bad, good = (piece.sequence for piece in first.slices)
+    failure = Failure(Code.INVALID_REQUEST, "a bad grammar")
+    leader.reported(0, commands.StepEnded(first.number, 0, {good: Sample(9)}, {bad: failure}), 0)
+    _, sent = run_steps(leader, [second])
+    replies = [message for message in sent if isinstance(message, Reply)]
+    assert replies == [Reply(1, Outcome.FAILED, failure), Reply(2, Outcome.DONE)]
+
+
+def test_a_draining_worker_exits_only_on_its_coordinators_word():
+    leader = loaded()
+    leader.drain(0)
+    effects = tell(leader, messages.Generate(1, submission()))
+    assert said(effects, Reply) == [Reply(1, Outcome.DRAINING)]
+    assert not effects.drained
+    assert tell(leader, messages.Goodbye()).drained
+
+
+def test_a_start_that_takes_too_long_names_the_late_ranks():
+    leader = unloaded(tensor_parallel=2, startup_seconds=5)
+    leader.reported(0, commands.Joined("i", 0, 2, "pod", "node"), 0)
+    with pytest.raises(FatalError, match=r"ranks \[1\] had not joined after 5 s") as caught:
+        leader.advance(5)
+    assert caught.value.cause is Cause.STARTUP_TIMEOUT
+
+
+def test_the_leaders_clock_skips_its_own_pause():
+    clock = AwakeClock(100)
+    assert clock.read(100.25) == 0.25
+    assert clock.read(400) == 0.75

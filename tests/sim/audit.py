@@ -1,0 +1,188 @@
+"""The invariants, kept from what crosses a core's boundary, and compared with the core's own state."""
+
+from pd_engine.protocol import commands, messages
+from pd_engine.protocol.messages import Outcome
+from tests.sim.world import require
+
+SUBMISSIONS = (messages.Reserve, messages.Prefill, messages.Generate)
+
+
+class WorkerAudit:
+    def __init__(self, worker):
+        self._worker = worker
+        self._owes_reply = set()
+        self._owes_drained = set()
+        self._reads = {}
+        """By number: the attempt, its blocks, and the ranks on which it can still land."""
+        self._queued = {}
+        """By the number of a step or a copy: the blocks that it touches, and who has yet to report."""
+        self._tables = {}
+        self._unverified = {}
+        """Blocks that were read into, by the attempt that has not been committed."""
+
+    @property
+    def _serving(self):
+        return self._worker.core.serving
+
+    def receiving(self, session, message):
+        if isinstance(message, SUBMISSIONS):
+            self._owes_reply.add((session, message.attempt))
+        if isinstance(message, messages.Reserve):
+            self._owes_drained.add((session, message.attempt))
+        if isinstance(message, messages.Commit):
+            key = session, message.attempt
+            self._unverified = {b: owner for b, owner in self._unverified.items() if owner != key}
+
+    def closed(self, session):
+        self._owes_reply = {key for key in self._owes_reply if key[0] != session}
+        self._owes_drained = {key for key in self._owes_drained if key[0] != session}
+
+    def landed(self, rank, read):
+        _, blocks, ranks = self._reads[read.number]
+        self._require_held(blocks, "a read landed in")
+        ranks.remove(rank)
+        if not ranks:
+            del self._reads[read.number]
+
+    def reported(self, rank, fact):
+        if isinstance(fact, commands.StepEnded | commands.CopyEnded):
+            self._queued[fact.number][1].remove(rank)
+            if not self._queued[fact.number][1]:
+                del self._queued[fact.number]
+
+    def advanced(self, effects):
+        for command in effects.commands:
+            self._commanded(command)
+        for session, message in effects.messages:
+            self._sent(session, message)
+        if not self._serving:
+            return
+        live = self._serving.roster.live.keys()
+        require(live >= self._owes_reply, "no reply to {}", self._owes_reply - live)
+        require(
+            live <= self._owes_reply, "state for {}, which had its reply", live - self._owes_reply
+        )
+        for _, blocks, _ in self._reads.values():
+            self._require_held(blocks, "a read is still out to")
+        for blocks, _ in self._queued.values():
+            self._require_held(blocks, "a queued step or copy uses")
+        device = self._serving.memory.device
+        published = self._unverified.keys() & device._hash_of.keys()
+        require(not published, "blocks {} were published before their commit", published)
+        self._check_holders(device, self._serving.memory.host)
+
+    def at_rest(self):
+        require(not self._owes_drained, "no Drained for {}", self._owes_drained)
+
+    def _check_holders(self, device, host):
+        sequences = self._serving.roster.seated
+        known = {s.tenancy.number for s in sequences} | self._tables.keys()
+        known |= self._queued.keys() | self._serving.imports._by_read.keys()
+        for ledger, kind in ((device, "blocks"), (host, "host slots")):
+            strays = ledger._holdings.keys() - known
+            require(not strays, "{} are held by {}, which is nobody", kind, strays)
+            ledger.census()
+
+    def _require_held(self, blocks, what):
+        loose = [block for block in blocks if block not in self._serving.memory.device._references]
+        require(not loose, "{} blocks {}, which nobody holds", what, loose)
+
+    def _commanded(self, command):
+        ranks = set(range(len(self._worker.ranks)))
+        if isinstance(command, commands.Read):
+            sequence = self._serving.imports._by_read[command.number].sequence
+            key = sequence.session, sequence.attempt
+            self._claim(command.blocks)
+            busy = [b for blocks, _ in self._queued.values() for b in blocks if b in command.blocks]
+            require(not busy, "a read into blocks {}, which a queued step or copy uses", busy)
+            self._reads[command.number] = key, command.blocks, ranks
+            self._unverified |= dict.fromkeys(command.blocks, key)
+        elif isinstance(command, commands.Copy):
+            self._claim([block for _, block in command.restores])
+            touched = [b for b, _ in command.offloads] + [b for _, b in command.restores]
+            self._queued[command.number] = touched, ranks
+        elif isinstance(command, commands.Step):
+            self._queued[command.number] = self._stepped(command), ranks
+
+    def _stepped(self, step):
+        size, touched = self._worker.settings.block_size, []
+        for number in step.retired:
+            del self._tables[number]
+        for piece in step.slices:
+            table = self._tables.setdefault(piece.sequence, [])
+            table += piece.new_blocks
+            end = piece.start + max(1, len(piece.tokens))
+            self._claim(table[-(-piece.start // size) : -(-end // size)])
+            unverified = self._unverified.keys() & set(table[: -(-end // size)])
+            require(not unverified, "a step uses blocks {} before their commit", unverified)
+            touched += table
+        return touched
+
+    def _claim(self, blocks):
+        """Somebody is about to fill these from their start."""
+        for _, landing, _ in self._reads.values():
+            require(not set(blocks) & set(landing), "blocks {} were reused under a read", blocks)
+        for block in blocks:
+            self._unverified.pop(block, None)
+
+    def _sent(self, session, message):
+        if isinstance(message, messages.Reply):
+            key = session, message.attempt
+            require(key in self._owes_reply, "a second reply to {}", key)
+            self._owes_reply.remove(key)
+        elif isinstance(message, messages.Drained):
+            key = session, message.attempt
+            require(key in self._owes_drained, "a second Drained for {}", key)
+            self._owes_drained.remove(key)
+            out = any(owner == key for owner, _, _ in self._reads.values())
+            require(not out, "Drained for {} before its last read", key)
+
+
+class CoordinatorAudit:
+    def __init__(self, core):
+        self._core = core
+        self._routes = set()
+        self._exports = set()
+        self._held = set()
+        self._drained = set()
+
+    def receiving(self, session, message):
+        if isinstance(message, messages.Reply):
+            self._routes.discard((session, message.attempt))
+            if (session, message.attempt) in self._exports and message.outcome is Outcome.DONE:
+                self._held.add(message.attempt)
+        elif isinstance(message, messages.Drained) and message.complete:
+            self._drained.add(message.attempt)
+
+    def closed(self, session):
+        self._routes = {route for route in self._routes if route[0] != session}
+
+    def sending(self, session, message):
+        if isinstance(message, SUBMISSIONS):
+            self._routes.add((session, message.attempt))
+        if isinstance(message, messages.Prefill):
+            self._exports.add((session, message.attempt))
+        elif isinstance(message, messages.Release):
+            require(
+                message.attempt in self._drained,
+                "attempt {} was released undrained",
+                message.attempt,
+            )
+        elif isinstance(message, messages.Commit):
+            require(
+                message.attempt in self._held,
+                "attempt {} was committed without prefill's reply",
+                message.attempt,
+            )
+
+    def advanced(self):
+        routes = {
+            (session, attempt)
+            for session, worker in self._core.membership.workers.items()
+            for attempt, route in worker.routes.items()
+            if route.submitted
+        }
+        require(
+            routes >= self._routes, "routes {} were freed without a reply", self._routes - routes
+        )
+        require(routes <= self._routes, "routes {} outlived their reply", routes - self._routes)

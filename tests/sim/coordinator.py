@@ -1,0 +1,154 @@
+"""A coordinator, which is the production core in the simulator's shell, and its clients."""
+
+from pd_engine.coordinator import effects, fleet
+from pd_engine.coordinator.core import Coordinator as Core
+from pd_engine.protocol import messages
+from pd_engine.protocol.errors import Failure
+from pd_engine.protocol.orders import Order
+from tests.sim import model
+from tests.sim.audit import CoordinatorAudit
+from tests.sim.worker import TICK_SECONDS
+from tests.sim.world import Process, require
+
+_CHATTER = (messages.Status, messages.Totals, messages.CacheNews)
+
+
+class Client:
+    def __init__(self, name, prompt, sampling, on_end=None):
+        self.name = name
+        self.prompt = prompt
+        self.sampling = sampling
+        self.on_end = on_end
+        self.coordinator = self.order = self.expected = self.ending = None
+        self.tokens = []
+        self.cached_tokens = 0
+
+    def take(self, token):
+        require(self.ending is None, "{} got a token after its ending", self.name)
+        self.tokens.append(token)
+        right = self.tokens == self.expected[: len(self.tokens)]
+        require(right, "{} got {}, not {}", self.name, self.tokens, self.expected)
+
+    def end(self, ending):
+        require(self.ending is None, "{} got a second ending: {}", self.name, ending)
+        self.ending = ending
+        if ending in ("stop", "length"):
+            require(self.tokens == self.expected, "{} was cut short", self.name)
+        if self.on_end:
+            self.on_end(self)
+
+
+class Coordinator(Process):
+    def __init__(self, fleet, settings):
+        super().__init__(fleet.world, f"coordinator.{next(fleet.world.ids)}")
+        self.fleet = fleet
+        self.core = Core(settings)
+        self.audit = CoordinatorAudit(self.core)
+        self.ends = {}
+        self.clients = {}
+        self._started = self.world.now
+        self.every(TICK_SECONDS, self.tick)
+
+    def submit(self, client):
+        """As the API does: waits for a model, tokenizes for it, and submits."""
+        client.coordinator = self
+        self.clients[client.name] = client
+        self.run(self._submit, client)
+
+    def cancel(self, client):
+        if client.ending is None:
+            self.log(client.name, "leaves")
+            client.end("cancelled")
+            if client.order:
+                self.core.cancel(client.order, self.world.now)
+                self._advance()
+
+    def opened(self, end):
+        self.ends[end.id] = end
+
+    def received(self, end, message):
+        if not isinstance(message, _CHATTER):
+            self.log("<-", end.peer.owner.name, message)
+        self.audit.receiving(end.id, message)
+        self.core.received(end.id, message, self.world.now)
+        self._advance()
+
+    def closed(self, end, reason):
+        self.log("session", end.id, "with", end.peer.owner.name, "ended:", reason)
+        del self.ends[end.id]
+        self.audit.closed(end.id)
+        self.core.closed(end.id, reason, self.world.now)
+        self._advance()
+
+    def die(self):
+        self.log("exits")
+        self.alive = False
+        for end in self.ends.values():
+            end.hang_up()
+        for client in self.clients.values():
+            if client.ending is None:
+                client.end("connection reset")
+
+    def tick(self):
+        for end in list(self.ends.values()):
+            end.tick()
+        self.core.tick(self.world.now)
+        self._advance()
+
+    def admin_fleet(self):
+        now = self.world.now
+        workers = [fleet.worker_view(worker, now) for worker in fleet.listed(self.core.membership)]
+        return {
+            "uptimeSeconds": now - self._started,
+            "canServe": self.core.can_serve(now),
+            "workers": workers,
+        }
+
+    def _submit(self, client):
+        if client.ending is not None:
+            return
+        cohorts = self.core.open_cohorts()
+        if not cohorts:
+            self.world.after(0.1, self, self._submit, client)
+            return
+        fingerprint = min(reversed(cohorts), key=lambda cohort: cohort.load()).fingerprint
+        client.order = Order(client.name, 0, fingerprint, client.prompt, client.sampling)
+        client.expected = model.answer(
+            self.fleet.weights(fingerprint), client.prompt, client.sampling
+        )
+        self.log(client.name, "asks:", client.prompt, client.sampling.max_tokens)
+        self.core.submit(client.order, self.world.now)
+        self._advance()
+
+    def _advance(self):
+        packets, expelled = {}, []
+        for effect in self.core.advance(self.world.now):
+            match effect:
+                case effects.Send(session, message):
+                    self.audit.sending(session, message)
+                    packets.setdefault(session, []).append(message)
+                case effects.Close(session):
+                    self.audit.closed(session)
+                    expelled.append(effect)
+                case effects.Deliver(order, sample, cached_tokens):
+                    self.clients[order.request_id].take(sample.token)
+                    self.clients[order.request_id].cached_tokens = cached_tokens
+                case effects.End(order, ending):
+                    self._end(self.clients[order.request_id], ending)
+                case effects.Note(_, event):
+                    self.world.reached[f"event {event}"] += 1
+        self.audit.advanced()
+        for session, packet in packets.items():
+            self.ends[session].send(*packet)
+        for session, reason in expelled:
+            self.ends[session].close(reason)
+
+    def _end(self, client, ending):
+        self.log(client.name, "is told:", ending)
+        self.world.reached[f"ending {ending.code if isinstance(ending, Failure) else ending}"] += 1
+        if ending == "superseded":
+            require(not client.tokens, "{} crossed revisions", client.name)
+            client.order = None
+            self.world.after(0.001, self, self._submit, client)
+        else:
+            client.end(ending)

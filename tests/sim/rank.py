@@ -1,0 +1,200 @@
+"""A rank with tags for KV, and reads that behave as NIXL's were measured to.
+
+A read cannot be cancelled. It waits without limit for a frozen source, lands whatever the source
+holds by then, and fails only when the source dies or the link has been down for a while.
+"""
+
+from pd_engine.protocol import commands
+from pd_engine.protocol.assets import Assets
+from pd_engine.protocol.errors import Code, Failure
+from pd_engine.protocol.sampling import Sample
+from pd_engine.protocol.topology import Geometry, shard_of
+from tests.sim import model
+from tests.sim.world import Process, require
+
+CONTEXT_TOKENS = 4096
+STEP_SECONDS = 0.008
+READ_SECONDS = 0.005
+POLL_SECONDS = 0.2
+TCP_TIMEOUT_SECONDS = 2
+
+
+def geometry(block_size):
+    """Blocks of 24 MiB, so that a few of them already take several reads."""
+    return Geometry(
+        layers=4, kv_heads=3, head_size=2**19 // block_size, block_size=block_size, item_bytes=2
+    )
+
+
+def digest(tags):
+    return repr(tags).encode()
+
+
+class Rank(Process):
+    def __init__(self, worker, index):
+        super().__init__(worker.world, f"{worker.name}/{index}")
+        self.worker = worker
+        self.index = index
+        self.size = worker.settings.block_size
+        self.shard = shard_of(geometry(self.size), worker.settings.shape, index)
+        self.blocks = self.slots = None
+        self.sequences = {}
+        self.sources = set()
+        self.stalled = False
+        self.slowness = 1
+        self.mishaps = []
+        """What the next reads or copies are doomed to: fail, hang, corrupt, fail_copy."""
+
+    def report(self, fact):
+        self.world.post(
+            (self.name, "facts"),
+            self.world.jitter(0.0002),
+            self.worker,
+            self.worker.reported,
+            self.index,
+            fact,
+        )
+
+    def obey(self, command):
+        settings = self.worker.settings
+        match command:
+            case commands.Step() | commands.Copy():
+                seconds = self.world.jitter(STEP_SECONDS) * self.slowness
+                self.world.post((self.name, "queue"), seconds, self, self._run, command)
+            case commands.Read():
+                require(command.source in self.sources, "{} reads from a stranger", self.name)
+                mishap = self._doomed("fail", "hang", "corrupt")
+                if mishap != "hang":
+                    self._poll(
+                        command, self.world.jitter(READ_SECONDS) * self.slowness, mishap, None
+                    )
+            case commands.AddSource():
+                self.sources.add(command.source.incarnation)
+            case commands.ForgetSource():
+                self.sources.remove(command.incarnation)
+            case commands.Load():
+                facts = commands.ModelFacts(
+                    str(self.worker.weights), "", geometry(self.size), CONTEXT_TOKENS
+                )
+                blocks = settings.kv_cache_tokens // self.size
+                loaded = commands.Loaded(facts, None, blocks, Assets(model.VOCABULARY, {}))
+                self.world.after(self.world.random.uniform(0.1, 0.4), self, self.report, loaded)
+            case commands.Allocate():
+                self.blocks = [[model.GARBAGE] * self.size for _ in range(command.blocks)]
+                self.slots = [None] * command.host_blocks
+                self.report(commands.Allocated("Nixl", b""))
+
+    def _doomed(self, *kinds):
+        if self.mishaps and self.mishaps[0] in kinds:
+            self.log("suffers:", self.mishaps[0])
+            self.world.reached[f"mishap {self.mishaps[0]}"] += 1
+            return self.mishaps.pop(0)
+        return None
+
+    def _run(self, command):
+        if not self.stalled:
+            self.report(
+                self._step(command) if isinstance(command, commands.Step) else self._copy(command)
+            )
+
+    def _step(self, step):
+        for number in step.retired:
+            del self.sequences[number]
+        for number, submission in step.admitted.items():
+            self.sequences[number] = _Sequence(self.worker.weights, submission)
+        samples, digests = {}, {}
+        for piece in step.slices:
+            sequence = self.sequences[piece.sequence]
+            sequence.table += piece.new_blocks
+            end = piece.start + max(1, len(piece.tokens))
+            require(
+                piece.tokens or self.worker.settings.pipeline_parallel == 1,
+                "a first stage must be told its token",
+            )
+            require(
+                piece.tokens in ([], sequence.tokens[piece.start : end]),
+                "{} was sent the wrong tokens",
+                self.name,
+            )
+            self._attend(sequence, piece.start)
+            for position in range(piece.start, end):
+                self.blocks[sequence.table[position // self.size]][position % self.size] = (
+                    sequence.tags[position]
+                )
+            if piece.sample:
+                require(end == len(sequence.tokens), "{} samples in mid-prompt", self.name)
+                samples[piece.sequence] = Sample(sequence.sample())
+            if piece.digest:
+                digests[piece.sequence] = [digest(self.blocks[block]) for block in piece.digest]
+        if self.index != self.worker.settings.shape.sampling_rank:
+            samples = {}
+        return commands.StepEnded(step.number, STEP_SECONDS, samples, {}, digests)
+
+    def _attend(self, sequence, length):
+        found = [tag for block in sequence.table for tag in self.blocks[block]][:length]
+        require(
+            found == sequence.tags[:length],
+            "{} used the wrong KV, in blocks {}",
+            self.name,
+            sequence.table,
+        )
+
+    def _copy(self, copy):
+        ok = not self._doomed("fail_copy")
+        for block, slot in copy.offloads:
+            self.slots[slot] = list(self.blocks[block]) if ok else [model.GARBAGE] * self.size
+        for slot, block in copy.restores:
+            self.blocks[block] = list(self.slots[slot]) if ok else [model.GARBAGE] * self.size
+        self.world.reached["host restore"] += bool(copy.restores)
+        return commands.CopyEnded(copy.number, ok)
+
+    def _poll(self, read, seconds, mishap, down_since):
+        self.world.post(
+            (self.name, "read", read.number), seconds, self, self._land, read, mishap, down_since
+        )
+
+    def _land(self, read, mishap, down_since):
+        fleet, now = self.worker.fleet, self.world.now
+        source = fleet.everyone[read.source]
+        holders = [rank for rank in source.ranks if self._overlaps(rank.shard)]
+        cut = any(fleet.network.is_cut(source, end) for end in (self, self.worker))
+        if source.powered_off or cut:
+            if down_since is None or now - down_since < TCP_TIMEOUT_SECONDS:
+                self._poll(read, POLL_SECONDS, mishap, now if down_since is None else down_since)
+                return
+            mishap = "fail"
+        elif not source.alive:
+            mishap = "fail"
+        elif not all(rank.running for rank in holders):
+            self._poll(read, POLL_SECONDS, mishap, None)
+            return
+
+        failure = (
+            Failure(Code.KV_TRANSFER_FAILED, "the source went away") if mishap == "fail" else None
+        )
+        for at, (theirs, ours) in enumerate(zip(read.source_blocks, read.blocks, strict=True)):
+            parts = [rank.blocks[theirs] for rank in holders]
+            whole = not mishap and all(part == parts[0] for part in parts)
+            self.blocks[ours] = list(parts[0]) if whole else [model.GARBAGE] * self.size
+            if read.digests and any(
+                read.digests[at][r.index] != digest(self.blocks[ours]) for r in holders
+            ):
+                failure = failure or Failure(Code.KV_HANDOFF_MISMATCH, "a checksum differs")
+        self.worker.audit.landed(self.index, read)
+        self.report(commands.ReadEnded(read.number, failure))
+
+    def _overlaps(self, shard):
+        return all(set(ours) & set(theirs) for ours, theirs in zip(self.shard, shard, strict=True))
+
+
+class _Sequence:
+    def __init__(self, weights, submission):
+        self.sampling = submission.sampling
+        self.tokens = submission.prompt + submission.generated
+        self.tags = model.extend([], weights, self.tokens)
+        self.table = []
+
+    def sample(self):
+        self.tokens.append(model.next_token(self.tags[-1], self.sampling))
+        model.extend(self.tags, None, self.tokens[-1:])
+        return self.tokens[-1]

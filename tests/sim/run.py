@@ -1,0 +1,178 @@
+"""One seed's run: a random fleet, random clients and random faults, and then the reckoning."""
+
+from pd_engine.protocol.errors import Code, Failure
+from pd_engine.protocol.sampling import Sampling
+from tests.sim import model
+from tests.sim.coordinator import Client
+from tests.sim.faults import FAULTS, NoVictim
+from tests.sim.fleet import Fleet, spec
+from tests.sim.world import Violation, World, require
+
+BUSY_SECONDS = 1.5
+ANSWER_SECONDS = 60
+"""Past the last fault: three attempts, each through three queues of `queueSeconds`, and some."""
+SHAPES = [(1, 1), (1, 1), (1, 1), (2, 1), (1, 2), (4, 1), (2, 2)]
+
+
+def random_spec(random):
+    def pool():
+        tensor, pipeline = random.choice(SHAPES)
+        return {
+            "replicas": random.choice([1, 1, 2]),
+            "tensorParallel": tensor,
+            "pipelineParallel": pipeline,
+            "kvCacheTokens": random.choice([32, 40, 64]),
+            "hostCacheTokens": random.choice([0, 16, 96]),
+            "maxBatchTokens": random.choice([5, 16, 64]),
+            "maxBatchRequests": random.choice([2, 8]),
+        }
+
+    return spec(
+        pool(),
+        pool(),
+        kvCache={"prefixCaching": random.random() < 0.7, "verifyChecksums": random.random() < 0.3},
+        routing={
+            "maxRetries": random.choice([0, 0, 2]),
+            "disaggregation": "Adaptive" if random.random() < 0.15 else "Always",
+        },
+        coordinator={"maxQueuedRequests": random.choice([4, 100, 100])},
+    )
+
+
+def settle(fleet, clients):
+    """After any faults: everyone is answered, the fleet heals, and nothing is left held."""
+    world = fleet.world
+    answered = world.run_until(lambda: all(client.ending for client in clients), ANSWER_SECONDS)
+    require(answered, "no answer for {}", [c.name for c in clients if c.ending is None])
+    if not world.run_until(lambda: fleet.is_ready() and not leftovers(fleet), ANSWER_SECONDS):
+        for worker in fleet.workers:
+            worker.audit.at_rest()
+        raise Violation(f"the fleet did not come to rest: {leftovers(fleet) or fleet.status}")
+    for worker in fleet.workers:
+        worker.audit.at_rest()
+
+
+def leftovers(fleet):
+    left = []
+    for worker in fleet.workers:
+        if serving := worker.core.serving:
+            tiers = serving.memory.device.census(), serving.memory.host.census()
+            left += [(worker.name, tier) for tier in tiers if tier.held or tier.quarantined]
+            left += [(rank.name, "sequences") for rank in worker.ranks if rank.sequences]
+    for coordinator in fleet.coordinators:
+        for known in coordinator.core.membership.workers.values():
+            left += [(coordinator.name, known.name, *known.routes)] * bool(
+                known.routes or known.undrained
+            )
+    return left
+
+
+def fill_the_pool(fleet):
+    """Shows that the blocks which the ledger calls available really are."""
+    tokens = min(fleet.spec.prefill.kv_cache_tokens, fleet.spec.decode.kv_cache_tokens)
+    prompt = [fleet.world.random.randrange(model.VOCABULARY) for _ in range(tokens - 3)]
+    client = Client(f"last-{next(fleet.world.ids)}", prompt, Sampling(max_tokens=3))
+    fleet.coordinators[0].submit(client)
+    settle(fleet, [client])
+    require(client.ending == "length", "a request that fills the pool got {}", client.ending)
+
+
+class Run:
+    def __init__(self, seed, faults=FAULTS):
+        self.seed = seed
+        self.world = World(seed)
+        self.random = self.world.random
+        self.fleet = Fleet(self.world, random_spec(self.random), self.random.choice([1, 1, 2]))
+        self.clients = []
+        self.disturbed_until = 0
+        self._faults = list(faults)
+        self._excused = {Code.OVERLOADED, Code.NO_CAPACITY}
+
+    def play(self):
+        """Returns how often it reached what. A failure carries the seed and the timeline."""
+        try:
+            self._play()
+        except Exception as error:
+            error.add_note(f"seed {self.seed}; replay: python -m tests.sim {self.seed}")
+            error.add_note(self.world.story(last=60))
+            raise
+        return self.world.reached
+
+    def ask(self, longest=False, valid=True):
+        random = self.random
+        length = random.randint(20, 26) if longest else random.randint(1, 22)
+        earlier = random.choice(self.clients) if self.clients and random.random() < 0.6 else None
+        prompt = (earlier.prompt + earlier.tokens)[:length] if earlier else []
+        prompt = [token % model.VOCABULARY for token in prompt]
+        prompt += [random.randrange(model.VOCABULARY) for _ in range(length - len(prompt))]
+        if not valid:
+            prompt[-1] = model.VOCABULARY
+        sampling = Sampling(
+            max_tokens=random.choice([1, 2, 5, 32 - length, 32 - length]),
+            stop_tokens=tuple(random.sample(range(model.VOCABULARY), random.choice([0, 4]))),
+            seed=random.randrange(4),
+        )
+        client = Client(f"client-{len(self.clients)}", prompt, sampling)
+        coordinator = random.choice(self.fleet.coordinators)
+        if coordinator.alive:
+            self.clients.append(client)
+            coordinator.submit(client)
+
+    def _play(self):
+        world, random = self.world, self.random
+        self.fleet.start()
+        self.disturbed_until = world.now + BUSY_SECONDS
+        arrivals = [
+            random.uniform(0, BUSY_SECONDS) ** 2 / BUSY_SECONDS
+            for _ in range(random.randint(3, 12))
+        ]
+        for seconds in arrivals:
+            world.after(seconds, world.fate, self.ask)
+        for _ in range(
+            random.randint(1, 4)
+        ):  # mostly on the heels of a request, to meet its handoff
+            seconds = min(random.choice(arrivals) + random.expovariate(20), BUSY_SECONDS)
+            world.after(seconds, world.fate, self._strike, random.choice(self._faults))
+        world.run_until(lambda: world.now > self.disturbed_until, 60)
+        settle(self.fleet, self.clients)
+        for client in self.clients:
+            if isinstance(client.ending, Failure):
+                require(client.ending.code in self._excused, "nothing excuses {}", client.ending)
+        self._disarm()
+        settle(self.fleet, [])
+        fill_the_pool(self.fleet)
+        for worker in self.fleet.everyone.values():
+            world.reached["preemption"] += (
+                worker.core.serving.roster.preemptions if worker.core.serving else 0
+            )
+
+    def _strike(self, name):
+        strike, excuses = FAULTS[name]
+        states = [
+            f"attempt {route.attempt.stage.name}"
+            for coordinator in self.fleet.coordinators
+            for worker in coordinator.core.membership.workers.values()
+            for route in worker.routes.values()
+        ] + [
+            f"sequence {sequence.kind.name} {sequence.stage.name}"
+            for worker in self.fleet.workers
+            if worker.core.serving
+            for sequence in worker.core.serving.roster.live.values()
+        ]
+        self.world.fate.log("FAULT", name)
+        try:
+            strike(self)
+        except NoVictim:
+            return
+        self._excused.update(excuses)
+        self.world.reached.update([f"fault {name}", *(f"struck {state}" for state in set(states))])
+
+    def _disarm(self):
+        """Faults that lie in wait, and never met their moment, must not fall on the last request."""
+        self.fleet.network.meddlers.clear()
+        for worker in self.fleet.workers:
+            if any(rank.stalled for rank in worker.ranks):
+                worker.die(137)
+            for rank in worker.ranks:
+                rank.mishaps.clear()
+        self.world.run_until(lambda: False, 2)  # for the heartbeat that shows a last lost message

@@ -1,0 +1,151 @@
+"""Every interleaving of one request with one fault.
+
+Time stands still, and at each point any channel with something in it may deliver next, or the fault
+may strike. A process is deterministic, so two orders in which every process saw the same sequence
+lead to the same state, and only one of them is followed. When nothing is left to deliver, time runs
+again, and the fleet must come to rest.
+"""
+
+from collections import deque
+
+from pd_engine.protocol.sampling import Sampling
+from tests.sim.coordinator import Client
+from tests.sim.fleet import Fleet, spec
+from tests.sim.run import settle
+from tests.sim.world import World
+
+
+class SteeredWorld(World):
+    channels = None
+    """While set, nothing that is posted arrives until the search says so."""
+
+    def post(self, channel, seconds, process, action, *args):
+        if self.channels is None:
+            super().post(channel, seconds, process, action, *args)
+        else:
+            self.channels.setdefault(channel, deque()).append((process, action, args))
+
+    def steer(self):
+        """Takes over, at a moment when nothing is on its way."""
+        self.run_until(lambda: self.now > max(self._last_arrival.values()), 10)
+        self.channels = {}
+
+
+class Stage:
+    """A fleet of one pair, with a request on its way in and a fault in the wings."""
+
+    def __init__(self, fault, manifest):
+        self.world = SteeredWorld(0)
+        self.fleet = Fleet(self.world, manifest).start()
+        self.coordinator = self.fleet.coordinators[0]
+        [self.prefill], [self.decode] = self.fleet.role("prefill"), self.fleet.role("decode")
+        self.client = Client("client", [1, 2, 3, 4, 5], Sampling(max_tokens=2))
+        self._strike, self._struck = fault(self)
+        self.histories = {}
+        self.world.steer()
+        self.coordinator.submit(self.client)
+
+    def choices(self):
+        channels = self.world.channels
+        ready = [name for name, queue in channels.items() if queue and queue[0][0].alive]
+        return ready + ["fault"] * (self._strike is not None)
+
+    def histories_after(self, choice):
+        seers = self._struck if choice == "fault" else [self.world.channels[choice][0][0]]
+        return self.histories | {p.name: hash((self.histories.get(p.name), choice)) for p in seers}
+
+    def take(self, choice):
+        self.histories = self.histories_after(choice)
+        if choice == "fault":
+            self.world.fate.log("FAULT")
+            strike, self._strike = self._strike, None
+            strike()
+        else:
+            process, action, args = self.world.channels[choice].popleft()
+            process.run(action, *args)
+
+    def finish(self):
+        self.world.channels = None
+        if not self.coordinator.alive:
+            self.fleet.coordinators[0] = self.fleet.new_coordinator()
+        for rank in self.decode.ranks:
+            rank.mishaps.clear()
+        settle(self.fleet, [self.client])
+
+
+def search(fault, manifest=None):
+    """Returns how many states there were, and how the request ended in each last one."""
+    manifest = manifest or spec()
+    seen, endings, paths = set(), [], [[]]
+    while paths:
+        path, stage = paths.pop(), Stage(fault, manifest)
+        try:
+            for choice in path:
+                stage.take(choice)
+            while choices := stage.choices():
+                states = {frozenset(stage.histories_after(c).items()): c for c in choices}
+                new = [choice for state, choice in states.items() if state not in seen]
+                seen.update(states)
+                if not new:
+                    break
+                paths += [[*path, choice] for choice in new[1:]]
+                path = [*path, new[0]]
+                stage.take(new[0])
+            else:
+                stage.finish()
+                endings.append(getattr(stage.client.ending, "code", stage.client.ending))
+        except Exception as error:
+            error.add_note(f"after {path}\n{stage.world.story(last=60)}")
+            raise
+    return len(seen), endings
+
+
+# Each returns the strike, and the processes that can tell when it came.
+
+
+def client_leaves(stage):
+    return lambda: stage.coordinator.cancel(stage.client), [stage.coordinator]
+
+
+def coordinator_dies(stage):
+    return stage.coordinator.die, [stage.coordinator]
+
+
+def prefill_dies(stage):
+    prefill = stage.prefill
+    return lambda: prefill.die(137), [prefill, *prefill.ranks, *stage.decode.ranks]
+
+
+def decode_dies(stage):
+    return lambda: stage.decode.die(137), [stage.decode, *stage.decode.ranks]
+
+
+def prefill_drains(stage):
+    return lambda: stage.fleet.evict(stage.prefill), [stage.prefill]
+
+
+def decode_drains(stage):
+    return lambda: stage.fleet.evict(stage.decode), [stage.decode]
+
+
+def prefill_session_ends(stage):
+    [end] = stage.prefill.ends.values()
+    return lambda: end.close("reset"), [stage.prefill]
+
+
+def decode_session_ends(stage):
+    [end] = stage.decode.ends.values()
+    return lambda: end.close("reset"), [stage.decode]
+
+
+def read_fails(stage):
+    rank = stage.decode.ranks[-1]
+    return lambda: rank.mishaps.append("fail"), [rank]
+
+
+def read_times_out(stage):
+    def strike():
+        stage.decode.skew += stage.decode.settings.transfer_seconds + 0.01
+        stage.decode.tick()
+
+    return strike, [stage.decode]

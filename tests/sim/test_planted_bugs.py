@@ -1,0 +1,145 @@
+"""The proof can fail: each of these bugs, planted in a production core, is caught by name."""
+
+import re
+
+import pytest
+
+from pd_engine.coordinator.core import Coordinator
+from pd_engine.coordinator.handoff import Handoffs
+from pd_engine.coordinator.request import Stage as AttemptStage
+from pd_engine.leader.imports import Imports
+from pd_engine.leader.memory import Memory
+from pd_engine.leader.roster import Roster
+from pd_engine.leader.sequence import Kind, Sequence
+from pd_engine.leader.serving import Serving
+from pd_engine.protocol.messages import Chunk, Drained, Reply
+from pd_engine.protocol.sampling import Sampling, Submission
+from tests.sim.run import Run
+from tests.sim.world import Violation
+
+BUGS = []
+
+
+def bug(owner, method, faults, complaint):
+    """Replaces `owner.method` by the decorated function, which gets the real one as `real`."""
+
+    def register(buggy):
+        BUGS.append(pytest.param(owner, method, buggy, faults, complaint, id=buggy.__name__))
+
+    return register
+
+
+@bug(Imports, "read_failed", ["fail_read"], "no reply to")
+def no_reply_to_a_failed_import(real, self, number, failure):
+    real(self, number, failure)
+    self._outbox.messages[:] = [m for m in self._outbox.messages if not isinstance(m[1], Reply)]
+
+
+@bug(Coordinator, "cancel", ["cancel"], "freed without a reply")
+def route_freed_on_client_disconnect(real, self, order, now):
+    attempt = self.requests.live[order.key].attempt
+    real(self, order, now)
+    if attempt:
+        attempt.decode.free_route(attempt.decode.routes[attempt.id])
+
+
+@bug(Imports, "_time_out", ["hang_read"], "a read is still out to blocks|reused under a read")
+def destination_freed_on_a_timer(real, self, entry, now):
+    real(self, entry, now)
+    if entry.sequence.tenancy is None:
+        for number in entry.posted:
+            self._memory.device.release(number)
+            self._memory.device.share(number, [])
+
+
+@bug(Imports, "_drain", ["cancel"], "a second Drained")
+def drained_twice(real, self, entry, complete):
+    real(self, entry, complete)
+    if not complete:
+        self._outbox.send(entry.sequence.session, Drained(entry.sequence.attempt, False))
+
+
+@bug(Imports, "_drain", ["cancel"], "no Drained")
+def drained_never(real, self, entry, complete):
+    real(self, entry, complete)
+    if not complete:
+        self._outbox.messages.pop()
+
+
+@bug(Imports, "_quarantine", ["cancel", "hang_read"], "before its last read")
+def drained_before_the_last_read(real, self, entry, now):
+    real(self, entry, now)
+    self._drain(entry, complete=False)
+
+
+@bug(Handoffs, "drained", ["cancel"], "without prefill's reply")
+def commit_without_prefills_reply(real, self, worker, message, now):
+    attempt = worker.undrained[message.attempt]
+    real(self, worker, message, now)
+    if attempt.stage is AttemptStage.RELEASING:
+        self._commit(attempt, now)
+
+
+@bug(Imports, "_mismatch", ["distort_chunk"], "used the wrong KV")
+def no_length_check(real, self, entry, chunk):
+    mismatch = real(self, entry, chunk)
+    return None if mismatch and "but decode" in mismatch and chunk.end <= chunk.start else mismatch
+
+
+@bug(Serving, "follow_up", ["repeat_late", "cancel"], "which had its reply")
+def late_message_recreates_state(real, self, session, message):
+    if isinstance(message, Chunk) and (session, message.attempt) not in self.roster.live:
+        submission = Submission([0] * message.end, [], Sampling(max_tokens=2))
+        self.roster.add(Sequence(session, message.attempt, Kind.IMPORT, submission, 1e9))
+    else:
+        real(self, session, message)
+
+
+@bug(Serving, "submit", ["bad_submission"], "blocks are held by .* nobody")
+def rejected_request_allocates(real, self, session, message, now):
+    refusal = real(self, session, message, now)
+    if refusal:
+        self.memory.admit(Sequence(session, message.attempt, Kind.LOCAL, message.submission, now))
+    return refusal
+
+
+@bug(Roster, "vacate", ["cancel"], "a queued step or copy uses")
+def blocks_freed_under_a_queued_step(real, self, sequence):
+    if sequence.tenancy and sequence.tenancy.steps_out:
+        self._memory.device.release(sequence.tenancy.number)
+        self._memory.device.share(sequence.tenancy.number, [])
+    real(self, sequence)
+
+
+@bug(Memory, "copy_ended", ["cancel"], "host slots are held by .* nobody")
+def host_slots_leak_on_abort(real, self, number, ok):
+    waiter = self._copies[number].waiter
+    if waiter and waiter.tenancy is None:
+        self.host.share(-number, self.host._holdings[number])
+    return real(self, number, ok)
+
+
+@bug(Imports, "_drain", ["cancel"], "published before their commit")
+def block_published_before_its_commit(real, self, entry, complete):
+    real(self, entry, complete)
+    if complete:
+        entry.sequence.held.computed = len(entry.sequence.tokens)
+        self._memory.publish(entry.sequence)
+
+
+@bug(Memory, "copy_ended", ["fail_copy"], "used the wrong KV")
+def failed_restore_is_trusted(real, self, number, ok):
+    return real(self, number, True)
+
+
+@pytest.mark.parametrize(("owner", "method", "buggy", "faults", "complaint"), BUGS)
+def test_the_simulator_catches(monkeypatch, owner, method, buggy, faults, complaint):
+    real = getattr(owner, method)
+    monkeypatch.setattr(owner, method, lambda *args, **named: buggy(real, *args, **named))
+    with pytest.raises(Violation) as caught:
+        for seed in range(500):
+            Run(seed, faults).play()
+    assert re.search(complaint, str(caught.value))
+
+    monkeypatch.undo()
+    Run(seed, faults).play()  # without the bug, that very seed passes

@@ -1,0 +1,292 @@
+"""Particular faults at particular moments, with several ranks on each side."""
+
+import math
+
+import pytest
+
+from pd_engine.leader.sequence import Stage
+from pd_engine.protocol import messages
+from pd_engine.protocol.errors import Code
+from pd_engine.protocol.sampling import Sampling
+from tests.sim import faults
+from tests.sim.coordinator import Client
+from tests.sim.fleet import Fleet, spec
+from tests.sim.run import fill_the_pool, settle
+from tests.sim.world import World
+
+WIDE = {"tensorParallel": 2, "pipelineParallel": 2}
+
+
+class Scene:
+    def __init__(self, prefill=WIDE, decode=WIDE, **sections):
+        self.world = World(0)
+        self.fleet = Fleet(self.world, spec(prefill, decode, **sections)).start()
+        self.coordinator = self.fleet.coordinators[0]
+        self.prefill, self.decode = self.fleet.role("prefill")[0], self.fleet.role("decode")[0]
+        self.clients = []
+
+    def ask(self, prompt=14, max_tokens=8, seed=0):
+        if isinstance(prompt, int):
+            prompt = [self.world.random.randrange(50) for _ in range(prompt)]
+        client = Client(
+            f"client-{len(self.clients)}", prompt, Sampling(max_tokens=max_tokens, seed=seed)
+        )
+        self.clients.append(client)
+        self.coordinator.submit(client)
+        return client
+
+    def until(self, condition):
+        assert self.world.run_until(condition, 30), self.world.story(last=40)
+
+    def answer(self, *args, **named):
+        client = self.ask(*args, **named)
+        self.until(lambda: client.ending)
+        return client
+
+    def blocks(self, tier="device"):
+        return getattr(self.decode.core.serving.memory, tier).census()
+
+    def told(self, kind):
+        return [message for _, message in self.decode.heard if isinstance(message, kind)]
+
+    def finish(self):
+        settle(self.fleet, self.clients)
+        fill_the_pool(self.fleet)
+
+
+@pytest.mark.parametrize("distort", faults.DISTORTIONS)
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_wrong_length_or_seal_is_refused_before_commit(distort, cached):
+    """A6"""
+    scene = Scene()
+    prefix = scene.answer(9).prompt[:8] if cached else []
+    commits = len(scene.told(messages.Commit))
+    scene.fleet.network.meddlers.append(faults.distorting(distort))
+    assert scene.answer([*prefix, *range(10)]).ending.code == Code.KV_HANDOFF_MISMATCH
+    assert len(scene.told(messages.Commit)) == commits
+    scene.finish()
+
+
+def test_only_what_decode_lacks_is_read():
+    """A6, with a cached prefix: the first turn's prompt and its reply."""
+    scene = Scene()
+    first = scene.answer(10, max_tokens=8)
+    second = scene.answer([*first.prompt, *first.tokens, 1, 2, 3])
+    assert second.ending == "length"
+    assert second.cached_tokens == 8  # all that prefill ever saw, in whole blocks
+    last = scene.told(messages.Chunk)[-1]
+    assert (last.start, last.end) == (16, 21)
+    scene.finish()
+
+
+def test_a_stream_resumes_elsewhere_from_its_tokens():
+    """A6 and F5, after a resume."""
+    scene = Scene(decode=WIDE | {"replicas": 2}, routing={"maxRetries": 1})
+    client = scene.ask(max_tokens=45, seed=3)
+    scene.until(lambda: len(client.tokens) > 3)
+    next(w for w in scene.fleet.role("decode") if w.core.serving.roster.live).die(137)
+    assert len(client.tokens) < 45
+    scene.finish()
+    assert client.ending == "length"
+    assert scene.world.reached["event retried"] == 1
+
+
+def test_a_request_that_keeps_killing_workers_stops_at_its_retry_limit():
+    scene = Scene(routing={"maxRetries": 2})
+    client = scene.ask(max_tokens=45)
+    killed = []
+    while not client.ending:
+        scene.world.run_until(lambda: False, 0.01)
+        for worker in scene.fleet.role("decode"):
+            if worker.core.serving and worker.core.serving.roster.live:
+                worker.die(137)
+                killed.append(worker)
+    assert (client.ending.code, len(killed)) == (Code.WORKER_LOST, 3)
+    scene.finish()
+
+
+def test_a_worker_at_its_drain_deadline_passes_its_streams_on_without_retries():
+    scene = Scene(timeouts={"drainSeconds": 0.1})
+    client = scene.ask(max_tokens=45)
+    scene.until(lambda: len(client.tokens) > 1)
+    scene.fleet.evict(scene.decode)
+    scene.finish()
+    assert client.ending == "length"
+    assert scene.world.reached["event requeued"] == 1
+
+
+@pytest.mark.parametrize(
+    ("other", "code"), [([], Code.KV_TRANSFER_TIMEOUT), (["fail"], Code.KV_TRANSFER_FAILED)]
+)
+def test_nothing_is_freed_while_one_ranks_read_is_out(other, code):
+    """A7 and E3"""
+    scene = Scene()
+    cut = scene.prefill, scene.decode.ranks[3]
+    scene.fleet.network.cut_until[cut] = math.inf
+    scene.decode.ranks[0].mishaps += other
+    assert scene.answer().ending.code == code
+    scene.until(lambda: not scene.blocks().held)
+    assert scene.blocks().quarantined == 4
+    assert not scene.told(messages.Commit)
+    assert not scene.coordinator.core.can_serve(scene.world.now + 1)
+    scene.until(lambda: not scene.blocks().quarantined)  # the connection is reported dead
+    del scene.fleet.network.cut_until[cut]
+    scene.finish()
+    assert scene.decode.alive
+
+
+def test_a_quarantine_that_never_ends_drains_its_own_worker():
+    scene = Scene()
+    scene.decode.ranks[1].mishaps.append("hang")
+    assert scene.answer().ending.code == Code.KV_TRANSFER_TIMEOUT
+    scene.finish()
+    assert scene.decode.exit[1].startswith("QuarantineExpired")
+
+
+def evicted_to_the_host(scene):
+    first = scene.answer(30, max_tokens=2)
+    scene.answer(60, max_tokens=2)
+    assert scene.blocks("host").cached >= 7
+    return first.prompt
+
+
+@pytest.mark.parametrize(("mishaps", "read_from"), [([], 28), (["fail_copy"], 0)])
+def test_a_restore_counts_only_if_it_succeeded_on_every_rank(mishaps, read_from):
+    """A7"""
+    scene = Scene(decode=WIDE | {"hostCacheTokens": 128})
+    prompt = evicted_to_the_host(scene)
+    scene.decode.ranks[2].mishaps += mishaps
+    chunks = len(scene.told(messages.Chunk))
+    assert scene.answer(prompt).ending == "length"
+    assert scene.told(messages.Chunk)[chunks].start == read_from
+    scene.finish()
+
+
+def test_an_abort_frees_nothing_while_one_rank_is_still_restoring():
+    """A7 and A10"""
+    scene = Scene(decode=WIDE | {"hostCacheTokens": 128})
+    prompt = evicted_to_the_host(scene)
+    scene.decode.ranks[2].freeze()
+    client = scene.ask(prompt)
+    scene.until(lambda: scene.blocks("host").held)
+    scene.coordinator.cancel(client)
+    scene.until(lambda: not scene.decode.core.serving.roster.live)
+    assert scene.blocks().held and scene.blocks("host").held
+    scene.decode.ranks[2].thaw()
+    scene.finish()
+    assert scene.decode.alive
+
+
+def test_aborting_a_preempted_request_frees_its_host_copy():
+    """A10"""
+    scene = Scene(decode={"hostCacheTokens": 64}, kvCache={"prefixCaching": False})
+    scene.decode.ranks[0].slowness = 3
+    clients = [scene.ask(20, max_tokens=44), scene.ask(20, max_tokens=44)]
+    scene.until(lambda: scene.blocks("host").cached)
+    [waiting] = scene.decode.core.serving.roster.waiting
+    scene.coordinator.cancel(next(c for c in clients if c.prompt == waiting.submission.prompt))
+    scene.until(lambda: waiting.stage is Stage.ENDED and not scene.blocks("host").held)
+    assert scene.blocks("host").free == 16
+    scene.finish()
+
+
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+@pytest.mark.parametrize(("how", "cause"), [("freeze", "RankLost"), ("stall", "StepStalled")])
+def test_one_stuck_rank_ends_its_whole_worker(role, how, cause):
+    """C5"""
+    scene = Scene(timeouts={"transferSeconds": 5})
+    worker = getattr(scene, role)
+    if how == "freeze":
+        worker.ranks[1].freeze()
+    else:
+        worker.ranks[1].stalled = True
+    assert scene.answer().ending.code == Code.WORKER_LOST
+    assert worker.exit[1].startswith(cause)
+    scene.finish()
+
+
+def test_decode_may_have_more_ranks_than_there_are_kv_heads():
+    """E1"""
+    scene = Scene(decode={"tensorParallel": 8}, kvCache={"verifyChecksums": True})
+    assert scene.answer().ending == "length"
+    scene.finish()
+
+
+def test_a_slow_stage_at_high_concurrency_only_slows_things():
+    """E2"""
+    pool = WIDE | {"kvCacheTokens": 256}
+    scene = Scene(pool, pool, timeouts={"queueSeconds": 30})
+    for rank in (*scene.prefill.ranks[2:], *scene.decode.ranks[:2]):
+        rank.slowness = 8
+    clients = [scene.ask() for _ in range(40)]
+    scene.until(lambda: len(scene.decode.core.serving.scheduler.steps_out) == 2)
+    scene.finish()
+    assert {client.ending for client in clients} == {"length"}
+
+
+def test_an_abort_storm_on_a_full_pipelined_pool_leaves_nothing():
+    """E4"""
+    scene = Scene(timeouts={"queueSeconds": 30})
+    clients = [scene.ask(20, max_tokens=30) for _ in range(60)]
+    for client in clients[:45]:
+        scene.world.after(
+            scene.world.random.uniform(0.1, 3), scene.world.fate, scene.coordinator.cancel, client
+        )
+    scene.until(lambda: scene.blocks().held == scene.blocks().total)
+    scene.finish()
+    assert sum(client.ending == "cancelled" for client in clients) > 30
+    assert {client.ending for client in clients[45:]} == {"length"}
+
+
+def test_two_coordinators_cannot_deadlock_pools_that_hold_one_request():
+    """F1"""
+    world = World(0)
+    pool = {"kvCacheTokens": 32, "replicas": 2}
+    fleet = Fleet(world, spec(pool, pool), coordinators=2).start()
+    clients = [Client(f"client-{n}", [n] * 24, Sampling(max_tokens=8)) for n in range(12)]
+    for n, client in enumerate(clients):
+        fleet.coordinators[n % 2].submit(client)
+    assert world.run_until(lambda: any(w.core.serving.roster.waiting for w in fleet.workers), 1)
+    settle(fleet, clients)
+    assert {client.ending for client in clients} == {"length"}
+
+
+def test_a_long_prompt_is_not_starved_by_short_ones():
+    scene = Scene({}, {})
+    for n in range(100):
+        scene.world.after(n * 0.02, scene.world.fate, scene.ask, 4)
+    scene.until(lambda: len(scene.clients) > 10)
+    place, long = len(scene.clients), scene.ask(58, max_tokens=4)
+    scene.until(lambda: long.tokens)
+    assert not any(client.tokens for client in scene.clients[place + 1 :] if len(client.tokens) > 1)
+    scene.until(lambda: len(scene.clients) > 100)
+    scene.finish()
+    assert long.ending == "length"
+
+
+def test_beyond_the_queues_bound_a_refusal_is_immediate():
+    scene = Scene({}, {}, coordinator={"maxQueuedRequests": 2})
+    clients = [scene.ask(50) for _ in range(5)]
+    assert [client.ending and client.ending.code for client in clients] == [None] * 3 + [
+        Code.OVERLOADED
+    ] * 2
+    scene.finish()
+    assert [client.ending for client in clients[:3]] == ["length"] * 3
+
+
+def test_a_prompt_that_prefill_could_never_hold_is_refused_at_the_door():
+    scene = Scene({"kvCacheTokens": 32}, {})
+    assert scene.ask(40).ending.code == Code.CONTEXT_LENGTH_EXCEEDED
+    assert not scene.told(messages.Reserve)
+
+
+@pytest.mark.parametrize(("prefill", "prompt", "handoffs"), [(1, 8, 0), (1, 50, 1), (0, 50, 0)])
+def test_adaptive_hands_over_only_when_that_pays(prefill, prompt, handoffs):
+    world = World(0)
+    fleet = Fleet(
+        world, spec({"replicas": prefill}, routing={"disaggregation": "Adaptive"})
+    ).start()
+    client = Client("client", [7] * prompt, Sampling(max_tokens=4))
+    fleet.coordinators[0].submit(client)
+    settle(fleet, [client])
+    assert (client.ending, world.reached["event committed"]) == ("length", handoffs)

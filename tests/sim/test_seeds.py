@@ -1,0 +1,57 @@
+"""Random fleets under random faults. The invariants are checked after every event."""
+
+import multiprocessing
+from collections import Counter
+
+import pytest
+
+from pd_engine.coordinator.request import Stage
+from tests.sim.faults import FAULTS, LOSABLE
+from tests.sim.run import Run
+
+SEQUENCE_STATES = (
+    *("EXPORT RUNNING", "EXPORT EXPORTED", "LOCAL WAITING", "LOCAL RUNNING"),
+    *("IMPORT COPYING", "IMPORT READING", "IMPORT DRAINED"),
+)
+ALWAYS_REACHED = (
+    *(f"fault {name}" for name in FAULTS),
+    *(f"struck attempt {stage.name}" for stage in Stage),
+    *(f"struck sequence {state}" for state in SEQUENCE_STATES),
+    *("preemption", "host restore", "event retried", "ending superseded"),
+    *("exit QuarantineExpired", "exit StepStalled", "exit RankLost"),
+)
+
+
+def play(seed):
+    return Run(seed).play()
+
+
+def report(reached, seeds):
+    print(
+        f"\nIn {seeds} seeds:",
+        *(f"{count:8} {what}" for what, count in sorted(reached.items())),
+        sep="\n",
+    )
+
+
+def test_the_invariants_hold_on_a_fixed_set_of_seeds():
+    reached = sum(map(play, range(300)), Counter())
+    report(reached, 300)
+    assert [what for what in ALWAYS_REACHED if not reached[what]] == []
+
+
+def test_a_seed_replays_exactly():
+    first, second, other = Run(7), Run(7), Run(8)
+    for run in (first, second, other):
+        run.play()
+    assert first.world.story() == second.world.story() != other.world.story()
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(3600)
+def test_the_invariants_hold_on_ten_thousand_seeds():
+    with multiprocessing.get_context("spawn").Pool() as pool:
+        reached = sum(pool.imap_unordered(play, range(10_000), chunksize=50), Counter())
+    report(reached, 10_000)
+    wanted = (*ALWAYS_REACHED, *(f"lost {kind}" for kind in LOSABLE))
+    assert [what for what in wanted if not reached[what]] == []

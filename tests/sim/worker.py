@@ -1,0 +1,114 @@
+"""A worker: the production leader core, in the simulator's shell."""
+
+import itertools
+import zlib
+
+from pd_engine.leader.core import Leader
+from pd_engine.leader.shell import AwakeClock
+from pd_engine.protocol import commands
+from pd_engine.protocol.errors import Cause, FatalError
+from tests.sim.audit import WorkerAudit
+from tests.sim.rank import Rank
+from tests.sim.world import Process
+
+TICK_SECONDS = 0.25
+
+
+class Worker(Process):
+    def __init__(self, fleet, settings):
+        super().__init__(fleet.world, f"{settings.name}.{settings.incarnation[:3]}")
+        self.fleet = fleet
+        self.settings = settings
+        self.weights = zlib.crc32(settings.model.encode())
+        self.clock = AwakeClock(self.world.now)
+        self.skew = 0
+        self.core = Leader(settings, pid=0, now=self.now())
+        self.audit = WorkerAudit(self)
+        self.ends = {}
+        self.heard = []
+        self.ranks = [Rank(self, index) for index in range(settings.shape.ranks)]
+        self.started_at = self.world.now
+        self.exit = None
+        self.powered_off = False
+        self._silent_ticks = 0
+        self.every(TICK_SECONDS, self.tick)
+        for rank in self.ranks:
+            rank.report(commands.Joined(settings.incarnation, rank.index, 0, settings.pod_name, ""))
+
+    def now(self):
+        return self.clock.read(self.world.now) + self.skew
+
+    def opened(self, end):
+        self.ends[end.id] = end
+        self._tell(self.core.opened, end.id)
+
+    def received(self, end, message):
+        self.log("<-", message)
+        self.heard.append((end, message))
+        self.audit.receiving(end.id, message)
+        self._tell(self.core.received, end.id, message, self.now())
+
+    def closed(self, end, reason):
+        self.log("session", end.id, "ended:", reason)
+        del self.ends[end.id]
+        self.audit.closed(end.id)
+        self._tell(self.core.closed, end.id)
+
+    def reported(self, rank, fact):
+        self.log("<- rank", rank, fact)
+        self.audit.reported(rank, fact)
+        self._tell(self.core.reported, rank, fact, self.now())
+
+    def terminate(self):
+        self.log("SIGTERM")
+        self._tell(self.core.drain, self.now())
+
+    def die(self, code, message="", power_off=False):
+        if not self.alive:
+            return
+        self.log("exits", code, message)
+        self.world.reached[f"exit {message.partition(':')[0] or code}"] += 1
+        for process in (self, *self.ranks):
+            process.alive = False
+        self.powered_off = power_off
+        if not power_off:
+            self.exit = code, message
+            for end in self.ends.values():
+                end.hang_up()
+            self.fleet.pods_changed()
+
+    def tick(self):
+        for end in list(self.ends.values()):
+            end.tick()
+        self._silent_ticks = (
+            0 if all(rank.running for rank in self.ranks) else self._silent_ticks + 1
+        )
+        if self._silent_ticks * TICK_SECONDS >= self.settings.peer_seconds:
+            self.die(1, str(FatalError(Cause.RANK_LOST, "a rank fell silent")))
+        network, known = self.fleet.network, [end.peer.owner for end in self.ends.values()]
+        for coordinator in self.fleet.coordinators:
+            cut = network.is_cut(self, coordinator) or network.is_cut(coordinator, self)
+            if self.alive and coordinator.running and coordinator not in known and not cut:
+                network.connect(self, coordinator, self.settings.peer_seconds)
+        self._tell(lambda: None)
+
+    def _tell(self, event, *args):
+        if not self.alive:
+            return
+        try:
+            event(*args)
+            effects = self.core.advance(self.now())
+        except FatalError as error:
+            self.die(1, str(error))
+            return
+        self.audit.advanced(effects)
+        for command, rank in itertools.product(effects.commands, self.ranks):
+            seconds = self.world.jitter(0.0002)
+            self.world.post((rank.name, "commands"), seconds, rank, rank.obey, command)
+        for command in effects.commands:
+            self.log("ranks:", command)
+        for session, end in self.ends.items():
+            if packet := [message for to, message in effects.messages if to == session]:
+                end.send(*packet)
+        if effects.drained:
+            self.die(0)
