@@ -8,17 +8,17 @@ import asyncio
 import random
 import time
 from collections.abc import Callable, Coroutine, Iterable, Iterator
+from typing import TypeVar
 
-from pd_operator.load.client import Answer
-from pd_operator.load.workload import Body
+Q = TypeVar("Q")
+A = TypeVar("A")
+Send = Callable[[Q], Coroutine[None, None, A]]
 
-Send = Callable[[Body], Coroutine[None, None, Answer]]
 
-
-async def concurrently(send: Send, requests: Iterable[Body], concurrency: int) -> list[Answer]:
+async def concurrently(send: Send[Q, A], requests: Iterable[Q], concurrency: int) -> list[A]:
     """Keeps `concurrency` requests in flight until `requests` runs out."""
     remaining = iter(requests)
-    answers: list[Answer] = []
+    answers: list[A] = []
 
     async def user() -> None:
         for body in remaining:
@@ -28,9 +28,7 @@ async def concurrently(send: Send, requests: Iterable[Body], concurrency: int) -
     return answers
 
 
-async def on_schedule(
-    send: Send, requests: Iterable[Body], offsets: Iterable[float]
-) -> list[Answer]:
+async def on_schedule(send: Send[Q, A], requests: Iterable[Q], offsets: Iterable[float]) -> list[A]:
     """Sends each request at its offset from now, until either series runs out."""
     start = time.monotonic()
     async with asyncio.TaskGroup() as group:

@@ -37,7 +37,7 @@ class Stage:
     leaked_blocks: int = 0
     wrong_answers: int = 0
     breaches: list[str] = field(default_factory=list)
-    """The promises that the fleet broke."""
+    """The promises that the fleet broke, or that could not be checked."""
 
     @property
     def title(self) -> str:
@@ -78,6 +78,16 @@ class Drill:
         return [Stage(Fault.NONE), *harms]
 
     async def run(self, stage: Stage) -> None:
+        try:
+            await self._under_load(stage)
+            self._check_endings(stage)
+            await self._check_leaks(stage)
+            if stage.fault is Fault.NONE or stage.recover_seconds is not None:
+                await self._check_answers(stage)
+        except LoadError as error:
+            stage.breaches.append(str(error))
+
+    async def _under_load(self, stage: Stage) -> None:
         stop = asyncio.Event()
 
         async def send(body: Body) -> Answer:
@@ -99,10 +109,6 @@ class Drill:
             await load
         finally:
             load.cancel()
-        self._check_endings(stage)
-        await self._check_leaks(stage)
-        if stage.fault is Fault.NONE or stage.recover_seconds is not None:
-            await self._check_answers(stage)
 
     async def _harm(self, stage: Stage) -> None:
         before = await census.take(self.admins)
@@ -168,10 +174,12 @@ class Drill:
         stage.breaches.append(f"{fleet.busy_blocks} blocks and {fleet.routes} routes leaked")
 
     async def _check_answers(self, stage: Stage) -> None:
-        for answer in stage.answers:
+        async def check(answer: Answer) -> None:
             if reason := await judge.objection(self.client, answer, self.tolerance):
                 stage.wrong_answers += 1
                 stage.breaches.append(f"a wrong answer: {_named(answer)}{reason}")
+
+        await concurrently(check, stage.answers, self.concurrency)
 
 
 def _named(answer: Answer) -> str:

@@ -1,0 +1,1 @@
+"""Comparisons that `make bench` runs. docs/performance.md explains the method."""

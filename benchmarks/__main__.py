@@ -1,0 +1,81 @@
+"""`python -m benchmarks [NAME...]`: runs comparisons, and prints each as a Markdown table."""
+
+import argparse
+import json
+import os
+import signal
+import sys
+import time
+
+from huggingface_hub import snapshot_download
+
+from benchmarks import (
+    coordinator,
+    detection,
+    disaggregation,
+    interference,
+    overload,
+    prefix_cache,
+    versus_transformers,
+    versus_vllm,
+)
+from benchmarks.figure import markdown
+from benchmarks.server import MODEL, OUTPUT, BenchmarkError
+from pd_operator.load.errors import LoadError
+
+COMPARISONS = {
+    "transformers": versus_transformers,
+    "vllm": versus_vllm,
+    "disaggregation": disaggregation,
+    "interference": interference,
+    "coordinator": coordinator,
+    "prefix-cache": prefix_cache,
+    "overload": overload,
+    "detection": detection,
+}
+
+
+def main() -> int:
+    """Exits 1 if a comparison could not be made. A missed target is a result, and is shown."""
+    names, rounds = _arguments()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that servers are ended too
+    files = ["*config.json", "*tokens_map.json", "tokenizer.json", "model.safetensors"]
+    snapshot_download(MODEL, allow_patterns=files)
+    cores = len(os.sched_getaffinity(0))
+    print(f"{MODEL} in bfloat16 on {cores} cores, medians of {rounds} rounds")
+    status = 0
+    for name in names:
+        print(f"\n### {name}\n\n{COMPARISONS[name].__doc__}\n", flush=True)
+        start = time.monotonic()
+        try:
+            figures = COMPARISONS[name].run(rounds)
+        except (BenchmarkError, LoadError) as error:
+            print(f"error: {name}: {error}", file=sys.stderr)
+            status = 1
+            continue
+        print(markdown(figures), flush=True)
+        report = {"model": MODEL, "cores": cores, "figures": [one.to_json() for one in figures]}
+        path = OUTPUT / f"{name}.json"
+        path.write_text(json.dumps(report, indent=2))
+        print(f"took {time.monotonic() - start:.0f} s; every round is in {path}", file=sys.stderr)
+    return status
+
+
+def _arguments() -> tuple[list[str], int]:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        epilog="\n".join(f"{name:<16}{module.__doc__}" for name, module in COMPARISONS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("names", nargs="*", metavar="NAME", help="default: all of them")
+    parser.add_argument("--rounds", type=int, default=3, help="default: 3")
+    arguments = parser.parse_args()
+    if unknown := [name for name in arguments.names if name not in COMPARISONS]:
+        parser.error(f"no comparison is named {unknown[0]}; choose from {', '.join(COMPARISONS)}")
+    if arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    return arguments.names or list(COMPARISONS), arguments.rounds
+
+
+if __name__ == "__main__":
+    sys.exit(main())

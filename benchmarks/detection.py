@@ -1,0 +1,73 @@
+"""How soon a killed or frozen worker's requests end, with default timeouts and 2 + 2 workers."""
+
+import asyncio
+import time
+from collections import defaultdict
+from functools import partial
+from itertools import product
+
+from benchmarks import fleet
+from benchmarks.figure import Figure
+from benchmarks.server import BenchmarkError
+from benchmarks.works import Work, drive, turns
+from pd_operator.load import census
+from pd_operator.load.arrivals import concurrently
+from pd_operator.load.client import Answer, Client
+from pd_operator.load.faults import Fault, Victim, strike_here
+
+_LOAD = Work("Load", 384, 48, requests=4, streams=4)
+_PEER_SECONDS = 3
+_LIMITS = {Fault.KILL: 1, Fault.FREEZE: _PEER_SECONDS + 1}
+_HARMS = list(product(_LIMITS, ("prefill", "decode")))
+_PATIENCE_SECONDS = 60
+
+
+def run(rounds: int) -> list[Figure]:
+    seconds = defaultdict(list)
+    bystanders = 0
+    with fleet.up("harmed", prefill=2, decode=2) as workers:
+        for number, (fault, role) in turns(_HARMS, rounds):
+            workers.wait_for_workers(4)
+            delay, others = drive(workers, partial(_harm, workers.admin_url, fault, role, number))
+            seconds[fault, role].append(delay)
+            bystanders += others
+    figures = [
+        Figure(
+            f"{fault.capitalize()} {role}: until its last request ends, worst of {rounds}",
+            "s",
+            [max(seconds[fault, role])],
+            at_most=_LIMITS[fault],
+        )
+        for fault, role in _HARMS
+    ]
+    return [*figures, Figure("Other workers' requests that failed", "all", [bystanders], at_most=0)]
+
+
+async def _harm(
+    admin_url: str, fault: Fault, role: str, seed: int, client: Client
+) -> tuple[float, int]:
+    """The time until the victim's requests had all ended, and how many others failed."""
+    async with Client(admin_url) as admin:
+        load = asyncio.create_task(concurrently(client.stream, _LOAD.bodies(seed), _LOAD.streams))
+
+        def busy(now: census.Census) -> bool:
+            prefilled = not any(worker["routes"] for worker in now.ready("prefill"))
+            working = any(worker["routes"] for worker in now.ready(role))
+            return working and (role == "prefill" or prefilled)
+
+        now = await census.wait_for([admin], busy, _PATIENCE_SECONDS)
+        if now is None:
+            raise BenchmarkError(f"no {role} worker was seen at work")
+        victim = Victim.worker(now.ready(role)[0])
+        start = time.monotonic()
+        async with strike_here(victim, fault, _PATIENCE_SECONDS):
+            failed = [answer for answer in await load if not answer.ok]
+        own = [answer for answer in failed if await _used(admin, answer, victim.name)]
+    if not own:
+        raise BenchmarkError(f"the {fault} of {victim.name} hit no request")
+    return max(answer.ended_at for answer in own) - start, len(failed) - len(own)
+
+
+async def _used(admin: Client, answer: Answer, worker: str) -> bool:
+    timeline = await admin.call(f"/admin/requests/{answer.request_id}")
+    return any(event["worker"] == worker for event in timeline["events"])

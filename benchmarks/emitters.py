@@ -1,0 +1,120 @@
+"""Workers that speak the whole handoff but compute nothing, to leave the coordinator alone with it.
+
+`python -m benchmarks.emitters ADDRESS PAIRS STREAMS STEP_SECONDS` runs PAIRS of them. Once STREAMS
+requests are decoding, every step gives each one token, until none is left.
+"""
+
+import asyncio
+import sys
+import time
+from pathlib import Path
+
+import uvloop
+from huggingface_hub import hf_hub_download
+from msgspec import Struct
+
+from benchmarks.server import CONTEXT_TOKENS, MODEL
+from pd_engine.link.dialer import Dialer
+from pd_engine.link.interface import Peer
+from pd_engine.protocol import messages
+from pd_engine.protocol.assets import Assets
+from pd_engine.protocol.messages import Outcome, Reply
+from pd_engine.protocol.sampling import Sample
+from pd_engine.protocol.topology import Role, Shape, Source
+from pd_engine.settings import Settings
+
+SECRET = "emitters"
+_SEATS, _BLOCKS = 4096, 1_000_000
+_VOCAB_SIZE = 49152
+_WORDS = [Sample(token) for token in range(1000, 2000)]
+
+
+class Emitter:
+    def __init__(self, role: Role, name: str) -> None:
+        self.decoding: dict[int, int] = {}
+        """By attempt: the tokens still to come."""
+        self._reserved: dict[int, int] = {}
+        self._hello = messages.Hello(name=name, incarnation=name, role=role, shape=Shape())
+        self._peer: Peer | None = None
+
+    def opened(self, peer: Peer) -> None:
+        self._peer = peer
+        offer = messages.Offer(
+            source=Source(self._hello.incarnation, "emitters", Shape(), _BLOCKS, []),
+            names=[MODEL],
+            context_tokens=CONTEXT_TOKENS,
+            block_size=16,
+            block_bytes=0,
+            batch_tokens=512,
+            seats=_SEATS,
+            prefix_caching=True,
+        )
+        self._send(self._hello, offer, self._status())
+
+    def received(self, peer: Peer, message: messages.ToLeader) -> None:
+        match message:
+            case messages.AssetsWanted():
+                names = "config.json", "tokenizer.json", "tokenizer_config.json"
+                paths = [Path(hf_hub_download(MODEL, n, local_files_only=True)) for n in names]
+                files = {path.name: path.read_bytes() for path in paths}
+                self._send(messages.AssetsGiven(Assets(_VOCAB_SIZE, files)))
+            case messages.Reserve(attempt, submission):
+                self._reserved[attempt] = submission.sampling.max_tokens - 1
+                self._send(self._status(), messages.Reserved(attempt, 0))
+            case messages.Prefill(attempt, submission):
+                chunk = messages.Chunk(attempt, 0, len(submission.prompt), [0], sample=_WORDS[0])
+                self._send(messages.Started(attempt, 0), chunk)
+            case messages.Chunk(attempt):
+                self._send(messages.Drained(attempt, complete=True))
+            case messages.Release(attempt):
+                self._send(Reply(attempt, Outcome.DONE))
+            case messages.Commit(attempt):
+                self.decoding[attempt] = self._reserved.pop(attempt)
+
+    def malformed(self, peer: Peer, payload: bytes, error: str) -> None:
+        sys.exit(f"the coordinator sent a malformed message: {error}")
+
+    def closed(self, peer: Peer, reason: str) -> None:
+        sys.exit(f"a session ended: {reason}")
+
+    def step(self) -> None:
+        streams = self.decoding.items()
+        self._send(messages.Tokens([(a, _WORDS[(a + left) % len(_WORDS)]) for a, left in streams]))
+        ended = [Reply(attempt, Outcome.DONE) for attempt, left in streams if left == 1]
+        self.decoding = {attempt: left - 1 for attempt, left in streams if left > 1}
+        if ended:
+            self._send(self._status(), *ended)
+
+    def _status(self) -> messages.Status:
+        return messages.Status(
+            room=_BLOCKS, seats=_SEATS - len(self._reserved) - len(self.decoding)
+        )
+
+    def _send(self, *batch: Struct) -> None:
+        assert self._peer
+        for message in batch:
+            self._peer.send(message)
+
+
+async def main(address: str, pairs: int, streams: int, step_seconds: float) -> None:
+    prefill = [Emitter("prefill", f"prefill-{index}") for index in range(pairs)]
+    decode = [Emitter("decode", f"decode-{index}") for index in range(pairs)]
+    peer_seconds = Settings().peer_seconds
+    dialers = [
+        Dialer(address, emitter, messages.ToLeader, secret=SECRET, peer_seconds=peer_seconds)
+        for emitter in prefill + decode
+    ]
+    while dialers:
+        await asyncio.sleep(step_seconds)
+        if sum(len(emitter.decoding) for emitter in decode) < streams:
+            continue
+        due = time.monotonic()
+        while busy := [emitter for emitter in decode if emitter.decoding]:
+            for emitter in busy:
+                emitter.step()
+            due += step_seconds
+            await asyncio.sleep(due - time.monotonic())
+
+
+if __name__ == "__main__":
+    uvloop.run(main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), float(sys.argv[4])))

@@ -1,0 +1,72 @@
+"""Runs our own fleet for a comparison, through `pdcluster up`, as a user would."""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from benchmarks.server import CONTEXT_TOKENS, KV_TOKENS, MODEL, OUTPUT, Server, free_port
+
+
+class Fleet(Server):
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.admin_port = free_port()
+        self.admin_url = f"http://127.0.0.1:{self.admin_port}"
+
+    def workers(self) -> list[dict[str, Any]]:
+        listed = json.loads(self.wait_for(f"{self.admin_url}/admin/fleet"))["workers"]
+        return [worker for worker in listed if worker["state"] == "Ready"]
+
+    def wait_for_workers(self, count: int) -> None:
+        while len(self.workers()) < count:
+            self.check_progress()
+            time.sleep(0.1)
+
+
+@contextmanager
+def up(
+    name: str,
+    prefill: int,
+    decode: int,
+    *,
+    pool: Mapping[str, Any] = {},
+    environment: Mapping[str, str] = {},
+    **sections: Any,
+) -> Iterator[Fleet]:
+    """With no prefill worker, an aggregated server. `pool` and `sections` go into the spec."""
+    shared = {"device": "Cpu", "kvCacheTokens": KV_TOKENS, **pool}
+    spec = {
+        "model": {"name": MODEL, "dtype": "bfloat16", "maxContextTokens": CONTEXT_TOKENS},
+        "prefill": {"replicas": prefill, **shared},
+        "decode": {"replicas": decode, **shared},
+        "kvCache": {"prefixCaching": False},
+        "routing": {"disaggregation": "Always" if prefill else "Adaptive"},
+        **sections,
+    }
+    kind = {"apiVersion": "pdcluster.dev/v1alpha1", "kind": "PDCluster"}
+    scripts = Path(sys.executable).parent
+    with Fleet(name) as fleet:
+        manifest = OUTPUT / f"{name}.yaml"
+        manifest.write_text(
+            json.dumps({**kind, "metadata": {"name": name}, "spec": spec}, indent=2)
+        )
+        fleet.launch(
+            [
+                *(scripts / "pdcluster", "up", manifest),
+                *("--port", fleet.port, "--admin-port", fleet.admin_port),
+                *("--dashboard-port", free_port()),
+            ],
+            {
+                "PATH": f"{scripts}{os.pathsep}{os.environ['PATH']}",
+                "HF_HUB_OFFLINE": "1",
+                **environment,
+            },
+        )
+        fleet.wait_for_workers(prefill + decode)
+        fleet.wait_for_first_answer()
+        yield fleet

@@ -1,0 +1,41 @@
+"""A 2,000-token prefix the first time it is seen, and the second."""
+
+from itertools import islice
+from operator import methodcaller
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from benchmarks import fleet
+from benchmarks.figure import Figure
+from benchmarks.works import WARM_UP, complete, drive
+from pd_operator.load.workload import Body, Workload, exactly
+
+_WORKLOAD = Workload(exactly(16), exactly(4), prefix_tokens=2000)
+
+
+def run(rounds: int) -> list[Figure]:
+    with fleet.up("cached", prefill=1, decode=1, kvCache={"prefixCaching": True}) as pair:
+        WARM_UP.rate(pair, 0)
+        costs = [
+            _cost(pair, body)
+            for number in range(rounds)
+            for body in islice(_WORKLOAD.requests(number), 2)
+        ]
+    first_ms, first_mb = zip(*costs[0::2], strict=True)
+    again_ms, again_mb = zip(*costs[1::2], strict=True)
+    return [
+        Figure("First token, repeated prefix", "ms", again_ms, "new", first_ms, at_most=1 / 10),
+        Figure("KV moved, repeated prefix", "MB", again_mb, "new", first_mb, at_most=0.05),
+    ]
+
+
+def _cost(pair: fleet.Fleet, body: Body) -> tuple[float, float]:
+    before = _handoff_bytes(pair)
+    (answer,) = complete(pair, [drive(pair, methodcaller("stream", body))])
+    return 1000 * answer.first_token_seconds, (_handoff_bytes(pair) - before) / 1e6
+
+
+def _handoff_bytes(pair: fleet.Fleet) -> float:
+    families = text_string_to_metric_families(pair.wait_for(f"{pair.admin_url}/metrics").decode())
+    samples = [sample for family in families for sample in family.samples]
+    return next(one.value for one in samples if one.name == "pdcluster_handoff_bytes_total")

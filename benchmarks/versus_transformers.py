@@ -1,0 +1,77 @@
+"""The whole prefill and decode path against `transformers`, and what an idle fleet costs."""
+
+import functools
+import multiprocessing
+import time
+from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+from benchmarks import fleet
+from benchmarks.figure import Figure
+from benchmarks.server import MODEL, Server
+from benchmarks.works import MANY_STREAMS, ONE_STREAM, Work, turns, warmed
+
+_TARGETS = {ONE_STREAM: 1.5, MANY_STREAMS: 2.0}
+_IDLE_SECONDS = 8
+
+
+def run(rounds: int) -> list[Figure]:
+    ours, theirs = defaultdict(list), defaultdict(list)
+    apart = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    with fleet.up("pair", prefill=1, decode=1) as pair, apart:
+        warmed(pair)
+        apart.submit(_generate, Work("Warm-up", 32, 4, requests=2, streams=2), 0).result()
+        for number, contender in turns([pair, apart], rounds):
+            if contender is pair:
+                with pair.resumed():
+                    for work in _TARGETS:
+                        ours[work].append(work.rate(pair, number))
+            else:
+                for work in _TARGETS:
+                    theirs[work].append(apart.submit(_generate, work, number).result())
+        with pair.resumed():
+            idle = _idle_percent(pair)
+    return [
+        *(
+            Figure(
+                work.title, "tokens/s", ours[work], "transformers", theirs[work], at_least=target
+            )
+            for work, target in _TARGETS.items()
+        ),
+        Figure("An idle fleet, operator included", "% of one core", [idle], at_most=10),
+    ]
+
+
+def _idle_percent(server: Server) -> float:
+    time.sleep(1)
+    before = server.cpu_seconds()
+    time.sleep(_IDLE_SECONDS)
+    return 100 * (server.cpu_seconds() - before) / _IDLE_SECONDS
+
+
+def _generate(work: Work, seed: int) -> float:
+    """Tokens a second at its best: one batch, with no padding, no HTTP and no detokenizing."""
+    import torch
+
+    model = _model()
+    prompts = torch.tensor([body["prompt"] for body in work.bodies(seed)])
+    start = time.monotonic()
+    with torch.inference_mode():
+        tokens = model.generate(
+            prompts,
+            attention_mask=torch.ones_like(prompts),
+            do_sample=False,
+            min_new_tokens=work.output_tokens,
+            max_new_tokens=work.output_tokens,
+        )
+    return float(tokens.numel() - prompts.numel()) / (time.monotonic() - start)
+
+
+@functools.cache
+def _model() -> Any:
+    import transformers
+
+    transformers.utils.logging.disable_progress_bar()
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    return load(MODEL, dtype="bfloat16", local_files_only=True)
