@@ -8,7 +8,6 @@ import asyncio
 import json
 import socket
 import threading
-import time
 
 import httpx
 import uvloop
@@ -34,14 +33,6 @@ def tiny_assets(**replaced):
         else:
             files[f"{stem}.json"] = json.dumps(content).encode()
     return Assets(checkpoints.VOCAB_SIZE, files)
-
-
-def until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.005)
-    return value
 
 
 def events(response):
@@ -129,12 +120,15 @@ class ScriptedApi:
         self.url = "http://{}:{}".format(*self.address)
         self.admin_url = "http://{}:{}".format(*admin.getsockname())
         settings = CoordinatorSettings(
-            port_fd=api.detach(), admin_port_fd=admin.detach(), **{"drain_seconds": 0} | settings
+            port_fd=api.detach(), admin_port_fd=admin.detach(), **settings
         )
-        self.client = self.new_client()
+        self.client = httpx.Client(
+            base_url=self.url, timeout=PATIENCE, trust_env=False, verify=False
+        )
         self._loop, self._stop = uvloop.new_event_loop(), asyncio.Event()
-        serving = serve(self.gateway, settings, self._stop)
-        self.thread = threading.Thread(target=self._loop.run_until_complete, args=[serving])
+        self._serving = self._loop.create_task(serve(self.gateway, settings, self._stop))
+        ended = asyncio.wait([self._serving])
+        self.thread = threading.Thread(target=self._loop.run_until_complete, args=[ended])
         self.thread.start()
 
     def __enter__(self):
@@ -142,13 +136,11 @@ class ScriptedApi:
 
     def __exit__(self, *_):
         self.client.close()
-        self.stop()
+        self.on_loop(self._serving.cancel)
         self.thread.join(PATIENCE)
         assert not self.thread.is_alive()
         self._loop.close()
-
-    def new_client(self):
-        return httpx.Client(base_url=self.url, timeout=PATIENCE, trust_env=False, verify=False)
+        assert self._serving.cancelled() or self._serving.exception() is None
 
     def on_loop(self, call, *arguments):
         self._loop.call_soon_threadsafe(call, *arguments)

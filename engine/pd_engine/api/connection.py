@@ -6,8 +6,9 @@ task to listen for it, and a way to stream a token without waking one.
 
 import asyncio
 import secrets
+import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import httptools
@@ -19,9 +20,8 @@ from pd_engine.api import limits
 from pd_engine.api.errors import STATUS, error_body
 from pd_engine.protocol.errors import Code, Failure
 
-_PARTING_SECONDS = 1
-"""How long a draining server keeps a quiet connection. Its client may be about to send a request,
-and only an answer can tell it safely to go elsewhere."""
+_SEND_BUFFER_BYTES = 256 * limits.KIB
+"""Left to itself, the kernel keeps megabytes for each client that has stopped reading."""
 
 
 def new_request_id() -> str:
@@ -78,13 +78,17 @@ class Connection(HttpToolsProtocol):
                 self.transport.abort()
 
     def part(self) -> None:
-        """From now on, close as soon as the client has had its chance to send another request."""
+        """Closes once quiet, and not at once: the client may be about to send another request, and
+        only an answer can tell it safely to go elsewhere."""
         self._parting = True
         if not self._open_requests and not self._in_head:
-            self._close_if_quiet_for(_PARTING_SECONDS)
+            self._close_if_quiet_for(limits.PARTING_SECONDS)
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        with suppress(OSError):  # The client may have gone already.
+            connected = transport.get_extra_info("socket")
+            connected.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
         self._close_if_quiet_for(limits.HEAD_SECONDS)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -131,7 +135,9 @@ class Connection(HttpToolsProtocol):
     def on_response_complete(self) -> None:
         self._open_requests -= 1
         if not self._open_requests:
-            self._close_if_quiet_for(_PARTING_SECONDS if self._parting else limits.IDLE_SECONDS)
+            self._close_if_quiet_for(
+                limits.PARTING_SECONDS if self._parting else limits.IDLE_SECONDS
+            )
         super().on_response_complete()
 
     def pause_writing(self) -> None:

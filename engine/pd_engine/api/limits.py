@@ -49,6 +49,8 @@ BODY_SECONDS = 60
 """Sending the body."""
 IDLE_SECONDS = 75
 """A kept-alive connection between requests. Longer than load balancers keep theirs."""
+PARTING_SECONDS = 1
+"""The same, while the server drains."""
 UNREAD_BYTES = 1 * MIB
 """What a stream may hold for a client that has fallen behind, beyond the socket's buffers."""
 UNREAD_SECONDS = 60

@@ -22,8 +22,6 @@ from pd_engine.settings import CoordinatorSettings
 log = logging.getLogger(__name__)
 
 _BACKLOG = 4096
-_SEND_BUFFER_BYTES = 256 * limits.KIB
-"""Left to itself, the kernel keeps megabytes for each client that has stopped reading."""
 _LAST_WORDS_SECONDS = 1
 _POLL_SECONDS = 0.02
 
@@ -44,9 +42,7 @@ async def serve(gateway: Gateway, settings: CoordinatorSettings, stop: asyncio.E
         if settings.admin_port_fd is not None:
             admin.stop_accepting()  # A successor shares the socket, and speaks for the fleet now.
         if not await api.emptied(settings.drain_seconds):
-            log.warning(
-                "failing the requests that outlasted %g s of draining", settings.drain_seconds
-            )
+            log.warning("draining took over %g s; failing what is left", settings.drain_seconds)
             for connection in api.connections:
                 connection.interrupt(RequestError(Code.NO_CAPACITY, "the server is shutting down"))
             await api.emptied(_LAST_WORDS_SECONDS)
@@ -81,7 +77,6 @@ class _Port:
         listening = (
             _listen(name, host, port) if inherited is None else socket.socket(fileno=inherited)
         )
-        listening.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
         self._listener = await asyncio.get_running_loop().create_server(
             lambda: Connection(self._config, self._state, {}), sock=listening, backlog=_BACKLOG
         )

@@ -13,7 +13,8 @@ from pd_engine.api.errors import STATUS
 from pd_engine.protocol.errors import Code, Failure
 from pd_engine.protocol.sampling import Logprobs, Sample
 from tests.support.checkpoints import BOS, CONTEXT_TOKENS, EOS
-from tests.support.scripted_api import ScriptedApi, events, raw_post, tiny_assets, until
+from tests.support.fleet_waiting import until
+from tests.support.scripted_api import ScriptedApi, events, raw_post, tiny_assets
 
 LOST = Failure(Code.WORKER_LOST, "gone")
 LETTERS = "ab \n🙂你é𒀀"

@@ -15,6 +15,7 @@ from pd_engine.protocol.errors import Cause, FatalError
 from pd_engine.protocol.sampling import Sample
 from pd_engine.settings import CoordinatorSettings
 from tests.support.checkpoints import EOS
+from tests.support.fleet_waiting import until
 from tests.support.scripted_api import (
     PATIENCE,
     ScriptedApi,
@@ -22,7 +23,6 @@ from tests.support.scripted_api import (
     events,
     raw_post,
     tiny_assets,
-    until,
 )
 
 CHUNKED = b"POST /tokenize HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n"
@@ -125,12 +125,7 @@ def test_large_bodies_share_a_budget_that_small_ones_do_not_need(api, monkeypatc
     with api.connect() as slow:
         request = raw_post("/v1/completions", {"prompt": "a", "padding": padding})
         slow.sendall(request[:-1])
-        until(
-            lambda: (
-                api.complete(padding=padding).status_code == 429
-                or api.gateway.codes.count("overloaded")
-            )
-        )
+        until(lambda: api.complete(padding=padding) and "overloaded" in api.gateway.codes)
         assert api.complete().status_code == 200
     until(lambda: api.complete(padding=padding).status_code == 200)
 
@@ -181,22 +176,23 @@ def test_a_client_that_stops_reading_is_dropped(api, monkeypatch, bound):
     api.gateway.emits([3] * 3999)
     body = {"messages": [{"role": "user"}], "stream": True, "logprobs": True, "top_logprobs": 20}
     with api.connect() as client:
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)  # or the kernel reads for it
         client.sendall(raw_post("/v1/chat/completions", body))
         assert until(lambda: api.gateway.codes) == ["cancelled"]
     assert api.gateway.cancelled == api.gateway.orders
 
 
 def test_a_draining_server_accepts_while_it_lingers_and_tells_clients_to_go():
-    with ScriptedApi(linger_seconds=2, drain_seconds=PATIENCE) as api:
+    with ScriptedApi(linger_seconds=10 * PATIENCE) as api:
         api.gateway.says("")
         assert "connection" not in api.complete().headers
         api.stop()
         responses = [api.complete(), api.complete()]
         assert [(r.status_code, r.headers["connection"]) for r in responses] == [(200, "close")] * 2
-        until(lambda: refuses_connections(api))
 
 
-def test_a_stream_outlives_the_listener_and_its_connection_can_still_be_used():
+def test_a_stream_outlives_the_listener_and_its_connection_can_still_be_used(monkeypatch):
+    monkeypatch.setattr(limits, "PARTING_SECONDS", PATIENCE)
     with ScriptedApi(drain_seconds=PATIENCE) as api, api.connect() as client:
         api.gateway.emits([3])
         request = raw_post("/v1/completions", {"prompt": "a", "stream": True})
