@@ -58,6 +58,8 @@ make_cgroups() { # NAME. Nested below the caller's own cgroups, so their limits 
     echo "/sys/fs/cgroup/${c#name=}${dir%/}/$CGROUP"
   done >"$STATE/cgroups"
   while read -r dir; do make_cgroup "$dir"; make_cgroup "$dir/$1"; done <"$STATE/cgroups"
+  # On a busy host, the whole cluster would otherwise get the CPU time of one process.
+  echo 6144 >"$(head -n 1 "$STATE/cgroups")/cpu.shares"
 }
 
 box_init() { # NAME. Runs as pid 1 of the new namespaces.

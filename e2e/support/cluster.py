@@ -68,6 +68,10 @@ class Cluster:
         selector = "app.kubernetes.io/component=operator"
         return self.get(f"/api/v1/namespaces/{SYSTEM}/pods", labelSelector=selector)["items"]
 
+    def cpu_image(self):
+        arguments = self.operators()[0]["spec"]["containers"][0]["args"]
+        return next(a for a in arguments if a.startswith("--cpu-image=")).partition("=")[2]
+
     def lease_holder(self):
         lease = self.get(f"/apis/coordination.k8s.io/v1/namespaces/{SYSTEM}/leases/{OPERATOR}")
         return lease and lease["spec"].get("holderIdentity")

@@ -3,7 +3,9 @@
 import json
 import secrets
 import signal
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+
+import httpx
 
 from e2e.support import models
 from e2e.support.cluster import KIND, PATIENCE_SECONDS, run, until
@@ -103,6 +105,21 @@ class Fleet:
         until(lambda: not lives & self.lives(role), f"the old {role} pods to go")
         until(lambda: self.pods(role) and all(map(_is_ready, self.pods(role))), f"new {role} pods")
         self.wait_for("Ready")
+
+    def wait_until_reachable(self):
+        """A Service's rules reach the nodes a moment after its pods are ready."""
+
+        def healthy():
+            with suppress(httpx.TransportError):
+                return httpx.get(f"{self.url}/health", timeout=2, trust_env=False).is_success
+
+        until(healthy, "the Service to answer")
+
+    def changed_since(self, kind, version):
+        """The UIDs of all that were created, changed or deleted."""
+        query = {"watch": "true", "resourceVersion": version, "timeoutSeconds": 1}
+        lines = self.cluster.api.get(kind.path(self.namespace), params=query).text.splitlines()
+        return {json.loads(line)["object"]["metadata"]["uid"] for line in lines}
 
     def events(self, reason):
         return [event["message"] for event in self.all(kinds.EVENT) if event["reason"] == reason]

@@ -37,8 +37,8 @@ def merge(base: Object, patch: Object, path: str) -> Object:
             continue
         if value is None or (isinstance(value, dict) and value.get("$patch") == "delete"):
             merged.pop(field, None)
-        elif isinstance(present, dict | list) and not isinstance(value, type(present)):
-            shape = "a map" if isinstance(present, dict) else "a list"
+        elif isinstance(built := base.get(field), dict | list) and type(value) is not type(built):
+            shape = "a map" if isinstance(built, dict) else "a list"
             raise TemplateError(f"{where}: {value!r} must be {shape}")
         elif isinstance(value, dict):
             merged[field] = merge(present if isinstance(present, dict) else {}, value, where)

@@ -1,0 +1,37 @@
+"""A node's drain takes one worker of a pool at a time, and is never held up for good."""
+
+import pytest
+
+from pd_operator.api.manifest import parse_spec
+from pd_operator.api.status import Condition, PDClusterStatus, PoolStatus, Problem, Worker
+from pd_operator.kube.build.owner import Owner
+from pd_operator.kube.build.pools import PATIENCE_SECONDS, pool_budget
+
+NO_ROOM = Problem(reason="Unschedulable", message="no GPU")
+
+
+def min_available(ready, stuck=0, pods=1, seconds=0):
+    common = {"name": "w", "incarnation": "i", "revision": "r", "pods": pods, "since": 0}
+    workers = [Worker(state="Ready", **common)] * ready
+    workers += [Worker(state="Starting", problem=NO_ROOM, **common)] * stuck
+    verdict = "False" if stuck else "True"
+    status = PDClusterStatus(
+        decode=PoolStatus(desired_replicas=ready + stuck, workers=workers),
+        conditions=[Condition(type="Ready", status=verdict, reason="", last_transition_time=0)],
+    )
+    pool = {"tensorParallel": pods, "podsPerReplica": pods}
+    spec = parse_spec({"model": {"name": "m"}, "decode": pool})
+    budget = pool_budget(Owner("team", "chat", "1"), "decode", spec, status, seconds)
+    return budget["spec"]["minAvailable"]
+
+
+@pytest.mark.parametrize(
+    ("ready", "pods", "expected"), [(0, 1, 0), (1, 1, 0), (3, 1, 2), (3, 4, 11)]
+)
+def test_exactly_one_pod_may_go(ready, pods, expected):
+    assert min_available(ready, pods=pods) == expected
+
+
+def test_a_replacement_that_finds_no_room_holds_the_drain_up_only_for_a_while():
+    assert min_available(ready=2, stuck=1, seconds=PATIENCE_SECONDS) == 2
+    assert min_available(ready=2, stuck=1, seconds=PATIENCE_SECONDS + 1) == 1

@@ -1,0 +1,200 @@
+"""Worker and coordinator pods, as built."""
+
+import pytest
+
+from pd_engine.settings import CoordinatorSettings, WorkerSettings, from_environment
+from pd_operator.api.manifest import parse_spec
+from pd_operator.api.status import PDClusterStatus
+from pd_operator.kube.build.coordinator import coordinator_deployment, coordinator_revision
+from pd_operator.kube.build.merge import TemplateError
+from pd_operator.kube.build.owner import Owner
+from pd_operator.kube.build.worker import worker_pods
+from pd_operator.plan.actions import CreateWorker
+from pd_operator.plan.blueprint import Blueprint
+
+OWNER = Owner("team", "chat", "uid-1")
+PINS = PDClusterStatus(engine_images={"Cpu": "engine:cpu", "Cuda": "engine:cuda"})
+GPU = "nvidia.com/gpu"
+
+
+def spec_of(model=None, **fields):
+    return parse_spec({"model": {"name": "org/model", **(model or {})}, **fields})
+
+
+def pods_of(decode=None, suspect_nodes=(), **fields):
+    blueprint = Blueprint.of(spec_of(decode=decode, **fields), "decode", PINS)
+    worker = CreateWorker("chat-decode-0", "9f2c41d7", blueprint)
+    return worker_pods(OWNER, worker, "key", suspect_nodes)
+
+
+def coordinator_of(**fields):
+    return coordinator_deployment(OWNER, spec_of(**fields), "engine:cpu", "key")["spec"]["template"]
+
+
+def engine(pod):
+    return next(c for c in pod["spec"]["containers"] if c["name"] == "engine")
+
+
+def with_engine(**fields):
+    return {"spec": {"containers": [{"name": "engine", **fields}]}}
+
+
+def environment(pod):
+    return {item["name"]: item.get("value", item.get("valueFrom")) for item in engine(pod)["env"]}
+
+
+def settings(kind, pod):
+    literals = {name: value for name, value in environment(pod).items() if isinstance(value, str)}
+    return from_environment(kind, literals)
+
+
+def volume(pod, mount_path):
+    (mount,) = (m for m in engine(pod)["volumeMounts"] if m["mountPath"] == mount_path)
+    return mount, next(v for v in pod["spec"]["volumes"] if v["name"] == mount["name"])
+
+
+@pytest.mark.parametrize(
+    ("kind", "pod"),
+    [
+        (WorkerSettings, pods_of({"tensorParallel": 2, "podsPerReplica": 2})[1]),
+        (
+            CoordinatorSettings,
+            coordinator_of(coordinator={"apiKeySecretRef": {"name": "a", "key": "b"}}),
+        ),
+    ],
+)
+def test_every_variable_is_one_that_the_engine_reads(kind, pod):
+    known = {f"PDCLUSTER_{field.upper()}" for field in kind.__struct_fields__}
+    assert {name for name in environment(pod) if name.startswith("PDCLUSTER_")} <= known
+    assert settings(kind, pod).cluster == "chat"
+    assert pod["spec"]["automountServiceAccountToken"] is pod["spec"]["enableServiceLinks"] is False
+
+
+def test_the_pods_of_a_worker_find_the_leader_of_their_own_incarnation():
+    pods = pods_of({"tensorParallel": 2, "pipelineParallel": 3, "podsPerReplica": 3})
+    leader = pods[0]["spec"]
+    told = [settings(WorkerSettings, pod) for pod in pods]
+    assert {s.leader_host for s in told} == {f"{leader['hostname']}.{leader['subdomain']}.team.svc"}
+    assert "9f2c41d7" in leader["hostname"]
+    assert [rank for s in told for rank in s.local_ranks] == list(range(6))
+    assert volume(pods[2], "/dev/shm")[1]["emptyDir"] == {"medium": "Memory"}
+
+
+@pytest.mark.parametrize(
+    ("pool", "limits", "device"),
+    [
+        ({}, None, "Cpu"),
+        ({"device": "Cuda", "tensorParallel": 8, "podsPerReplica": 2}, {GPU: 4}, "Cuda"),
+        ({"resources": {"requests": {GPU: 2}}}, {GPU: 2}, "Cuda"),
+        ({"device": "Cuda", "gpuResourceName": "example.com/gpu"}, {"example.com/gpu": 1}, "Cuda"),
+        ({"device": "Cuda", "gpuResourceName": ""}, None, "Cuda"),
+    ],
+)
+def test_gpus_follow_from_the_device_and_the_ranks(pool, limits, device):
+    pod = pods_of(pool)[0]
+    assert engine(pod)["resources"].get("limits") == limits
+    assert settings(WorkerSettings, pod).device == device
+    assert engine(pod)["image"] == PINS.engine_images[device]
+    assert (environment(pod).get("NVIDIA_VISIBLE_DEVICES") == "void") == (device == "Cpu")
+
+
+@pytest.mark.parametrize("name", ["llama/v2", "/llama/v2", "./llama/v2/"])
+def test_a_model_on_a_volume_is_a_path_inside_it(name):
+    (pod,) = pods_of(model={"name": name, "volume": {"nfs": {"server": "files", "path": "/"}}})
+    mount, source = volume(pod, "/model")
+    assert mount["readOnly"] and source["nfs"]["server"] == "files"
+    assert settings(WorkerSettings, pod).model == "/model/llama/v2"
+
+
+def test_the_token_is_referred_to_and_downloads_go_to_the_claim():
+    model = {"tokenSecretRef": {"name": "hub", "key": "token"}, "cacheClaimName": "downloads"}
+    (pod,) = pods_of(model=model)
+    assert environment(pod)["HF_TOKEN"] == {"secretKeyRef": {"name": "hub", "key": "token"}}
+    _, cache = volume(pod, environment(pod)["HF_HOME"])
+    assert cache["persistentVolumeClaim"] == {"claimName": "downloads"}
+    assert "fsGroup" in pod["spec"]["securityContext"]
+
+
+def test_a_name_cannot_make_the_kubelet_expand_the_secret_into_it():
+    (pod,) = pods_of(model={"servedNames": ["$(PDCLUSTER_SECRET)"]})
+    assert environment(pod)["PDCLUSTER_SERVED_NAMES"] == "$$(PDCLUSTER_SECRET)"
+
+
+def test_the_grace_period_outlasts_the_drain():
+    timeouts = {"drainSeconds": 300.5}
+    assert pods_of(timeouts=timeouts)[0]["spec"]["terminationGracePeriodSeconds"] == 311
+    assert coordinator_of(timeouts=timeouts)["spec"]["terminationGracePeriodSeconds"] == 316
+
+
+def test_resources_win_over_the_template():
+    template = with_engine(resources={"limits": {"memory": "1Gi", "cpu": 1}})
+    (pod,) = pods_of({"template": template, "resources": {"limits": {"memory": "2Gi"}}})
+    assert engine(pod)["resources"] == {"limits": {"memory": "2Gi", "cpu": 1}}
+
+
+def test_a_template_cannot_change_what_a_pod_is_found_by():
+    (plain,) = pods_of()
+    metadata = {"name": "x", "namespace": "other", "ownerReferences": [], "labels": {"team": "a"}}
+    metadata["labels"] |= {"pdcluster.dev/cluster": "other"}
+    (pod,) = pods_of({"template": {"metadata": metadata, "spec": {"restartPolicy": "Always"}}})
+    for built in (plain, pod):
+        del built["metadata"]["labels"]["pdcluster.dev/revision"]
+    assert pod["metadata"]["labels"].pop("team") == "a"
+    assert pod["metadata"] == plain["metadata"] and pod["spec"]["restartPolicy"] == "Never"
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        with_engine(**{"$patch": "delete"}),
+        {"spec": None},
+        {"spec": {"containers": [{"image": "nameless"}]}},
+        {"spec": {"containers": "engine"}},
+        {"spec": {"$patch": "replace", "containers": 3}},
+        {"metadata": {"labels": ["a"]}},
+    ],
+)
+def test_a_template_of_the_wrong_shape_is_refused_by_its_path(template):
+    with pytest.raises(TemplateError, match=r"^spec\.decode\.template"):
+        pods_of({"template": template})
+
+
+def test_a_replacement_prefers_other_nodes_and_keeps_the_users_preferences():
+    field = "preferredDuringSchedulingIgnoredDuringExecution"
+    theirs = {"weight": 1, "preference": {}}
+    template = {"spec": {"affinity": {"nodeAffinity": {field: [theirs]}}}}
+    (pod,) = pods_of({"template": template}, suspect_nodes={"node2"})
+    kept, added = pod["spec"]["affinity"]["nodeAffinity"][field]
+    assert kept == theirs and added["preference"]["matchFields"][0]["values"] == ["node2"]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"coordinator": {"replicas": 5}},
+        {"coordinator": {"maxQueuedRequests": 1024}},
+        {"coordinator": {"maxQueuedRequests": 7}},
+        {"coordinator": {"apiKeySecretRef": {"name": "a", "key": "b"}}},
+        {"coordinator": {"resources": {"limits": {"cpu": 1}}}},
+        {"coordinator": {"template": with_engine(workingDir="/tmp")}},
+        {"image": "other"},
+        {"imagePullSecrets": [{"name": "registry"}]},
+        {"routing": {"maxRetries": 1}},
+        {"routing": {"disaggregation": "Adaptive"}},
+        {"model": {"dtype": "float16"}},
+        {"decode": {"tensorParallel": 2}},
+        {"kvCache": {"blockSize": 32}},
+        *({"timeouts": {field: 77}} for field in spec_of().timeouts.to_json()),
+    ],
+    ids=str,
+)
+def test_coordinators_roll_exactly_when_their_pods_would_differ(fields):
+    same_pod = coordinator_of(**fields)["spec"] == coordinator_of()["spec"]
+    same_revision = coordinator_revision(spec_of(**fields), "") == coordinator_revision(
+        spec_of(), ""
+    )
+    assert same_pod == same_revision
+
+
+def test_the_coordinators_revision_is_the_same_in_every_release():
+    assert coordinator_revision(spec_of(routing={"maxRetries": 1}), "key") == "f8c9df"
