@@ -7,8 +7,8 @@ SOURCES := pyproject.toml setup.py $(wildcard engine/pd_engine/kernels/csrc/*)
 
 .PHONY: run install generate lint test e2e bench soak test-gpu clean
 
-run: .venv/engine.stamp ## Serve a small model on this machine
-	@exec $(BIN)/pdcluster up examples/smollm.yaml
+run: .venv/engine.stamp ## Serve a small model on this machine; FLAGS="--port 9000" moves it
+	@exec $(BIN)/pdcluster up examples/smollm.yaml $(FLAGS)
 
 install: .venv/dev.stamp ## Set up .venv for development
 
@@ -52,6 +52,7 @@ clean:
 	fi
 	@touch $@
 
+# The extra `dev` includes `engine`.
 .venv/%.stamp: .venv/torch.stamp $(SOURCES)
 	$(BIN)/pip install --editable '.[$*]'
-	@touch $@
+	@touch $@ .venv/engine.stamp
