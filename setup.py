@@ -48,6 +48,6 @@ native = Extension(
 )
 
 setup(
-    ext_modules=[native] if platform.machine() == "x86_64" else [],
+    ext_modules=[native] if (platform.system(), platform.machine()) == ("Linux", "x86_64") else [],
     cmdclass={"build_ext": BuildVariants},
 )

@@ -28,8 +28,8 @@ def select_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
 
 
 def _native(dtype: torch.dtype, threads: int) -> Kernels:
-    if platform.machine() != "x86_64":
-        return _torch(f"the native ones are for x86-64, not {platform.machine()}")
+    if (system := f"{platform.system()} {platform.machine()}") != "Linux x86_64":
+        return _torch(f"the native ones are for Linux x86_64, not {system}")
     try:
         from pd_engine.kernels.native import DTYPES, NativeKernels, instruction_sets
     except ImportError:

@@ -4,7 +4,7 @@ import platform
 import sys
 
 collect_ignore = []
-if platform.machine() != "x86_64":
+if sys.platform != "linux" or platform.machine() != "x86_64":
     collect_ignore += ["test_native.py", "test_select.py"]
 if sys.platform != "linux":
     collect_ignore += ["test_triton.py"]

@@ -51,7 +51,7 @@ def test_torch_serves_when_the_extension_was_not_built(caplog, monkeypatch):
 
 def test_torch_serves_on_arm(caplog, monkeypatch):
     monkeypatch.setattr(platform, "machine", lambda: "aarch64")
-    assert_falls_back(caplog, "not aarch64")
+    assert_falls_back(caplog, "not Linux aarch64")
 
 
 def test_torch_serves_without_avx2(caplog, monkeypatch):

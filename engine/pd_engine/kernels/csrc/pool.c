@@ -7,32 +7,34 @@
 #include "pool.h"
 
 #include <immintrin.h>
+#include <limits.h>
+#include <linux/futex.h>
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdint.h>
+#include <sys/syscall.h>
 #include <time.h>
+#include <unistd.h>
 
 enum {
     MAX_THREADS = 256,
     STACK_BYTES = 4 << 20,
     // Longer than the Python between two kernels, and far shorter than a time slice.
-    SPIN_NANOSECONDS = 200 * 1000,
+    HELPER_SPIN_NANOSECONDS = 200 * 1000,
+    // About one task. A helper that takes longer may be waiting for this very core.
+    CALLER_SPIN_NANOSECONDS = 50 * 1000,
 };
 
-// A number that threads can sleep on. Changing it costs no system call while none does.
-struct signal {
-    _Alignas(64) atomic_long value;
+// A count that wraps, and that threads can sleep on. It is a bare futex, because signalling a
+// condition variable can block on a waiter that has been descheduled.
+struct counter {
+    _Alignas(64) _Atomic uint32_t value;
     atomic_int sleepers;
-    pthread_mutex_t lock;
-    pthread_cond_t changed;
 };
 
-static struct signal posted = {.lock = PTHREAD_MUTEX_INITIALIZER,
-                               .changed = PTHREAD_COND_INITIALIZER};
-static struct signal finished = {.lock = PTHREAD_MUTEX_INITIALIZER,
-                                 .changed = PTHREAD_COND_INITIALIZER};
+static struct counter posted_jobs, finished_tasks;
 static pthread_mutex_t caller = PTHREAD_MUTEX_INITIALIZER;
 static atomic_int thread_count = 1;
 
@@ -51,30 +53,24 @@ static int64_t nanoseconds(void) {
     return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
 }
 
-static void advance(struct signal *signal, long by) {
-    signal->value += by;
-    if (signal->sleepers) {
-        pthread_mutex_lock(&signal->lock);
-        pthread_mutex_unlock(&signal->lock);
-        pthread_cond_broadcast(&signal->changed);
-    }
+static void advance(struct counter *counter, uint32_t by) {
+    counter->value += by;
+    if (counter->sleepers) syscall(SYS_futex, &counter->value, FUTEX_WAKE_PRIVATE, INT_MAX);
 }
 
-// A helper waits `politely`: whoever else wants its core gets it now, while it holds no task,
+// A helper yields as it spins: whoever else wants its core gets it now, while it holds no task,
 // instead of preempting it in the middle of one.
-static void wait_for(struct signal *signal, long value, bool politely) {
-    int64_t deadline = nanoseconds() + SPIN_NANOSECONDS;
+static void wait_for_change(struct counter *counter, uint32_t seen, bool helper) {
+    int64_t deadline = nanoseconds() + (helper ? HELPER_SPIN_NANOSECONDS : CALLER_SPIN_NANOSECONDS);
     do {
-        if (signal->value >= value) return;
-        if (politely) sched_yield();
+        if (counter->value != seen) return;
+        if (helper) sched_yield();
         else _mm_pause();
     } while (nanoseconds() < deadline);
 
-    pthread_mutex_lock(&signal->lock);
-    signal->sleepers++;
-    while (signal->value < value) pthread_cond_wait(&signal->changed, &signal->lock);
-    signal->sleepers--;
-    pthread_mutex_unlock(&signal->lock);
+    counter->sleepers++;
+    syscall(SYS_futex, &counter->value, FUTEX_WAIT_PRIVATE, seen, NULL);
+    counter->sleepers--;
 }
 
 // Returns -1 when the share is empty.
@@ -94,17 +90,15 @@ static void work(int self) {
     for (int step = 0, threads = thread_count; step < threads; step++)
         for (long task; (task = claim((self + step) % threads, step == 0)) >= 0; done++)
             current_run(current_job, task);
-    if (done) advance(&finished, done);
+    if (done) advance(&finished_tasks, done);
 }
 
 static void *help(void *self) {
-#ifdef __linux__
     pthread_setname_np(pthread_self(), "pd-kernels");
-#endif
     for (;;) {
-        long seen = posted.value;
+        uint32_t seen = posted_jobs.value;
         work((int)(intptr_t)self);
-        wait_for(&posted, seen + 1, true);
+        wait_for_change(&posted_jobs, seen, true);
     }
     return NULL;
 }
@@ -136,11 +130,12 @@ void pool_run(task_fn *run, const void *job, long tasks, bool worth_sharing) {
     }
     current_run = run;
     current_job = job;
-    long all_finished = finished.value + tasks;
+    uint32_t all_finished = finished_tasks.value + tasks;
     for (uint64_t share = 0, threads = thread_count; share < threads; share++)
         shares[share].range = tasks * share / threads | tasks * (share + 1) / threads << 32;
-    advance(&posted, 1);
+    advance(&posted_jobs, 1);
     work(0);
-    wait_for(&finished, all_finished, false);
+    for (uint32_t seen; (seen = finished_tasks.value) != all_finished;)
+        wait_for_change(&finished_tasks, seen, false);
     pthread_mutex_unlock(&caller);
 }
