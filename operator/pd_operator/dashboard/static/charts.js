@@ -8,14 +8,22 @@ export const SPAN_SECONDS = 15 * 60;
 const SPANS = [60, 120, 300, 600, SPAN_SECONDS];
 const ERROR_COLORS = ["bad", "handoff", "prefill", "neutral", "decode", "queue"];
 
-const series = (label, color, key, style = "area") => ({ label, color, style, read: (point) => point[key] });
+const series = (label, color, key, style = "area") => ({
+  label,
+  color,
+  style,
+  read: (point) => point[key],
+});
 
 const CHARTS = [
   { title: "Requests", format: rate, series: () => [series("answered", "neutral", "requests")] },
   {
     title: "Tokens",
     format: rate,
-    series: () => [series("prompt", "prefill", "promptTokens"), series("generated", "decode", "completionTokens")],
+    series: () => [
+      series("prompt", "prefill", "promptTokens"),
+      series("generated", "decode", "completionTokens"),
+    ],
   },
   {
     title: "Time to first token",
@@ -29,25 +37,41 @@ const CHARTS = [
   {
     title: "Time between tokens",
     format: duration,
-    series: () => [series("p50", "decode", "interTokenP50"), series("p95", "ink", "interTokenP95", "dashed")],
+    series: () => [
+      series("p50", "decode", "interTokenP50"),
+      series("p95", "ink", "interTokenP95", "dashed"),
+    ],
   },
   {
     title: "Pool utilization",
     format: percent,
     top: 1,
-    series: () => [series("prefill", "prefill", "prefillUtilization"), series("decode", "decode", "decodeUtilization")],
+    series: () => [
+      series("prefill", "prefill", "prefillUtilization"),
+      series("decode", "decode", "decodeUtilization"),
+    ],
   },
   {
     title: "Requests waiting",
     format: count,
-    series: () => [series("for prefill", "prefill", "prefillWaiting"), series("for decode", "decode", "decodeWaiting")],
+    series: () => [
+      series("for prefill", "prefill", "prefillWaiting"),
+      series("for decode", "decode", "decodeWaiting"),
+    ],
   },
   {
     title: "Handoff time",
     format: duration,
-    series: () => [series("p50", "handoff", "handoffP50"), series("p95", "ink", "handoffP95", "dashed")],
+    series: () => [
+      series("p50", "handoff", "handoffP50"),
+      series("p95", "ink", "handoffP95", "dashed"),
+    ],
   },
-  { title: "Handoff bytes", format: byteRate, series: () => [series("read by decode", "handoff", "handoffBytes")] },
+  {
+    title: "Handoff bytes",
+    format: byteRate,
+    series: () => [series("read by decode", "handoff", "handoffBytes")],
+  },
   {
     title: "Prefix cache hits",
     format: percent,
@@ -59,7 +83,8 @@ const CHARTS = [
 
 function errorSeries(points) {
   const codes = [...new Set(points.flatMap((point) => Object.keys(point.errors)))];
-  if (!codes.length) return [{ label: "of any code", color: "queue", style: "area", read: () => 0 }];
+  if (!codes.length)
+    return [{ label: "of any code", color: "queue", style: "area", read: () => 0 }];
   return codes.map((code, index) => ({
     label: code,
     color: ERROR_COLORS[index % ERROR_COLORS.length],
@@ -79,12 +104,18 @@ export class Charts {
     { tabindex: 0, role: "group", "aria-label": "Charts. The arrow keys move through time." },
     this.#figures,
   );
-  node = html("section", {}, html("header.caption", {}, html("h2", {}, "Traffic"), this.#caption), this.#grid);
+  node = html(
+    "section",
+    {},
+    html("header.caption", {}, html("h2", {}, "Traffic"), this.#caption),
+    this.#grid,
+  );
 
   constructor() {
     this.#grid.addEventListener("pointermove", (event) => this.#follow(event));
     this.#grid.addEventListener("keydown", (event) => this.#step(event));
-    for (const type of ["pointerleave", "blur"]) this.#grid.addEventListener(type, () => this.#move(null));
+    for (const type of ["pointerleave", "blur"])
+      this.#grid.addEventListener(type, () => this.#move(null));
     let width;
     new ResizeObserver(([{ contentRect }]) => {
       if (contentRect.width !== width) requestAnimationFrame(() => this.#render());
@@ -138,7 +169,12 @@ export class Charts {
       const lines = chart.series(points);
       const key = ({ label, color, style, read }) => {
         const value = shown && read(shown);
-        return html(`span.key.${color}.${style}`, {}, html("b", {}, value == null ? "–" : chart.format(value)), label);
+        return html(
+          `span.key.${color}.${style}`,
+          {},
+          html("b", {}, value == null ? "–" : chart.format(value)),
+          label,
+        );
       };
       patch(
         this.#figures[index],

@@ -2,7 +2,7 @@
 
 import { Charts, SPAN_SECONDS } from "./charts.js";
 import { badge, html, patch, toneOf } from "./dom.js";
-import { age, clock } from "./format.js";
+import { clock } from "./format.js";
 import { Requests } from "./requests.js";
 import { ask } from "./routes.js";
 import { topology } from "./topology.js";
@@ -37,18 +37,18 @@ export class ClusterView {
     this.#requests.open(requestId);
   }
 
-  async refresh() {
-    const since = this.#points.at(-1)?.at ?? 0;
-    const { now, cluster } = await ask("cluster", { ...this.#key, since });
+  ask() {
+    return ask("cluster", { ...this.#key, since: this.#points.at(-1)?.at ?? 0 });
+  }
+
+  draw({ now, cluster }) {
     this.#body.hidden = !cluster;
     if (!cluster) {
       patch(this.#head, html("p.panel.empty", {}, `There is no cluster named ${this.#key.name}.`));
       return null;
     }
-    // Two refreshes can overlap, so what is new is decided here and not when asking.
-    const newest = this.#points.at(-1)?.at ?? 0;
     this.#points = this.#points
-      .concat(cluster.points.filter((point) => point.at > newest))
+      .concat(cluster.points)
       .filter((point) => point.at >= now - SPAN_SECONDS);
 
     patch(this.#head, head(cluster));
@@ -63,7 +63,7 @@ export class ClusterView {
 function staleness({ heardAt, coordinators }, now) {
   const answering = coordinators.some((coordinator) => coordinator.answer);
   if (!heardAt || answering || now - heardAt < STALE_SECONDS) return null;
-  return `No coordinator has answered for ${age(now - heardAt)}, so the charts are that old.`;
+  return `No coordinator has answered since ${clock(heardAt)}, so the charts end there.`;
 }
 
 function head({ name, namespace, model, endpoint, transport, health, limit }) {
@@ -82,7 +82,9 @@ function head({ name, namespace, model, endpoint, transport, health, limit }) {
       html(
         "dl.facts",
         {},
-        facts.map(([term, fact]) => fact && html("div", {}, html("dt", {}, term), html("dd", {}, fact))),
+        facts.map(
+          ([term, fact]) => fact && html("div", {}, html("dt", {}, term), html("dd", {}, fact)),
+        ),
       ),
     ),
     html(
@@ -93,7 +95,7 @@ function head({ name, namespace, model, endpoint, transport, health, limit }) {
         html(
           "p.cause",
           { "data-tone": toneOf(health.state) },
-          health.reason && html("strong", {}, `${health.reason} `),
+          health.reason && [html("strong", {}, health.reason), " · "],
           health.message,
         ),
     ),
@@ -106,7 +108,7 @@ function events(list) {
       "li",
       { "data-tone": warning ? "bad" : "quiet" },
       html("time.quiet", {}, clock(at)),
-      html("div", {}, html("strong", {}, reason), " ", message, count > 1 && ` (${count} times)`),
+      html("div", {}, html("strong", {}, reason), " · ", message, count > 1 && ` (${count} times)`),
     );
   return [
     html("h2", {}, "Recent events"),

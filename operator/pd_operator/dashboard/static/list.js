@@ -9,8 +9,11 @@ const URGENCY = ["Unavailable", "Degraded", "Unknown", "Progressing", "Ready"];
 export class ListView {
   node = html("div.view");
 
-  async refresh() {
-    const { clusters } = await ask("clusters");
+  ask() {
+    return ask("clusters");
+  }
+
+  draw({ clusters }) {
     clusters.sort((a, b) => URGENCY.indexOf(a.health.state) - URGENCY.indexOf(b.health.state));
     patch(
       this.node,

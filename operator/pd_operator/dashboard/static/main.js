@@ -1,9 +1,11 @@
 // Chooses the view, keeps it fresh, and says so when it is not.
 //
-// A view has a `node`, and a `refresh()` that resolves to why its data is stale, if it is.
+// A view has a `node`, an `ask()` for its data, and a `draw(answer)` that returns why that data is
+// stale, if it is.
 
 import { ClusterView } from "./cluster.js";
-import { age } from "./format.js";
+import { patch } from "./dom.js";
+import { clock } from "./format.js";
 import { ListView } from "./list.js";
 import { ask, currentRoute, link } from "./routes.js";
 
@@ -31,26 +33,21 @@ function navigate() {
 async function refresh() {
   clearTimeout(timer);
   const turn = ++latest;
-  let stale;
-  try {
-    stale = await view.refresh();
-    answeredAt = Date.now();
-  } catch (error) {
-    console.warn(error);
-    const since = answeredAt ? ` What you see is ${age((Date.now() - answeredAt) / 1000)} old.` : "";
-    stale = `The operator does not answer.${since}`;
-  }
+  const answer = await view.ask();
   if (turn !== latest) return;
-  banner.hidden = !stale;
-  banner.textContent = stale ?? "";
-  freshness.textContent = stale ? "Stale" : "Live";
-  document.body.classList.toggle("is-stale", Boolean(stale));
   // A hidden tab asks for nothing, which lets the operator slow its scraping.
   if (!document.hidden) timer = setTimeout(refresh, REFRESH_MS);
+  answeredAt = answer?.now ?? answeredAt;
+  const since = answeredAt ? ` What you see is from ${clock(answeredAt)}.` : "";
+  const stale = answer ? view.draw(answer) : `The operator does not answer.${since}`;
+  banner.hidden = !stale;
+  patch(banner, stale);
+  freshness.textContent = stale ? "Stale" : "Live";
+  document.body.classList.toggle("is-stale", Boolean(stale));
 }
 
 if (!location.hash) {
-  const { clusters } = await ask("clusters").catch(() => ({ clusters: [] }));
+  const clusters = (await ask("clusters"))?.clusters ?? [];
   if (clusters.length === 1) history.replaceState(null, "", link(clusters[0]));
 }
 addEventListener("hashchange", navigate);

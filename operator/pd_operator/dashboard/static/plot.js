@@ -20,7 +20,11 @@ export function plot({ title, lines, points, range: [from, to], cursor, width, f
 
   const level = (value) => [
     svg("line", { class: "grid", x1: MARGIN.left, x2: right, y1: y(value), y2: y(value) }),
-    svg("text", { x: MARGIN.left - 7, y: y(value), dy: "0.32em", "text-anchor": "end" }, value && format(value)),
+    svg(
+      "text",
+      { x: MARGIN.left - 7, y: y(value), dy: "0.32em", "text-anchor": "end" },
+      value && format(value),
+    ),
   ];
   const edge = (run, side) => run.map((sample) => `${x(sample.at)} ${y(sample[side])}`).join("L");
   const line = ({ color, style }, index) => {
@@ -42,7 +46,13 @@ export function plot({ title, lines, points, range: [from, to], cursor, width, f
     svg("text", { x: right, y: HEIGHT - 8, "text-anchor": "end" }, "now"),
     lines.map(line),
     cursor?.at >= from &&
-      svg("line", { class: "cursor", x1: x(cursor.at), x2: x(cursor.at), y1: MARGIN.top, y2: floor }),
+      svg("line", {
+        class: "cursor",
+        x1: x(cursor.at),
+        x2: x(cursor.at),
+        y1: MARGIN.top,
+        y2: floor,
+      }),
   );
 }
 

@@ -23,7 +23,12 @@ export class Requests {
       event.preventDefault();
       location.hash = link(key, this.#input.value.trim());
     });
-    this.node = html("section.panel.requests", {}, html("header", {}, html("h2", {}, "Requests"), form), this.#result);
+    this.node = html(
+      "section.panel.requests",
+      {},
+      html("header", {}, html("h2", {}, "Requests"), form),
+      this.#result,
+    );
   }
 
   open(id) {
@@ -34,8 +39,7 @@ export class Requests {
   async refresh() {
     const id = this.#id;
     if (this.#ended) return;
-    // The page as a whole reports an operator that does not answer.
-    const answer = await ask("requests", { ...this.#key, ...(id && { id }) }).catch(() => null);
+    const answer = await ask("requests", { ...this.#key, ...(id && { id }) });
     if (!answer || id !== this.#id) return;
     const [first] = answer.requests;
     if (!id) {
@@ -62,7 +66,11 @@ function phases(steps, seconds) {
   const share = (part) => part / (seconds || 1);
   return steps
     .filter((step) => step.phase)
-    .map((step) => [step.phase, Math.min(share(step.seconds), 0.995), Math.max(share(step.lasted), 0.005)]);
+    .map((step) => [
+      step.phase,
+      Math.min(share(step.seconds), 0.995),
+      Math.max(share(step.lasted), 0.005),
+    ]);
 }
 
 function slowest(requests, key) {
@@ -78,13 +86,20 @@ function slowest(requests, key) {
     );
   const names = ["queue", "prefill", "handoff", "decode"];
   return [
-    html("div.legend", {}, html("span", {}, "The slowest of late"), names.map((name) => html(`span.key.${name}`, {}, name))),
+    html(
+      "div.legend",
+      {},
+      html("span", {}, "Slowest recent"),
+      names.map((name) => html(`span.key.${name}`, {}, name)),
+    ),
     html("ol.slowest", {}, requests.map(entry)),
   ];
 }
 
 function missing(id, silent) {
-  const why = silent ? "A coordinator did not answer." : "Coordinators keep only their most recent requests.";
+  const why = silent
+    ? "A coordinator did not answer."
+    : "Coordinators keep only their most recent requests.";
   return html("p.missing", {}, "No request ", html("code", {}, id), ` was found. ${why}`);
 }
 
@@ -108,6 +123,8 @@ function timeline({ id, code, startedAt, seconds, promptTokens, completionTokens
       {},
       `${duration(seconds)} from ${clock(startedAt)} · ${whole(promptTokens)} tokens in, ${whole(completionTokens)} out`,
     ),
-    steps.length ? html("ol", {}, steps.map(entry)) : html("p", {}, "It was answered before it reached the queue."),
+    steps.length
+      ? html("ol", {}, steps.map(entry))
+      : html("p", {}, "It was answered before it reached the queue."),
   );
 }

@@ -15,10 +15,14 @@ export function currentRoute() {
   };
 }
 
+// Resolves to null if the operator does not answer.
 export async function ask(path, query = {}) {
-  const response = await fetch(`api/${path}?${new URLSearchParams(query)}`, {
-    signal: AbortSignal.timeout(8000),
-  });
-  if (!response.ok) throw new Error(`The operator answered ${response.status}.`);
-  return response.json();
+  try {
+    const response = await fetch(`api/${path}?${new URLSearchParams(query)}`, {
+      signal: AbortSignal.timeout(8000),
+    });
+    return response.ok ? await response.json() : null;
+  } catch {
+    return null;
+  }
 }

@@ -4,6 +4,7 @@ import { badge, bar, html, toneOf } from "./dom.js";
 import { age, percent, plural, whole } from "./format.js";
 
 const BLOCK_STATES = ["held", "quarantined", "cached", "free"];
+const VISIBLE_WORKERS = 4;
 
 export function topology(cluster, now) {
   return [
@@ -53,7 +54,11 @@ function pool(role, { pools, limit, paused }, now) {
     ),
     rollout(pools[role], paused),
     workers.length
-      ? html("ul.workers", {}, workers.map((row) => worker(row, revision, now)))
+      ? html(
+          "ul.workers",
+          {},
+          inOrder(workers).map((row) => worker(row, revision, now)),
+        )
       : html("p.quiet", {}, "No workers."),
   );
 }
@@ -70,6 +75,16 @@ function rollout({ workers, revision, desiredReplicas }, paused) {
   );
 }
 
+const tone = ({ state, note }) => (note && toneOf(note.kind) === "bad" ? "bad" : toneOf(state));
+
+// In a pool that needs scrolling, the sick come first.
+function inOrder(workers) {
+  const urgency = (row) => ["bad", "busy", "good"].indexOf(tone(row));
+  return workers.length > VISIBLE_WORKERS
+    ? [...workers].sort((a, b) => urgency(a) - urgency(b))
+    : workers;
+}
+
 function worker({ name, incarnation, state, revision, since, note, member }, newest, now) {
   const live = member?.blocks.total > 0 && toneOf(state) !== "bad";
   const lifetime = since && `${state.toLowerCase()} for ${age(now - since)}`;
@@ -78,7 +93,7 @@ function worker({ name, incarnation, state, revision, since, note, member }, new
     {
       "data-worker": name,
       "data-incarnation": incarnation,
-      "data-tone": note && toneOf(note.kind) === "bad" ? "bad" : toneOf(state),
+      "data-tone": tone({ state, note }),
     },
     html(
       "div.line",
@@ -86,13 +101,29 @@ function worker({ name, incarnation, state, revision, since, note, member }, new
       html("strong", { title: `Incarnation ${incarnation}` }, name),
       badge(state),
       html("code", { title: "Revision" }, revision, revision !== newest && " (old)"),
-      live && html("span.load", {}, `${percent(member.busyRatio)} busy · ${plural(member.routes, "request")}`),
+      live &&
+        html(
+          "span.load",
+          {},
+          `${percent(member.busyRatio)} busy · ${plural(member.routes, "request")}`,
+        ),
     ),
     live && memory("KV", member.blocks),
     live && member.hostBlocks.total > 0 && memory("Host", member.hostBlocks),
-    html("div.line.small", {}, member && ranks(member), html("span.quiet", {}, where(member, lifetime))),
+    html(
+      "div.line.small",
+      {},
+      member && ranks(member),
+      html("span.quiet", {}, where(member, lifetime)),
+    ),
     note &&
-      html("p.note", { "data-tone": toneOf(note.kind) }, html("strong", {}, note.kind), " ", note.text),
+      html(
+        "p.note",
+        { "data-tone": toneOf(note.kind) },
+        html("strong", {}, note.kind),
+        " · ",
+        note.text,
+      ),
   );
 }
 
@@ -111,7 +142,14 @@ function memory(title, blocks) {
       "div.legend",
       {},
       html("span", {}, `${title} blocks`),
-      BLOCK_STATES.map((state) => html(`span.key.${state}`, {}, html("b", {}, whole(blocks[state])), state)),
+      BLOCK_STATES.map((state) =>
+        html(
+          `span.key.${state}`,
+          { "data-none": !blocks[state] },
+          html("b", {}, whole(blocks[state])),
+          state,
+        ),
+      ),
     ),
   );
 }
@@ -119,9 +157,17 @@ function memory(title, blocks) {
 // One square a rank, grouped by pipeline stage.
 function ranks({ tensorParallel, pipelineParallel, rankPids }) {
   const square = (rank) =>
-    html("span.rank", { title: `Rank ${rank}${rankPids[rank] ? `, pid ${rankPids[rank]}` : ""}` }, rank);
+    html(
+      "span.rank",
+      { title: `Rank ${rank}${rankPids[rank] ? `, pid ${rankPids[rank]}` : ""}` },
+      rank,
+    );
   const stage = (_, index) =>
-    html("span.stage", {}, Array.from({ length: tensorParallel }, (_, at) => square(index * tensorParallel + at)));
+    html(
+      "span.stage",
+      {},
+      Array.from({ length: tensorParallel }, (_, at) => square(index * tensorParallel + at)),
+    );
   return html(
     "span.ranks",
     {},

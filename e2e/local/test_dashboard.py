@@ -1,0 +1,197 @@
+"""The dashboard in Chromium, on a real fleet."""
+
+import os
+import re
+import shutil
+import signal
+import time
+
+import httpx
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from e2e.local.traffic import complete, traffic
+from pd_operator.dashboard.history import WINDOW_SECONDS
+from tests.support.fleet_waiting import DEADLINE_SECONDS, until
+
+expect.set_options(timeout=DEADLINE_SECONDS * 1000)
+ABOVE_ZERO = re.compile("[1-9]")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromium = shutil.which("chromium")
+    assert chromium, "these tests need chromium on PATH"
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(
+            executable_path=chromium, args=["--disable-gpu", "--disable-quic", "--disable-sync"]
+        )
+
+
+@pytest.fixture
+def page(browser, up):
+    """Fails the test if the page logs a fault, opens a dialog or asks anyone but the operator."""
+    faults = []
+    origin = up.dashboard_url
+    page = browser.new_page()
+    page.set_default_timeout(DEADLINE_SECONDS * 1000)
+    page.on("console", lambda message: faults.append(message.text))
+    page.on("pageerror", lambda error: faults.append(error))
+    page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
+    page.on("request", lambda request: request.url.startswith(origin) or faults.append(request.url))
+    page.faults = faults
+    page.goto(origin)
+    expect(page.locator(".worker")).to_have_count(2)
+    yield page
+    page.close()
+    assert faults == []
+
+
+def chart(page, title):
+    return page.locator(f'[data-chart="{title}"]')
+
+
+def points(up):
+    answer = httpx.get(f"{up.dashboard_url}/api/cluster?name=chat", timeout=DEADLINE_SECONDS)
+    return answer.json()["cluster"]["points"]
+
+
+def test_every_chart_of_the_traffic_moves_under_load(up, page):
+    line = chart(page, "Tokens").locator("path.stroke").first
+    with traffic(up.url, shared_tokens=32):
+        for title in (
+            "Requests",
+            "Tokens",
+            "Time to first token",
+            "Time between tokens",
+            "Handoff time",
+            "Handoff bytes",
+            "Prefix cache hits",
+        ):
+            for figure in chart(page, title).locator(".key b").all():
+                expect(figure).to_have_text(ABOVE_ZERO)
+        drawn = line.get_attribute("d").count("L")
+        until(lambda: line.get_attribute("d").count("L") > drawn, every=0.2)
+        assert complete(up.url, "hello", max_tokens=10**6).status_code == 400
+        expect(chart(page, "Errors")).to_contain_text("context_length_exceeded")
+    assert len(set(re.findall(r" ([\d.]+)", line.get_attribute("d")))) > 1
+
+
+@pytest.mark.parametrize(
+    ("pool", "load"),
+    [
+        ("prefill", {"clients": 12, "prompt_tokens": 3000, "max_tokens": 2}),
+        ("decode", {"clients": 12, "prompt_tokens": 16, "max_tokens": 300}),
+    ],
+)
+def test_the_sentence_names_the_pool_that_the_load_strains(up, page, pool, load):
+    with traffic(up.url, **load):
+        # Until then, the figures still hold some of the previous test's load.
+        pure = time.time() + WINDOW_SECONDS
+        until(lambda: any(point["at"] > pure for point in points(up)), every=0.5)
+        page.reload()
+        expect(page.locator(".sentence")).to_have_text(
+            re.compile(f"^{pool.capitalize()} limits the fleet: .* grow the {pool} pool.$")
+        )
+        expect(page.locator(f'[data-role="{pool}"]')).to_contain_text("Bottleneck")
+
+
+def test_a_killed_worker_shows_as_lost_and_then_as_replaced(up, page):
+    (victim,) = up.workers("decode")
+    card = page.locator(f'[data-worker="{victim["name"]}"]')
+    expect(card).to_have_attribute("data-incarnation", victim["incarnation"])
+    with traffic(up.url):
+        os.kill(victim["pid"], signal.SIGKILL)
+        # On a fast machine, a replacement would be ready between two of the page's refreshes.
+        (starting,) = until(lambda: up.workers("decode", "Starting"))
+        os.kill(starting["pid"], signal.SIGSTOP)
+        try:
+            expect(card.locator(".note strong")).to_have_text("Lost")
+        finally:
+            os.kill(starting["pid"], signal.SIGCONT)
+        expect(card.locator(".note strong")).to_have_text("Replaced")
+    (successor,) = up.workers("decode")
+    assert successor["incarnation"] != victim["incarnation"]
+    expect(card).to_have_attribute("data-incarnation", successor["incarnation"])
+    expect(card.locator(".badge")).to_have_text("Ready")
+    expect(page.locator('.events [data-tone="bad"]').first).to_contain_text(victim["name"])
+
+
+def test_a_requests_timeline_opens_by_keyboard_and_shows_no_prompt(up, page):
+    answer = complete(up.url, "zebra marmalade", max_tokens=5)
+    request_id = answer.headers["x-request-id"]
+    fetched = []
+    page.on("requestfinished", lambda request: fetched.append(request))
+    page.get_by_label("Request id").focus()
+    page.keyboard.type(request_id)
+    page.keyboard.press("Enter")
+    timeline = page.locator(".timeline")
+    expect(timeline).to_contain_text(f"{answer.json()['usage']['prompt_tokens']} tokens in, 5 out")
+    expect(timeline.locator("li strong")).to_contain_text(["queued", "first token", "finished"])
+    expect(timeline).to_contain_text("chat-prefill-0")
+    page.get_by_role("link", name="Back to the slowest").press("Enter")
+    page.locator(".slowest a").first.press("Enter")
+    expect(timeline).to_be_visible()
+    bodies = [request.response().text() for request in fetched.copy()]
+    assert any(request_id in body for body in bodies)
+    assert not any("marmalade" in body for body in bodies)
+
+
+def test_a_name_with_html_in_it_stays_text(up, page):
+    model = up.spec["model"]["name"]
+    markup = page.locator("main img, main u")
+    expect(page.locator(".facts")).to_contain_text(model)
+    page.get_by_label("Request id").fill(model)
+    page.get_by_role("button", name="Trace").click()
+    expect(page.locator(".missing")).to_contain_text(model)
+    assert markup.count() == 0
+    page.get_by_role("link", name="All clusters").click()
+    expect(page.locator(".clusters")).to_contain_text(model)
+    assert markup.count() == 0
+    page.goto(f"{up.dashboard_url}/#/?name=<u>chat")
+    expect(page.locator(".empty")).to_have_text("There is no cluster named <u>chat.")
+
+
+def test_it_fits_a_phone_and_follows_the_colour_scheme(page):
+    page.set_viewport_size({"width": 360, "height": 700})
+    until(lambda: chart(page, "Requests").locator("svg").bounding_box()["width"] > 320)
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    light = page.evaluate("getComputedStyle(document.body).backgroundColor")
+    page.emulate_media(color_scheme="dark")
+    expect(page.locator("body")).not_to_have_css("background-color", light)
+
+
+def test_the_arrow_keys_read_the_charts_past(up, page):
+    first = until(lambda: points(up), every=0.2)[0]
+    page.reload()
+    expect(chart(page, "Requests").locator(".key b")).not_to_have_text("–")
+    page.get_by_role("group", name="Charts").press("Home")
+    expect(page.locator(".caption")).to_contain_text(
+        time.strftime("At %H:%M:%S", time.localtime(first["at"]))
+    )
+
+
+def test_it_says_when_the_operator_is_out_of_reach(page):
+    page.route("**/api/**", lambda route: route.abort())
+    expect(page.get_by_role("alert")).to_contain_text("The operator does not answer")
+    page.unroute("**/api/**")
+    expect(page.get_by_role("alert")).to_be_hidden()
+    page.faults[:] = [fault for fault in page.faults if "net::ERR_FAILED" not in str(fault)]
+
+
+def test_it_says_when_the_coordinator_is_silent_and_keeps_its_history_through_a_restart(up, page):
+    coordinator = up.fleet()["pid"]
+    before = until(lambda: points(up), every=0.2)
+    os.kill(coordinator, signal.SIGSTOP)
+    try:
+        expect(page.get_by_role("alert")).to_contain_text("No coordinator has answered since")
+    finally:
+        os.kill(coordinator, signal.SIGKILL)
+    killed = time.time()
+    expect(page.get_by_role("alert")).to_be_hidden()
+    assert up.fleet()["pid"] != coordinator
+    with traffic(up.url):
+        until(lambda: any(p["at"] > killed and p["requests"] > 0 for p in points(up)), every=0.5)
+    after = points(up)
+    assert before[-1] in after
+    assert min(point["requests"] for point in after) >= 0
