@@ -22,8 +22,13 @@ class Lane:
         self.forwarded = 0
         self.dropped = 0
         self.flipped = 0
-        self.waiting = 0
-        """Connections that have bytes which `hold` keeps back."""
+        self._held = set()
+
+    @property
+    def waiting(self):
+        """Whether `hold` is keeping back bytes of a connection that is still open."""
+        with self._changed:
+            return self._allowance == 0 and any(not broken.is_set() for broken in self._held)
 
     def hold(self, after=0):
         """Lets `after` more bytes through, and keeps back the rest until `heal`."""
@@ -48,28 +53,32 @@ class Lane:
             self._cut = False
             self._changed.notify_all()
 
-    def _carry(self, source, destination):
+    def wake(self):
+        with self._changed:
+            self._changed.notify_all()
+
+    def carry(self, source, destination, broken):
         """Returns at the end of the stream, with whether any of it was lost."""
         lost = False
-        with contextlib.suppress(OSError):
-            while data := source.recv(4096 if self._bytes_per_second else 1 << 16):
-                # TCP never delivers what follows a hole, so a cut connection stays cut.
-                lost = lost or self._cut
-                if lost:
-                    self.dropped += len(data)
-                while data and not lost:
-                    part = self._admit(data)
-                    destination.sendall(part)
-                    data = data[len(part) :]
-                    if rate := self._bytes_per_second:
-                        time.sleep(len(part) / rate)
+        while data := receive(source, 4096 if self._bytes_per_second else 1 << 16):
+            # TCP never delivers what follows a hole, so a cut connection stays cut.
+            lost = lost or self._cut
+            if lost:
+                self.dropped += len(data)
+            while data and not lost and (part := self._admit(data, broken)):
+                send(destination, part)
+                data = data[len(part) :]
+                if rate := self._bytes_per_second:
+                    time.sleep(len(part) / rate)
         return lost or self._cut
 
-    def _admit(self, data):
+    def _admit(self, data, broken):
         with self._changed:
-            self.waiting += 1
-            self._changed.wait_for(lambda: self._allowance != 0)
-            self.waiting -= 1
+            self._held.add(broken)
+            self._changed.wait_for(lambda: self._allowance != 0 or broken.is_set())
+            self._held.remove(broken)
+            if broken.is_set():
+                return b""
             part = bytearray(data[: self._allowance])
             if self._allowance is not None:
                 self._allowance -= len(part)
@@ -83,12 +92,16 @@ class Lane:
 
 
 class Relay:
-    def __init__(self, target_port, target_host="127.0.0.1"):
-        self.target = (target_host, target_port)
-        self.up, self.down = Lane(), Lane()
+    def __init__(self, target_port, spare_target=False):
+        """With `spare_target`, a connection's end is hidden from the listening side.
+
+        UCX can crash in a source whose TCP connection breaks while it is sending.
+        """
+        self.up, self.down = self._lanes()
         self.accepted = 0
+        self._target_port, self._spare_target = target_port, spare_target
         self._refusing = False
-        self._sockets = set()
+        self._connections = {}
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
         self.address = f"127.0.0.1:{self.port}"
@@ -114,8 +127,13 @@ class Relay:
 
     def reset(self):
         """Breaks every open connection at once. New ones work."""
-        for connection in list(self._sockets):
-            _reset(connection)
+        for broken, (near, far) in list(self._connections.items()):
+            broken.set()
+            _reset(near)
+            if not self._spare_target:
+                _reset(far)
+        self.up.wake()
+        self.down.wake()
 
     def heal(self):
         self._refusing = False
@@ -123,9 +141,12 @@ class Relay:
         self.down.heal()
 
     def close(self):
+        self._spare_target = False
         _reset(self._listener)
         self.reset()
-        self.heal()
+
+    def _lanes(self):
+        return Lane(), Lane()
 
     def _accept(self):
         with self._listener, contextlib.suppress(OSError):
@@ -139,24 +160,43 @@ class Relay:
             if self._refusing:
                 _reset(near)
                 return
-            with socket.create_connection(self.target) as far:
+            with socket.create_connection(("127.0.0.1", self._target_port)) as far:
                 for end in (near, far):
                     end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                self._sockets |= {near, far}
-                back = threading.Thread(target=_forward, args=(self.down, far, near), daemon=True)
+                broken = threading.Event()
+                self._connections[broken] = near, far
+                back = threading.Thread(
+                    target=self._carry_down, args=(far, near, broken), daemon=True
+                )
                 back.start()
-                _forward(self.up, near, far)
+                if not self.up.carry(near, far, broken) and not self._spare_target:
+                    _hang_up(far)
                 back.join()
-                self._sockets -= {near, far}
+                del self._connections[broken]
+
+    def _carry_down(self, far, near, broken):
+        if not self.down.carry(far, near, broken):
+            _hang_up(near)
 
 
-def _forward(lane, source, destination):
-    if not lane._carry(source, destination):
-        with contextlib.suppress(OSError):
-            destination.shutdown(socket.SHUT_RDWR)
+def receive(connection, size):
+    try:
+        return connection.recv(size)
+    except OSError:
+        return b""
+
+
+def send(connection, data):
+    with contextlib.suppress(OSError):
+        connection.sendall(data)
+
+
+def _hang_up(connection):
+    with contextlib.suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)
 
 
 def _reset(connection):
     with contextlib.suppress(OSError):
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-        connection.shutdown(socket.SHUT_RDWR)
+    _hang_up(connection)

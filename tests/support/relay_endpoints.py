@@ -1,4 +1,9 @@
-"""Routes a rank's KV traffic through a relay, by changing the port in the endpoint it advertises."""
+"""Routes a rank's KV traffic through a relay, by changing the port in the endpoint it advertises.
+
+UCX sends its replies down the connection that has the same serial number at both ends. So a reader
+must always take the same route to a rank, and once a connection has failed before the rank could
+answer on it, later replies go round the relay until one of the two is restarted.
+"""
 
 import msgspec
 import psutil

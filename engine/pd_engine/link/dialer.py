@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 import zmq
 
+from pd_engine.lifetime import spawn
 from pd_engine.link import curve, framing, sockets
 from pd_engine.link.address import Address
 from pd_engine.link.channel import Channel
@@ -118,7 +119,7 @@ class Dialer(Generic[M]):
         self._context: sockets.Context = zmq.Context()
         self._call: _Call[M] | None = None
         self._terminated: asyncio.Future[None] | None = None
-        self._dialing = sockets.spawn(self._dial())
+        self._dialing = spawn(self._dial())
 
     @property
     def connected(self) -> bool:

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from pd_engine.link import sockets
+from pd_engine.lifetime import spawn
 from pd_engine.link.address import Address
 from pd_engine.link.dialer import Dialer
 from pd_engine.link.interface import Handler
@@ -47,7 +47,7 @@ class Discovery(Generic[M]):
         )
         self._resolved: dict[Address, list[Address]] = {}
         self._dialers: dict[Address, Dialer[M]] = {}
-        self._following = sockets.spawn(self._follow())
+        self._following = spawn(self._follow())
 
     def close(self) -> None:
         self._following.cancel()

@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from typing import TypeAlias
 
 import zmq
@@ -110,10 +110,3 @@ def watch(socket: zmq.Socket[bytes], events: int, on_event: Callable[[int], None
 def terminate(context: Context) -> asyncio.Future[None]:
     """Completes when the context's closed sockets have flushed, or given up."""
     return asyncio.get_running_loop().run_in_executor(None, context.term)
-
-
-def spawn(coroutine: Coroutine[None, None, None]) -> asyncio.Task[None]:
-    """A task whose failure reaches the loop's exception handler at once, as a callback's does."""
-    task = asyncio.create_task(coroutine)
-    task.add_done_callback(lambda done: done.cancelled() or done.result())
-    return task

@@ -25,7 +25,7 @@ def missing(root: Path, environment: Mapping[str, str]) -> list[str]:
     if limit != resource.RLIM_INFINITY and not _may_lock_memory(root):
         lacks.append(
             f"locked memory is limited to {limit // 1024} KiB "
-            "(make memlock unlimited in the container runtime, or add the IPC_LOCK capability)"
+            "(make memlock unlimited in the container runtime, or run as root with IPC_LOCK)"
         )
     chosen = environment.get("UCX_TLS", "all")
     if not chosen.startswith("^") and not any(
