@@ -189,6 +189,7 @@ def namespace(cluster):
     storage = {"accessModes": ["ReadOnlyMany"], "storageClassName": ""}
     size = {"storage": "1Gi"}
     volume = {**storage, "capacity": size, "hostPath": {"path": str(models.folder())}}
+    volume["claimRef"] = {"namespace": name, "name": "models"}
     claim = {**storage, "volumeName": name, "resources": {"requests": size}}
     items = [
         {"kind": "Namespace", "metadata": {"name": name, "labels": enforce}},
@@ -204,6 +205,7 @@ def namespace(cluster):
         until(
             lambda: cluster.get(f"/api/v1/namespaces/{name}/serviceaccounts/default"), "an account"
         )
+        fleet.kubectl("wait", "pvc/models", "--for=jsonpath={.status.phase}=Bound", "--timeout=5m")
         yield fleet
     finally:
         fleet.kubectl("delete", "pdc", "--all", f"--timeout={PATIENCE_SECONDS}s")

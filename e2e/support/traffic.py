@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import secrets
 import threading
 import time
 from contextlib import contextmanager
@@ -64,6 +65,7 @@ class Stream:
             "temperature": 0,
         }
         body |= {"stream": True, "ignore_eos": True, "return_token_ids": True}
+        body["cache_salt"] = secrets.token_hex(8)  # so that all of its KV is handed over
         options = {"timeout": PATIENCE_SECONDS, "trust_env": False, "verify": False}
         try:
             with httpx.stream("POST", f"{url}/v1/completions", json=body, **options) as response:
@@ -95,9 +97,11 @@ def constant_load(fleet, answered_by=(models.TINY,)):
     """Requests run from before the block until after it. Each must be one model's, throughout."""
     url, streams, stop = fleet.url, [], threading.Event()
 
+    prompts = itertools.cycle([random_prompt(length) for length in range(20, 60, 3)])
+
     def client():
         while not stop.wait(0.25):  # leaves a small machine room to start workers
-            streams.append(Stream(url, new_prompt(), 24).end())
+            streams.append(Stream(url, next(prompts), 24).end())
 
     clients = [threading.Thread(target=client, daemon=True) for _ in range(2)]
     for thread in clients:
