@@ -710,6 +710,9 @@ spec:
                         pods:
                           description: How many pods it spans.
                           type: integer
+                        scheduledPods:
+                          description: How many of them have a node.
+                          type: integer
                         state:
                           description: Where it is in its life.
                           enum:
@@ -723,7 +726,7 @@ spec:
                           - Stopping
                           type: string
                         since:
-                          description: When it entered that state.
+                          description: When it entered that state or, while it starts, last had a pod scheduled.
                           type: string
                           format: date-time
                         fingerprint:
@@ -826,6 +829,9 @@ spec:
                         pods:
                           description: How many pods it spans.
                           type: integer
+                        scheduledPods:
+                          description: How many of them have a node.
+                          type: integer
                         state:
                           description: Where it is in its life.
                           enum:
@@ -839,7 +845,7 @@ spec:
                           - Stopping
                           type: string
                         since:
-                          description: When it entered that state.
+                          description: When it entered that state or, while it starts, last had a pod scheduled.
                           type: string
                           format: date-time
                         fingerprint:

@@ -2,7 +2,8 @@
 # Three narrow prefill workers take a node each, and one wide decode worker spans two.
 #
 # It needs the Secret `hugging-face` and a ReadWriteMany claim, `models`. The RDMA resource and the
-# node label are those of your device plugin and your network.
+# node label are those of your device plugin and your network. The nodes' container runtime must
+# allow unlimited locked memory (for containerd, LimitMEMLOCK=infinity).
 apiVersion: pdcluster.dev/v1alpha1
 kind: PDCluster
 metadata:
@@ -22,12 +23,6 @@ spec:
     resources: &node
       requests: {cpu: 32, memory: 256Gi}
       limits: {rdma/ib: 1}
-    template: &locked-memory
-      spec:
-        containers:
-          - name: engine
-            securityContext:
-              capabilities: {add: [IPC_LOCK]}
   decode:
     replicas: 1
     tensorParallel: 4
@@ -37,7 +32,6 @@ spec:
     device: Cuda
     hostCacheTokens: 262144
     resources: *node
-    template: *locked-memory
   kvCache:
     requireRdma: true
   routing:

@@ -127,7 +127,15 @@ class Up:
     def stop(self):
         """Ctrl-C, as a terminal sends it. Returns the exit code."""
         self.interrupt()
-        return self.process.wait(DEADLINE_SECONDS)
+        return self.wait_for_exit()
+
+    def wait_for_exit(self):
+        def ended():
+            self.descendants()
+            return self.process.poll() is not None
+
+        self.wait_until(ended, "its exit")
+        return self.process.returncode
 
     def interrupt(self):
         self.descendants()

@@ -1,6 +1,7 @@
 """Reads YAML or JSON in whatever form an editor, a shell, Helm or kubectl left it."""
 
 import json
+import re
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -30,6 +31,12 @@ class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[mi
 for _tag in ("timestamp", "binary", "value"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_scalar)
 
+# JSON is YAML, but for two things that PyYAML lacks: 1e3 as a number, and escaped surrogate pairs.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?[0-9]+(\.[0-9]*)?[eE][-+]?[0-9]+$"), "-+0123456789"
+)
+_SURROGATE_PAIR = re.compile(r"\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}")
+
 
 def parse_documents(data: bytes) -> list[Any]:
     """Every object in the file, with lists of objects flattened."""
@@ -37,6 +44,7 @@ def parse_documents(data: bytes) -> list[Any]:
         raise UnreadableError(f"larger than {MAX_BYTES // 2**20} MiB, which no manifest is")
     # A comment may be in any legacy encoding. The caller refuses values that were.
     text = data.decode(json.detect_encoding(data), errors="replace").replace("\ufeff", "")
+    text = _SURROGATE_PAIR.sub(lambda pair: json.loads(f'"{pair[0]}"'), text)
     try:
         _measure(text)
         return list(_flatten(list(yaml.load_all(text, _Loader))))

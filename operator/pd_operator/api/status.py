@@ -31,7 +31,7 @@ class WorkerState(StrEnum):
     """Its pods were asked for, and not all have been seen yet."""
     STARTING = "Starting"
     JOINING = "Joining"
-    """Its pods are ready, and not every coordinator has heard from it yet."""
+    """It has loaded, and not every coordinator has heard from it yet."""
     READY = "Ready"
     LOST = "Lost"
     FAILED = "Failed"
@@ -59,10 +59,12 @@ class Worker(Document):
     """The hash of the spec that it runs."""
     pods: int = 1
     """How many pods it spans."""
+    scheduled_pods: int = 0
+    """How many of them have a node."""
     state: WorkerState
     """Where it is in its life."""
     since: Time
-    """When it entered that state."""
+    """When it entered that state or, while it starts, last had a pod scheduled."""
     fingerprint: str | None = None
     """Workers pair only when their fingerprints agree."""
     problem: Problem | None = None

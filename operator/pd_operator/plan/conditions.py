@@ -96,8 +96,7 @@ def _availability(
 def _work_left(observed: Observed, rosters: Sequence[Roster]) -> Problem | None:
     def tally(pools: list[Roster]) -> str:
         return ", ".join(
-            f"{sum(worker.ready for worker in roster.new)} of {roster.desired} {roster.role} workers"
-            for roster in pools
+            f"{_finished(roster)} of {roster.desired} {roster.role} workers" for roster in pools
         )
 
     if rolling := [roster for roster in rosters if roster.rolling]:
@@ -110,8 +109,11 @@ def _work_left(observed: Observed, rosters: Sequence[Roster]) -> Problem | None:
 
 
 def _is_at_size(roster: Roster) -> bool:
-    workers = roster.remaining
-    return len(workers) == roster.desired and all(worker.ready for worker in workers)
+    return len(roster.remaining) == _finished(roster) == roster.desired
+
+
+def _finished(roster: Roster) -> int:
+    return sum(w.ready and all(pod.ready for pod in roster.pods(w)) for w in roster.new)
 
 
 def _problems(observed: Observed, rosters: Sequence[Roster]) -> Iterator[Problem]:

@@ -5,7 +5,7 @@ Invariants:
 - It is healed at its own revision while that is known, so a paused or broken rollout stays put.
 - Only a coordinator's word makes a worker lost, and workers that are lost but still running are
   replaced one at a time in each pool.
-- A worker that is loading has `startupSeconds`, counted from when all of its pods run.
+- A worker that is loading has `startupSeconds`, and no time spent waiting for a node counts.
 - A worker that is only partly scheduled gives its pods back.
 """
 
@@ -77,12 +77,12 @@ class Health:
         if worker.state is WorkerState.CREATING and len(pods) < worker.pods:
             if refusal := self._refusals.get(worker.incarnation):
                 return Problem(reason="CreateFailed", message=refusal)
-            if age >= CREATE_SECONDS and self._evidence.member(worker) is None:
+            if age >= CREATE_SECONDS and self._evidence.state(worker) != "Ready":
                 return Problem(reason="CreateFailed", message="its pods never appeared")
-        if worker.state is not WorkerState.STARTING:
+        placed = sum(pod.scheduled for pod in pods)
+        if worker.state is not WorkerState.STARTING or placed > worker.scheduled_pods:
             return None
 
-        placed = sum(pod.scheduled for pod in pods)
         # Two half-placed workers must not let go, and come back, at the same moment.
         patience = GANG_SECONDS * (1 + sum(worker.incarnation.encode()) % 32 / 96)
         if 0 < placed < worker.pods and age >= patience:
@@ -90,22 +90,27 @@ class Health:
             message = f"only {placed} of its {worker.pods} pods found a node{why}"
             return Problem(reason="Unschedulable", message=message)
 
-        starts = [pod.started_at for pod in pods if pod.started_at is not None]
+        # The kubelet retries a pod that says what it waits for. A new one would do no better.
+        explained = placed < worker.pods or any(pod.waiting for pod in pods)
+        began = max(pod.started_at or worker.since for pod in pods)
         blueprint = self._roster.blueprint(worker.revision) or self._roster.target
         limit = blueprint.timeouts.startup_seconds
-        loading = len(starts) == worker.pods and not all(pod.ready for pod in pods)
-        if loading and self._now - max(starts) >= limit + STARTUP_MARGIN_SECONDS:
+        loading = not explained and not self._has_loaded(worker, pods)
+        if loading and self._now - began >= limit + STARTUP_MARGIN_SECONDS:
             message = (
                 f"not ready after {limit:g} s; raise timeouts.startupSeconds if it needs longer"
             )
             return Problem(reason="StartupTimeout", message=message)
         return None
 
+    def _has_loaded(self, worker: Worker, pods: list[Pod]) -> bool:
+        return self._evidence.state(worker) == "Ready" or all(pod.ready for pod in pods)
+
     def _advance(self, worker: Worker, pods: list[Pod]) -> None:
         state, evidence = worker.state, self._evidence
         if state is WorkerState.CREATING and len(pods) >= worker.pods:
             state = WorkerState.STARTING
-        if state is WorkerState.STARTING and all(pod.ready for pod in pods):
+        if state is WorkerState.STARTING and self._has_loaded(worker, pods):
             state = WorkerState.JOINING
         if state is WorkerState.JOINING and evidence.ready_everywhere(worker):
             state = WorkerState.READY
@@ -122,7 +127,16 @@ class Health:
             self._roster.events.append(Event("Normal", "WorkerReady", f"{worker.name} is ready"))
         member = evidence.member(worker)
         fingerprint = worker.fingerprint or (member.fingerprint if member else None)
-        self._roster.update(worker, state=state, problem=problem, fingerprint=fingerprint)
+        placed = sum(pod.scheduled for pod in pods)
+        progressed = state is WorkerState.STARTING and placed > worker.scheduled_pods
+        self._roster.update(
+            worker,
+            state=state,
+            since=self._now if progressed else worker.since,
+            scheduled_pods=placed,
+            problem=problem,
+            fingerprint=fingerprint,
+        )
 
     def _give_up_on_the_lost(self) -> None:
         """If every worker seems lost, the fault may be elsewhere: so see one replacement work first."""

@@ -40,6 +40,16 @@ class Pairing:
     def is_last_pair(self, worker: Worker) -> bool:
         return worker.ready and not self.can_serve(without=worker) and self.can_serve()
 
+    def strands_too_many(self, roster: Roster, worker: Worker, peer_floor: int) -> bool:
+        """Whether its going would leave peers unpaired that their pool cannot do without."""
+        peer = self.peer(roster)
+        others = fingerprints(other for other in roster.workers if other is not worker)
+        if not worker.ready or worker.fingerprint in others or not self.needs_peer(peer):
+            return False
+        available = self.available(peer, peer.active)
+        left = sum(other.fingerprint != worker.fingerprint for other in available)
+        return left < min(len(available), peer_floor)
+
     def least_missed_first(self, roster: Roster, workers: list[Worker]) -> list[Worker]:
         """The unready, then the unpaired, then the least busy. Ties go against the newest."""
         available = {worker.incarnation for worker in self.available(roster, workers)}

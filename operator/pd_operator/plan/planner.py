@@ -33,15 +33,8 @@ def plan(spec: PDClusterSpec, observed: Observed, now: float) -> Plan:
 
     for roster in pools:
         Health(roster, spec, observed, evidence).heal()
-        rollout.retire_abandoned(roster)
-        rollout.notice_lack_of_room(roster, spec.pool(roster.role).rollout)
-    budgets = {r.role: Budget.of(spec.pool(r.role).rollout, r.desired, r.in_place) for r in pools}
-    for roster in reversed(pools):
-        if spec.rollout.paused:
-            size.resize_paused(roster, pairing, budgets[roster.role])
-        else:
-            rollout.retire_old(roster, pairing, budgets)
-            size.resize(roster, pairing, budgets[roster.role])
+    if not _pods_are_behind(pools, evidence):
+        _roll_and_resize(spec, pools, pairing, evidence)
 
     status = report.cluster_status(spec, observed, pins, rosters, pairing, evidence, now)
     actions = [*_pin_pools(spec, observed), *(a for roster in pools for a in roster.actions())]
@@ -67,6 +60,30 @@ def refuse(observed: Observed, message: str, now: float) -> Plan:
     )
     events = [] if status == before else [Event("Warning", "InvalidSpec", message)]
     return Plan(status, [], events, SETTLED_WAKE_SECONDS)
+
+
+def _pods_are_behind(rosters: Sequence[Roster], evidence: Evidence) -> bool:
+    """A worker serves whose pods we have yet to see, so we cannot tell who may be spared."""
+    return any(
+        worker.state is WorkerState.CREATING and evidence.state(worker) == "Ready"
+        for roster in rosters
+        for worker in roster.active
+    )
+
+
+def _roll_and_resize(
+    spec: PDClusterSpec, rosters: Sequence[Roster], pairing: Pairing, evidence: Evidence
+) -> None:
+    for roster in rosters:
+        rollout.retire_abandoned(roster)
+        rollout.notice_lack_of_room(roster, spec.pool(roster.role).rollout)
+    budgets = {r.role: Budget.of(spec.pool(r.role).rollout, r.desired, r.in_place) for r in rosters}
+    for roster in reversed(rosters):  # decode first, since prefill's last worker waits for it
+        if spec.rollout.paused:
+            size.resize_paused(roster, pairing, budgets)
+        else:
+            rollout.retire_old(roster, pairing, budgets, evidence)
+            size.resize(roster, pairing, budgets[roster.role])
 
 
 def _pins(spec: PDClusterSpec, observed: Observed, evidence: Evidence) -> PDClusterStatus:

@@ -1,7 +1,8 @@
 """Decides which workers of an old revision may go now. `size` then fills the room that this makes.
 
 Invariants:
-- A worker that serves goes only if its pool, and the other, keep their budget's floor available.
+- A worker that serves goes only if its pool, and the other, keep their budget's floor available,
+  and a coordinator is there to confirm it.
 - The last serving pair stays, unless the spec lets a whole pool be unavailable.
 - A worker that never got ready uses up no budget once its revision is abandoned.
 - When the fingerprint changes, the pools give up their old workers in proportion, and the last old
@@ -15,6 +16,7 @@ from pd_operator.api.spec import PoolRollout
 from pd_operator.api.status import Worker, WorkerState
 from pd_operator.plan.actions import Event
 from pd_operator.plan.budget import Budget
+from pd_operator.plan.evidence import Evidence
 from pd_operator.plan.pairing import Pairing, fingerprints
 from pd_operator.plan.roster import Roster
 
@@ -48,7 +50,9 @@ def retire_abandoned(roster: Roster) -> None:
             roster.retire(worker, f"revision {worker.revision} was abandoned")
 
 
-def retire_old(roster: Roster, pairing: Pairing, budgets: Mapping[Role, Budget]) -> None:
+def retire_old(
+    roster: Roster, pairing: Pairing, budgets: Mapping[Role, Budget], evidence: Evidence
+) -> None:
     floor = budgets[roster.role].floor
     updated = len(pairing.available(roster, roster.new))
     why = f"rolling out revision {roster.target.revision}"
@@ -59,7 +63,7 @@ def retire_old(roster: Roster, pairing: Pairing, budgets: Mapping[Role, Budget])
             # It is being healed, and until the new revision works, that is the better hope.
             if len(roster.old) + updated > floor:
                 roster.retire(worker, why)
-        elif _can_be_spared(worker, roster, pairing, budgets, updated):
+        elif evidence.answered and _can_be_spared(worker, roster, pairing, budgets, updated):
             roster.retire(worker, why)
 
 
@@ -95,8 +99,8 @@ def _can_be_spared(
     theirs = sum(other.ready for other in _alike(worker, peer))
     if ours == 1 and roster.role == "prefill" and _alike(worker, peer):
         return False
-    if ours == 1 and theirs and pairing.needs_peer(peer):
-        return len(pairing.available(peer, peer.active)) - theirs >= budgets[peer.role].floor
+    if ours == 1:
+        return not pairing.strands_too_many(roster, worker, budgets[peer.role].floor)
 
     superseded = worker.fingerprint not in fingerprints(roster.new) | fingerprints(peer.new)
     # A pool that waits for a device may need the very one that this worker holds.

@@ -7,6 +7,9 @@ Invariants:
 - While a rollout is paused, or its revision is failing, capacity comes from the stable revision.
 """
 
+from collections.abc import Mapping
+
+from pd_operator.api.names import Role, other_role
 from pd_operator.api.status import Worker
 from pd_operator.plan.budget import Budget
 from pd_operator.plan.pairing import Pairing
@@ -37,7 +40,8 @@ def resize(roster: Roster, pairing: Pairing, budget: Budget) -> None:
         roster.add(roster.target)
 
 
-def resize_paused(roster: Roster, pairing: Pairing, budget: Budget) -> None:
+def resize_paused(roster: Roster, pairing: Pairing, budgets: Mapping[Role, Budget]) -> None:
+    budget, peer_floor = budgets[roster.role], budgets[other_role(roster.role)].floor
     fallback = roster.stable or roster.target
     hopeless = sum(map(_failing, roster.new)) if fallback.revision != roster.target.revision else 0
     for _ in range(roster.desired - len(roster.active) + hopeless):
@@ -49,7 +53,10 @@ def resize_paused(roster: Roster, pairing: Pairing, budget: Budget) -> None:
         surge = budget.surge if roster.old and roster.new else 0
         if len(roster.active) <= roster.desired + surge:
             break
-        if roster.desired == 0 or not pairing.is_last_pair(worker):
+        needed = pairing.is_last_pair(worker) or pairing.strands_too_many(
+            roster, worker, peer_floor
+        )
+        if roster.desired == 0 or not needed:
             roster.retire(worker, _scaling(roster))
 
 

@@ -1,0 +1,145 @@
+"""Manifests that `pdcluster validate` and the API server must both accept, or both refuse."""
+
+from tests.support.up import merged
+
+_POOL = {
+    "replicas": 2,
+    "tensorParallel": 2,
+    "pipelineParallel": 3,
+    "podsPerReplica": 2,
+    "workerTopologyKey": "topology.kubernetes.io/zone",
+    "device": "Cuda",
+    "gpuResourceName": "example.com/gpu",
+    "kvCacheTokens": 8192,
+    "hostCacheTokens": 1024,
+    "maxBatchTokens": 256,
+    "maxBatchRequests": 8,
+    "rollout": {"maxSurge": "25%", "maxUnavailable": 1},
+    "resources": {
+        "requests": {"cpu": "500m", "memory": "1Gi"},
+        "limits": {"cpu": 2},
+        "claims": [{"name": "gpus", "request": "all"}],
+    },
+    "template": {"spec": {"nodeSelector": {"pool": "gpu"}}},
+}
+EVERY_FIELD = {
+    "model": {
+        "name": "org/model",
+        "revision": "main",
+        "servedNames": ["one", "two"],
+        "dtype": "float16",
+        "maxContextTokens": 4096,
+        "tokenSecretRef": {"name": "hub", "key": "token"},
+        "cacheClaimName": "downloads",
+        "volume": {"persistentVolumeClaim": {"claimName": "models"}},
+    },
+    "image": "example.com/engine:1",
+    "imagePullSecrets": [{"name": "registry"}],
+    "prefill": _POOL,
+    "decode": _POOL,
+    "coordinator": {
+        "replicas": 3,
+        "apiKeySecretRef": {"name": "api", "key": "key"},
+        "maxQueuedRequests": 9,
+        "resources": {"requests": {"cpu": "0.5"}},
+        "template": {"metadata": {"labels": {"team": "a"}}},
+    },
+    "kvCache": {
+        "blockSize": 32,
+        "transport": "Nixl",
+        "requireRdma": True,
+        "prefixCaching": False,
+        "verifyChecksums": True,
+    },
+    "routing": {"disaggregation": "Adaptive", "maxRetries": 2},
+    "timeouts": {
+        "peerSeconds": 0.5,
+        "transferSeconds": 2,
+        "stallSeconds": 3,
+        "replaceSeconds": 4,
+        "startupSeconds": 5,
+        "queueSeconds": 6,
+        "drainSeconds": 7,
+    },
+    "rollout": {"paused": True, "progressDeadlineSeconds": 60},
+}
+
+
+def manifest(spec=None, **top):
+    least = {
+        "apiVersion": "pdcluster.dev/v1alpha1",
+        "kind": "PDCluster",
+        "metadata": {"name": "chat"},
+        "spec": {"model": {"name": "org/model"}},
+    }
+    return merged(least, {"spec": spec or {}} | top)
+
+
+def _refused(path, value):
+    """A manifest with one bad value, and the path of the field to blame."""
+    for step in reversed(path.split(".")):
+        value = {step: value}
+    return merged(manifest(), value), path
+
+
+ACCEPTED = {
+    "only a model": manifest(),
+    "every field": manifest(EVERY_FIELD),
+    "nulls": manifest({"image": None, "prefill": None, "decode": {"tensorParallel": None}}),
+    "empty sections": manifest({"decode": {"rollout": {}}, "kvCache": {}, "imagePullSecrets": []}),
+    "zero replicas": manifest({"prefill": {"replicas": 0}, "coordinator": {"replicas": 0}}),
+    "a whole number with a point": manifest({"decode": {"replicas": 2.0}}),
+    "no surge": manifest({"decode": {"rollout": {"maxSurge": 0}}}),
+    "no GPU resource": manifest({"decode": {"device": "Cuda", "gpuResourceName": ""}}),
+    "a folder with spaces": manifest({"model": {"name": "/models/my model"}}),
+    "the longest name": manifest(metadata={"name": "a" * 36}),
+    "labels": manifest(metadata={"labels": {"a": "b"}, "annotations": {"c": "d"}}),
+}
+
+REFUSED = {
+    "no model": _refused("spec.model", None),
+    "no model name": _refused("spec.model.name", None),
+    "an empty model name": _refused("spec.model.name", ""),
+    "a misspelt field": _refused("spec.decode.replica", 2),
+    "a field in snake case": _refused("spec.decode.tensor_parallel", 2),
+    "an unknown top-level field": _refused("specs", {}),
+    "an unknown metadata field": _refused("metadata.lables", {"a": "b"}),
+    "a quoted number": _refused("spec.decode.replicas", "2"),
+    "a boolean for a number": _refused("spec.decode.replicas", True),
+    "a fraction of a worker": _refused("spec.decode.replicas", 1.5),
+    "negative replicas": _refused("spec.decode.replicas", -1),
+    "too many replicas": _refused("spec.decode.replicas", 1001),
+    "no ranks": _refused("spec.prefill.tensorParallel", 0),
+    "no pods": _refused("spec.prefill.podsPerReplica", 0),
+    "pods that do not divide the ranks": _refused("spec.decode.podsPerReplica", 3),
+    "a number for a string": _refused("spec.model.revision", 1234567),
+    "a quoted boolean": _refused("spec.rollout.paused", "true"),
+    "a device in the wrong case": _refused("spec.decode.device", "cuda"),
+    "an unknown dtype": _refused("spec.model.dtype", "fp8"),
+    "a comma in a served name": _refused("spec.model.servedNames", ["a,b"]),
+    "a string for a list": _refused("spec.model.servedNames", "a"),
+    "a list for a section": _refused("spec.decode", []),
+    "a string for a template": _refused("spec.decode.template", "x"),
+    "a timeout of zero": _refused("spec.timeouts.peerSeconds", 0),
+    "a timeout with a unit": _refused("spec.timeouts.drainSeconds", "30s"),
+    "a surge that is no percentage": _refused("spec.decode.rollout.maxSurge", "25"),
+    "a negative surge": _refused("spec.decode.rollout.maxSurge", -1),
+    "a bad quantity": _refused("spec.decode.resources.limits.memory", "16 GB"),
+    "an unquoted fraction of a CPU": _refused("spec.decode.resources.limits.cpu", 0.5),
+    "a space in the image": _refused("spec.image", "engine: 1"),
+    "a name with a dot": _refused("metadata.name", "llama-3.1"),
+    "a name that starts with a digit": _refused("metadata.name", "7b"),
+    "a name that is too long": _refused("metadata.name", "a" * 37),
+    "a Secret with no key": (
+        manifest({"model": {"tokenSecretRef": {"name": "hub"}}}),
+        "spec.model.tokenSecretRef.key",
+    ),
+    "a rollout that cannot move": (
+        manifest({"decode": {"rollout": {"maxSurge": 0, "maxUnavailable": "0%"}}}),
+        "spec.decode.rollout.maxUnavailable",
+    ),
+    "RDMA over TCP": (
+        manifest({"kvCache": {"transport": "Tcp", "requireRdma": True}}),
+        "spec.kvCache.requireRdma",
+    ),
+}
