@@ -117,6 +117,7 @@ def assert_greedy_under_penalties(prompt, tokens):
     return changed
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI's word on /v1/completions
 def test_every_kind_of_answer_has_the_types_of_the_openai_package(client):
     chat = {"model": MODEL_NAME, "messages": HELLO, "max_completion_tokens": 6, "seed": 1, "n": 2}
     chat |= {"logprobs": True, "top_logprobs": 3}

@@ -6,6 +6,7 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    FailFast,
     Field,
     PlainValidator,
     model_validator,
@@ -15,6 +16,17 @@ from pd_engine.api import limits
 from pd_engine.api.errors import excerpt, invalid
 
 Prompt = str | list[int]
+
+
+def _at_most(limit: int) -> BeforeValidator:
+    """pydantic's own `max_length` looks at the entries first, and may keep an error for each."""
+
+    def check(entries: object) -> object:
+        if isinstance(entries, list | dict) and len(entries) > limit:
+            raise ValueError(f"should have at most {limit} entries (got {len(entries)})")
+        return entries
+
+    return BeforeValidator(check)
 
 
 def _prompts(value: object) -> list[Prompt]:
@@ -188,18 +200,16 @@ class Generation(ForModel):
         le=100,
         description="On tokens of the prompt and the answer. If unset, the model's, or 1.",
     )
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(
-        {},
-        max_length=limits.BIASED_TOKENS,
-        description="Token id to a bias from -100 to 100.",
-    )
+    logit_bias: Annotated[
+        dict[int, Annotated[float, Field(ge=-100, le=100)]], _at_most(limits.BIASED_TOKENS)
+    ] = Field({}, description="Token id to a bias from -100 to 100.")
     stop: Annotated[
         list[Stop],
-        Field(max_length=limits.STOP_STRINGS),
+        _at_most(limits.STOP_STRINGS),
         BeforeValidator(_stops, json_schema_input_type=Stop | list[Stop]),
     ] = Field([], description="Text that ends the answer, and is left out of it.")
-    stop_token_ids: list[int] = Field(
-        [], max_length=limits.STOP_TOKENS, description="Tokens that do the same."
+    stop_token_ids: Annotated[list[int], _at_most(limits.STOP_TOKENS)] = Field(
+        [], description="Tokens that do the same."
     )
     include_stop_str_in_output: bool = Field(False, description="Keep what ended the answer.")
     ignore_eos: bool = Field(False, description="Go on past the model's own stop tokens.")
@@ -240,14 +250,12 @@ class CompletionBody(Generation):
 class Conversation(Body):
     """What a chat template is given."""
 
-    messages: list[Message] = Field(
+    messages: Annotated[list[Message], FailFast(), _at_most(limits.MESSAGES)] = Field(
         min_length=1,
-        max_length=limits.MESSAGES,
-        fail_fast=True,
         description="Content is text, or text parts, which are joined by newlines.",
     )
-    tools: list[Tool] = Field(
-        [], max_length=limits.TOOLS, fail_fast=True, description="Functions the model may call."
+    tools: Annotated[list[Tool], FailFast(), _at_most(limits.TOOLS)] = Field(
+        [], description="Functions the model may call."
     )
     add_generation_prompt: bool | None = Field(
         None, description="Open the assistant's turn. True, unless the last message is continued."

@@ -51,6 +51,14 @@ def _sandbox() -> jinja2.Environment:
     return sandbox
 
 
+def _check_arguments_together(chat: Conversation) -> None:
+    """JSON inside strings has escaped the limit on the body's."""
+    given = (call.function.arguments for message in chat.messages for call in message.tool_calls)
+    text = "".join(arguments for arguments in given if isinstance(arguments, str))
+    if sum(map(text.count, "{[,")) > limits.JSON_VALUES:
+        raise too_large("messages", f"their tool calls have more than {limits.JSON_VALUES} values")
+
+
 def _past_call(call: PastCall) -> dict[str, Any]:
     """OpenAI's clients send arguments as JSON text, and templates expect them parsed."""
     arguments = call.function.arguments
@@ -83,6 +91,7 @@ class ChatTemplate:
     def render(self, chat: Conversation) -> str:
         if chat.continue_final_message and chat.add_generation_prompt:
             raise invalid("continue_final_message", "cannot be set with add_generation_prompt")
+        _check_arguments_together(chat)
         messages = [self._message(message) for message in chat.messages]
         if chat.continue_final_message:
             messages[-1]["content"] += _OPEN_END
