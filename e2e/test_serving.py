@@ -1,17 +1,23 @@
 """The whole path with real weights: apply, wait, ask, lose the decode container, ask again."""
 
 import json
+import re
+import shlex
 import signal
+from contextlib import chdir
 
 import openai
+import yaml
 
 from e2e.support import models
-from e2e.support.cluster import run, until
-from e2e.support.fleet import NAME
+from e2e.support.cluster import CHECKOUT, run, until
+from e2e.support.fleet import NAME, mounting
 from e2e.support.traffic import Stream
 from pd_operator.kube import kinds
+from pd_operator.kube.build.merge import merge
 from tests.support.reference import assert_greedy
 
+EXAMPLE = "examples/smollm.yaml"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 
@@ -31,9 +37,20 @@ def ask(fleet):
     return prompt
 
 
-def test_a_real_model_is_served_and_outlives_its_decode_container(fresh):
-    fresh.apply(models.REAL)
-    fresh.kubectl("wait", f"pdcluster/{NAME}", "--for=condition=Ready", "--timeout=10m")
+def follow_the_readme(fleet, folder):
+    """Its kubectl commands; e2e/run has run its helm command. The model is mounted, not downloaded."""
+    example = yaml.safe_load((CHECKOUT / EXAMPLE).read_text())
+    (folder / EXAMPLE).parent.mkdir()
+    (folder / EXAMPLE).write_text(json.dumps(merge(example, {"spec": mounting(models.REAL)}, "")))
+    commands = re.findall(r"^kubectl (.+)$", (CHECKOUT / "README.md").read_text(), re.MULTILINE)
+    assert [command.split()[0] for command in commands] == ["apply", "wait"]
+    with chdir(folder):
+        for command in commands:
+            fleet.kubectl(*shlex.split(command))
+
+
+def test_a_real_model_is_served_and_outlives_its_decode_container(fresh, tmp_path):
+    follow_the_readme(fresh, tmp_path)
     assert fresh.status()["kvTransport"] == "Nixl"
     fresh.wait_until_reachable()
     prompt = ask(fresh)

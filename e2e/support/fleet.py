@@ -22,6 +22,15 @@ PATIENT = {"peerSeconds": 90, "transferSeconds": 120, "stallSeconds": 180, "queu
 _READ = "import sys, urllib.request as r; print(r.urlopen(sys.argv[1]).read().decode())"
 
 
+def mounting(model):
+    """The spec of a patient fleet that serves one of `models`, exactly as the reference would."""
+    volume = {"persistentVolumeClaim": {"claimName": "models", "readOnly": True}}
+    return {
+        "model": {"name": model, "servedNames": [NAME], "dtype": "float32", "volume": volume},
+        "timeouts": PATIENT,
+    }
+
+
 def name_of(body):
     return body["metadata"]["name"]
 
@@ -39,21 +48,12 @@ class Fleet:
         return run("kubectl", "--namespace", self.namespace, *arguments, **options)
 
     def apply(self, model=models.TINY, **spec):
-        defaults = {
-            "model": {
-                "name": model,
-                "servedNames": [NAME],
-                "dtype": "float32",
-                "volume": {"persistentVolumeClaim": {"claimName": "models", "readOnly": True}},
-            },
-            "timeouts": PATIENT,
-        }
         manifest = {
             "apiVersion": names.API_VERSION,
             "kind": "PDCluster",
             "metadata": {"name": NAME},
         }
-        manifest["spec"] = merge(defaults, spec, "spec")
+        manifest["spec"] = merge(mounting(model), spec, "spec")
         self.kubectl("apply", "--filename=-", stdin=json.dumps(manifest))
 
     def patch(self, **spec):

@@ -65,9 +65,9 @@ class Children:
         """Why the last `sync` left a child undone."""
 
     def get(self, kind: Kind, name: str) -> Object | None:
-        """Not one that is left over from an earlier PDCluster of this name."""
+        """Ours, or an orphan to adopt; not one that an earlier PDCluster of this name still owns."""
         live = self._store.get((self._owner.namespace, self._owner.name), kind, name)
-        return live if live and controller_uid(live) == self._owner.uid else None
+        return live if live and controller_uid(live) in (None, self._owner.uid) else None
 
     def pool(self, role: Role) -> Object | None:
         return self.get(kinds.POOL, names.pool_name(self._owner.name, role))
@@ -98,8 +98,9 @@ class Children:
         owner = self._owner
         yield from self._fixed
         for role in names.ROLES:
-            if self.pool(role) is None:  # once it exists, its spec is the autoscaler's
-                yield kinds.POOL, pools.pool(owner, role, status.pool(role).desired_replicas)
+            pool = pools.pool(owner, role, status.pool(role).desired_replicas)
+            # Once it exists, its spec is the autoscaler's.
+            yield kinds.POOL, {**pool, "spec": {}} if self.pool(role) else pool
             yield kinds.BUDGET, pools.pool_budget(owner, role, spec, status, time.time())
         live = self.get(kinds.DEPLOYMENT, owner.coordinator)
         if live and deployed_revision(live) == coordinator_revision(spec, key_id):
@@ -153,7 +154,7 @@ class Children:
         return as_written or covers(live, wanted)
 
     async def _find(self, kind: Kind, name: str) -> Object | None:
-        """Ours though it lost its labels, or an orphan to adopt, as a restored backup leaves."""
+        """Ours though it lost its labels, or else one to take over from an earlier namesake."""
         owner = self._owner
         live = await self._client.get(kind, owner.namespace, name)
         if live is None or controller_uid(live) == owner.uid:

@@ -116,7 +116,7 @@ class Client:
             )
             data = await response.read()
         except (aiohttp.ClientError, OSError) as error:
-            raise ApiError(None, f"{method} {path}: {error or 'timed out'}") from None
+            raise ApiError(None, f"{method} {path}: {str(error) or 'timed out'}") from None
         try:
             answer: Object = json.loads(data)
         except ValueError:  # from a proxy in between
@@ -134,10 +134,12 @@ async def connect() -> AsyncIterator[Client]:
         if in_cluster():
             config.load_incluster_config(configuration)
         else:
-            await config.load_kube_config(client_configuration=configuration)
-    except (config.ConfigException, OSError) as error:
+            files = os.environ.get("KUBECONFIG") or "~/.kube/config"
+            await config.load_kube_config(files, client_configuration=configuration)
+    except Exception as error:  # a malformed kubeconfig raises whatever its shape leads to
+        cause = str(error).partition("\n")[0]
         raise StartError(
-            f"no Kubernetes to talk to ({error}); set KUBECONFIG, or install the Helm chart"
+            f"no Kubernetes to talk to ({cause}); set KUBECONFIG, or install the Helm chart"
         ) from None
     configuration.connection_pool_maxsize = CONNECTIONS
     async with ApiClient(configuration) as api:

@@ -40,7 +40,9 @@ class Options:
 async def run(options: Options) -> None:
     """Until SIGINT or SIGTERM. Raises StartError."""
     board = Board()
-    async with connect() as client, aiohttp.ClientSession() as http, AsyncExitStack() as stack:
+    # No limit, or the silent coordinators of one cluster would take the connections of the others.
+    http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
+    async with http, connect() as client, AsyncExitStack() as stack:
         operator = Operator(client, http, board, options)
         await operator.list_first()
         try:

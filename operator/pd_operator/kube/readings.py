@@ -60,6 +60,12 @@ def has_ended(pod: Object) -> bool:
     return pod["status"].get("phase") in ("Failed", "Succeeded")
 
 
+def is_overdue(pod: Object, now: float) -> bool:
+    """Its grace period is over. On a dead node, it stays in the API until the node is deleted."""
+    deadline = pod["metadata"].get("deletionTimestamp")
+    return deadline is not None and now > datetime.fromisoformat(deadline).timestamp()
+
+
 def is_running(pod: Object) -> bool:
     return "running" in _engine_status(pod).get("state", {}) and "podIP" in pod["status"]
 

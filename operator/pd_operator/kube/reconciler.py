@@ -42,6 +42,8 @@ GATHER_SECONDS = 0.05
 """Between rounds, so that a burst of events makes one round."""
 IDLE_SECONDS = 30
 MAX_BACK_OFF_SECONDS = 15
+UPGRADE_SECONDS = 120
+"""A newer CRD fills in defaults that this operator does not know. Its successor is on its way."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +71,7 @@ class Reconciler:
         self._secret = LinkSecret(context.client, owner)
         self._children = Children(context.client, context.store, owner, context.operator_namespace)
         self._refusals: dict[str, str] = {}
+        self._understood_at = time.monotonic()
         self._in_doubt = False
         """A call failed, so the store may lack its effect."""
 
@@ -124,7 +127,11 @@ class Reconciler:
             spec = parse_spec(cluster.get("spec", {}))
         except ManifestError as error:
             self._publish(None, status)
+            unedited = cluster["metadata"]["generation"] == status.observed_generation
+            if unedited and time.monotonic() - self._understood_at < UPGRADE_SECONDS:
+                return MAX_BACK_OFF_SECONDS
             return await self._refuse(writer, cluster, status, str(error))
+        self._understood_at = time.monotonic()
         self._publish(spec, status)
         if not context.leading():
             return IDLE_SECONDS
@@ -265,6 +272,7 @@ class Reconciler:
             for pod in self._pods()
             if pod["metadata"]["labels"].get(names.ROLE_LABEL) == labels.COORDINATOR
             and not readings.has_ended(pod)
+            and not readings.is_overdue(pod, time.time())
         ]
 
     def _running_coordinators(self) -> list[Object]:

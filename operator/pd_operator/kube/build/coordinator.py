@@ -15,6 +15,8 @@ from pd_operator.plan.environment import coordinator_environment, variables
 
 LINGER_SECONDS = 5
 """For every node's proxy to stop sending connections to a pod that is leaving."""
+LOST_NODE_SECONDS = 30
+"""In place of five minutes: a coordinator is cheap to start elsewhere."""
 
 
 def coordinator_revision(spec: PDClusterSpec, key_id: str) -> str:
@@ -102,5 +104,12 @@ def _pod(owner: Owner, spec: PDClusterSpec, pinned_image: str | None) -> Object:
         "whenUnsatisfiable": "ScheduleAnyway",
         "labelSelector": {"matchLabels": labels.matching(owner.name, labels.COORDINATOR)},
     }
-    built = pod.extend(built, container, topologySpreadConstraints=[spread])
+    tolerations = [
+        {"key": f"node.kubernetes.io/{taint}", "operator": "Exists", "effect": "NoExecute"}
+        | {"tolerationSeconds": LOST_NODE_SECONDS}
+        for taint in ("not-ready", "unreachable")
+    ]
+    built = pod.extend(
+        built, container, topologySpreadConstraints=[spread], tolerations=tolerations
+    )
     return pod.customize(built, coordinator.template, coordinator.resources, "spec.coordinator")
