@@ -73,7 +73,7 @@ def _tool_choice(value: object) -> object:
 class Body(BaseModel):
     """Null means unset, and an unknown parameter is ignored."""
 
-    model_config = ConfigDict(allow_inf_nan=False, defer_build=True)
+    model_config = ConfigDict(allow_inf_nan=False)
 
     REFUSED: ClassVar[dict[str, tuple[object, ...]]] = {}
     """Parameters of other servers that we cannot honour, with the values that ask for nothing."""

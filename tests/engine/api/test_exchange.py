@@ -2,6 +2,7 @@
 
 import json
 import math
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -10,11 +11,12 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from pd_engine.api.errors import STATUS
+from pd_engine.api.vocabulary import Vocabulary
 from pd_engine.protocol.errors import Code, Failure
 from pd_engine.protocol.sampling import Logprobs, Sample
 from tests.support.checkpoints import BOS, CONTEXT_TOKENS, EOS
 from tests.support.fleet_waiting import until
-from tests.support.scripted_api import ScriptedApi, events, raw_post, tiny_assets
+from tests.support.scripted_api import PATIENCE, ScriptedApi, events, raw_post, tiny_assets
 
 LOST = Failure(Code.WORKER_LOST, "gone")
 LETTERS = "ab \n🙂你é𒀀"
@@ -59,6 +61,39 @@ def test_a_stop_string_cancels_its_own_choice_while_the_others_go_on(api):
         choices = response.result().json()["choices"]
     assert [(c["text"], c["finish_reason"]) for c in choices] == [("", "stop"), ('""', "length")]
     assert api.gateway.codes == ["ok"]
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "body"),
+    [
+        ("encode", "/v1/completions", {"prompt": "a"}),
+        ("encode", "/tokenize", {"prompt": "a"}),
+        ("decode", "/detokenize", {"tokens": [3]}),
+        ("label", "/v1/completions", {"prompt": [3], "logprobs": 1}),
+        (
+            "label",
+            "/v1/completions",
+            {"prompt": [3, 4], "logprobs": 1, "echo": True, "stream": True},
+        ),
+    ],
+)
+def test_work_that_grows_with_the_text_leaves_the_loop_free(api, monkeypatch, method, path, body):
+    api.gateway.says("")
+    api.complete()
+    begun, may_end, work = threading.Event(), threading.Event(), getattr(Vocabulary, method)
+
+    def endless(*arguments, **options):
+        begun.set()
+        may_end.wait(2 * PATIENCE)
+        return work(*arguments, **options)
+
+    monkeypatch.setattr(Vocabulary, method, endless)
+    with ThreadPoolExecutor() as threads:
+        slow = threads.submit(api.client.post, path, json=body)
+        assert begun.wait(PATIENCE)
+        assert api.complete(prompt=[3], stream=True).status_code == 200
+        may_end.set()
+        assert slow.result().status_code == 200
 
 
 def test_special_tokens_are_hidden_unless_asked_for(api):
