@@ -67,10 +67,8 @@ class TritonKernels:
             "BLOCK_SIZE": block_size,
             "FEATURES": features,
         }
-        queries, out = (
-            qkv.new_empty(tokens, heads * head_size),
-            qkv.new_empty(tokens, heads * head_size),
-        )
+        queries = qkv.new_empty(tokens, heads * head_size)
+        out = torch.empty_like(queries)
         triton_pointwise.rotate_and_store[tokens, kv_heads](
             qkv.contiguous(),
             rope,

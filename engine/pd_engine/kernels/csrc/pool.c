@@ -1,7 +1,7 @@
 // A thread pool for jobs of a few microseconds, on cores that other processes also want.
 //
 // There is no barrier. Each thread has a contiguous share of the tasks, so that it streams through
-// memory in order, and then steals from the far end of the other shares. A helper that is asleep
+// memory in order, and then steals from the other shares. A helper that is asleep
 // or descheduled holds nothing, and the caller finishes without it.
 #define _GNU_SOURCE
 #include "pool.h"
@@ -73,23 +73,29 @@ static void wait_for_change(struct counter *counter, uint32_t seen, bool helper)
     counter->sleepers--;
 }
 
-// Returns -1 when the share is empty.
-static long claim(int share, bool own) {
-    uint64_t range = shares[share].range;
-    for (;;) {
-        uint32_t first = (uint32_t)range, end = range >> 32;
-        if (first == end) return -1;
-        uint64_t rest = own ? range + 1 : range - (UINT64_C(1) << 32);
-        if (atomic_compare_exchange_weak(&shares[share].range, &range, rest))
-            return own ? first : end - 1;
+// Runs tasks from a share until it is empty, and returns how many.
+//
+// A task prefetches for the one after it, so the front is the better end. A thief leaves that to
+// the owner, and takes from the back, unless the front has stood still since its last claim.
+static long drain(_Atomic uint64_t *share, bool own) {
+    long done = 0, last_front = -1;
+    for (uint64_t range = *share;;) {
+        uint32_t front = (uint32_t)range, end = range >> 32;
+        if (front == end) return done;
+        bool forwards = own || front == last_front;
+        uint64_t rest = forwards ? range + 1 : range - (UINT64_C(1) << 32);
+        if (!atomic_compare_exchange_weak(share, &range, rest)) continue;
+        current_run(current_job, forwards ? front : end - 1);
+        done++;
+        last_front = (uint32_t)rest;
+        range = *share;
     }
 }
 
 static void work(int self) {
     long done = 0;
     for (int step = 0, threads = thread_count; step < threads; step++)
-        for (long task; (task = claim((self + step) % threads, step == 0)) >= 0; done++)
-            current_run(current_job, task);
+        done += drain(&shares[(self + step) % threads].range, step == 0);
     if (done) advance(&finished_tasks, done);
 }
 
