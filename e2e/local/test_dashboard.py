@@ -117,6 +117,17 @@ def test_a_killed_worker_shows_as_lost_and_then_as_replaced(up, page):
     expect(page.locator('.events [data-tone="bad"]').first).to_contain_text(victim["name"])
 
 
+def test_a_rollout_shows_its_progress_and_which_workers_are_old(up, page):
+    pool = page.locator('[data-role="prefill"]')
+    up.apply({"rollout": {"paused": True}, "prefill": {"maxBatchTokens": 777}}, wait=False)
+    try:
+        expect(pool.locator(".rollout")).to_contain_text("Rollout paused 0 of 1 ready")
+        expect(pool.locator(".worker")).to_contain_text("(old)")
+    finally:
+        up.apply({"rollout": {"paused": False}, "prefill": {"maxBatchTokens": None}})
+    expect(pool.locator(".rollout")).to_be_hidden()
+
+
 def test_a_requests_timeline_opens_by_keyboard_and_shows_no_prompt(up, page):
     answer = complete(up.url, "zebra marmalade", max_tokens=5)
     request_id = answer.headers["x-request-id"]

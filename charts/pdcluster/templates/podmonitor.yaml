@@ -2,7 +2,7 @@
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
-  name: {{ include "pdcluster.fullname" . }}-operator
+  name: {{ include "pdcluster.fullname" . }}
   namespace: {{ .Release.Namespace }}
   labels:
     {{- merge (dict) .Values.podMonitor.labels (include "pdcluster.labels" . | fromYaml) | toYaml | nindent 4 }}

@@ -145,11 +145,12 @@ def _load(kubeconfig: Path | None, context: str | None) -> tuple[Any, str]:
     files = str(kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config")
     configuration = client.Configuration()
     try:
-        loader = config.kube_config.KubeConfigLoader(
-            config.kube_config.KubeConfigMerger(files).config or _no_file(files),
-            active_context=context,
-            config_base_path=None,
-        )
+        merged = config.kube_config.KubeConfigMerger(files).config
+        if merged is None:
+            raise TargetError(
+                f"no kubeconfig at {files}; pass --kubeconfig, or no name for a local fleet"
+            )
+        loader = config.kube_config.KubeConfigLoader(merged, context, config_base_path=None)
         loader.load_and_set(configuration)
     except (config.ConfigException, yaml.YAMLError, OSError, TypeError, AttributeError) as error:
         raise TargetError(
@@ -158,7 +159,3 @@ def _load(kubeconfig: Path | None, context: str | None) -> tuple[Any, str]:
     configuration.retries = 1
     logging.getLogger("urllib3").setLevel(logging.ERROR)
     return configuration, loader.current_context["context"].get("namespace") or "default"
-
-
-def _no_file(files: str) -> None:
-    raise TargetError(f"no kubeconfig at {files}; pass --kubeconfig, or no name for a local fleet")

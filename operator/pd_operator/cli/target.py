@@ -20,27 +20,22 @@ from pd_operator.plan.fleet import Fleet
 if TYPE_CHECKING:
     from pd_operator.cli.remote import RemoteCluster
 
-_CLUSTER, _LOCAL = "On a cluster", "On a local fleet"
 Name = Annotated[
     str | None,
     typer.Argument(help="A PDCluster. Without it, the fleet that `pdcluster up` runs."),
 ]
 Namespace = Annotated[
     str | None,
-    typer.Option("--namespace", "-n", help="Default: the context's.", rich_help_panel=_CLUSTER),
+    typer.Option("--namespace", "-n", help="The PDCluster's; by default, the context's."),
 ]
-Context = Annotated[
-    str | None, typer.Option(help="Default: the current context.", rich_help_panel=_CLUSTER)
-]
+Context = Annotated[str | None, typer.Option(help="The kubeconfig's context to use.")]
 Kubeconfig = Annotated[
     Path | None,
-    typer.Option(help="Default: $KUBECONFIG, or ~/.kube/config.", rich_help_panel=_CLUSTER),
+    typer.Option(help="By default $KUBECONFIG, or ~/.kube/config."),
 ]
-Host = Annotated[str, typer.Option(help="Where it listens.", rich_help_panel=_LOCAL)]
-Port = Annotated[int, typer.Option(min=1, max=65535, help="Its API port.", rich_help_panel=_LOCAL)]
-AdminPort = Annotated[
-    int, typer.Option(min=1, max=65535, help="Its admin port.", rich_help_panel=_LOCAL)
-]
+Host = Annotated[str, typer.Option(help="A local fleet's address.")]
+Port = Annotated[int, typer.Option(min=1, max=65535, help="A local fleet's API port.")]
+AdminPort = Annotated[int, typer.Option(min=1, max=65535, help="A local fleet's admin port.")]
 
 _TIMEOUT_SECONDS = 10
 # A proxy from the environment could not reach these addresses.

@@ -100,6 +100,7 @@ class History:
 
 def _add(levels: _Levels, scrape: Scrape, previous: Scrape | None, round_seconds: float) -> bool:
     """Adds one coordinator's share, and says whether its counters had a known starting point."""
+    before: Samples
     if scrape.uptime_seconds <= round_seconds:
         before, seconds = {}, round_seconds
     elif previous is None:

@@ -5,7 +5,6 @@ import { age, byteRate, clock, count, duration, percent, rate } from "./format.j
 import { plot, timeAt } from "./plot.js";
 
 export const SPAN_SECONDS = 15 * 60;
-const SPANS = [60, 120, 300, 600, SPAN_SECONDS];
 const ERROR_COLORS = ["bad", "handoff", "prefill", "neutral", "decode", "queue"];
 
 const series = (label, color, key, style = "area") => ({
@@ -131,7 +130,7 @@ export class Charts {
   // A young history fills the charts, instead of huddling at their right edge.
   get #range() {
     const covered = this.#now - (this.#points[0]?.at ?? this.#now);
-    return [this.#now - (SPANS.find((span) => span >= covered) ?? SPAN_SECONDS), this.#now];
+    return [this.#now - 60 * Math.max(Math.ceil(covered / 60), 1), this.#now];
   }
 
   #follow(event) {
