@@ -75,7 +75,7 @@ class NixlCarrier:
             os.environ.setdefault(name, value)
         self._memory = memory
         try:
-            from nixl import _bindings  # type: ignore[attr-defined]
+            from nixl import _bindings
 
             self._nixl: Any = _bindings
             self._agent = self._start_agent(f"{settings.name}/{origin.incarnation}/{origin.rank}")
