@@ -11,7 +11,7 @@ import os
 import random
 import threading
 
-from tests.support.checkpoints import SPECIAL_TOKENS, VOCAB_SIZE, cache_folder
+from tests.support.checkpoints import REAL_MODEL, SPECIAL_TOKENS, VOCAB_SIZE, cache_folder
 
 TIE = 1e-4
 """Batching and sharding reorder sums, so logits this close may come out in either order."""
@@ -23,17 +23,31 @@ def random_prompt(length, seed=0, vocab_size=VOCAB_SIZE) -> list[int]:
     return [chance.randrange(len(SPECIAL_TOKENS), vocab_size) for _ in range(length)]
 
 
+def prose_prompt(length, seed=0) -> list[int]:
+    """English, in the real model's tokens."""
+    chance = random.Random(f"{length} {seed}")
+    who = ["Ada", "The baker", "My neighbour", "A sailor", "Dr. Okafor", "The night nurse", "Wen"]
+    did = ["sold", "found", "painted", "counted", "lost", "repaired", "borrowed", "photographed"]
+    what = ["clocks", "goats", "maps", "violins", "lanterns", "bicycles", "letters", "pears"]
+    sentences = (
+        f"{chance.choice(who)} {chance.choice(did)} {chance.randrange(2, 99)} "
+        f"{chance.choice(what)} in {chance.randrange(1700, 2000)}."
+        for _ in range(length)
+    )
+    return _real_tokenizer().encode(" ".join(sentences)).ids[:length]
+
+
 def greedy(model, prompt, max_tokens) -> list[int]:
     """Exactly `max_tokens` tokens: it goes on past the end of sequence, as `ignore_eos` does."""
     return _remembered(_greedy, str(model), list(prompt), max_tokens)
 
 
-def assert_greedy(model, prompt, tokens):
+def assert_greedy(model, prompt, tokens, tie=TIE):
     """Each of `tokens` is the reference's choice after those before it, or ties with that choice."""
     assert tokens, "no tokens to check"
     choices = _remembered(_choices, str(model), list(prompt), list(tokens))
     for index, (token, (best, shortfall)) in enumerate(zip(tokens, choices, strict=True)):
-        assert shortfall <= TIE, (
+        assert shortfall <= tie, (
             f"token {index + 1} after a prompt of {len(prompt)} is {token}; "
             f"the reference prefers {best}, by {shortfall:.6f}"
         )
@@ -59,6 +73,13 @@ def load(model, dtype="float32"):
     loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype).eval()
     loaded.generation_config = transformers.GenerationConfig()  # greedy, with no stop token
     return loaded
+
+
+@functools.cache
+def _real_tokenizer():
+    from tokenizers import Tokenizer
+
+    return Tokenizer.from_pretrained(REAL_MODEL)
 
 
 def _greedy(model, prompt, max_tokens):

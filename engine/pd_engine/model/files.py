@@ -6,10 +6,10 @@ The small files come first, so that a model which cannot run is refused before i
 import contextlib
 import json
 import logging
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 from pd_engine.model.options import load_failed
@@ -153,12 +153,12 @@ def _progress_bar(label: str) -> Any:
     class Progress(tqdm):  # type: ignore[misc]
         def __init__(self, *arguments: Any, **options: Any) -> None:
             super().__init__(*arguments, **options | {"disable": True})
-            self._logged_at = time.monotonic()
+            self._logged_at = monotonic()
 
         def update(self, n: float | None = 1) -> None:
             self.n += n or 0
-            if self.total and time.monotonic() - self._logged_at >= 2:
-                self._logged_at = time.monotonic()
+            if self.total and monotonic() - self._logged_at >= 2:
+                self._logged_at = monotonic()
                 percent, megabytes = 100 * self.n / self.total, self.total / 1e6
                 log.info("Downloading %s: %.0f%% of %.0f MB", label, percent, megabytes)
 

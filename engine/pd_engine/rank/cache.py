@@ -24,17 +24,17 @@ class Cache:
         self.block_size = block_size
         self.blocks = torch.empty(blocks, *block, dtype=model.dtype, device=model.device)
         self.layers = self.blocks.unbind(2)
-        self._slots = torch.empty(slots, *block, dtype=model.dtype)
+        self.slots = torch.empty(slots, *block, dtype=model.dtype)
         if slots and self.blocks.is_cuda:
-            _pin(self._slots, self)
+            _pin(self.slots, self)
 
     def copy(self, command: Copy) -> CopyEnded:
         ok = True
         try:
             for block, slot in command.offloads:
-                self._slots[slot].copy_(self.blocks[block], non_blocking=True)
+                self.slots[slot].copy_(self.blocks[block], non_blocking=True)
             for slot, block in command.restores:
-                self.blocks[block].copy_(self._slots[slot], non_blocking=True)
+                self.blocks[block].copy_(self.slots[slot], non_blocking=True)
         except (RuntimeError, IndexError) as error:
             log.warning("A copy between the cache and host memory failed: %s", error)
             ok = False

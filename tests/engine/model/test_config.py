@@ -1,0 +1,125 @@
+"""What is read from `config.json`, what is refused, and how a model divides among ranks."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pd_engine.model.config import Llama3Scaling, parse_config
+from pd_engine.model.share import share_of
+from pd_engine.protocol.errors import Cause, FatalError
+from pd_engine.protocol.topology import Shape
+
+LLAMA = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "vocab_size": 1000,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "max_position_embeddings": 8192,
+}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8,
+    "low_freq_factor": 1,
+    "high_freq_factor": 4,
+    "original_max_position_embeddings": 512,
+}
+
+
+def family(name):
+    return {"model_type": name, "architectures": None}
+
+
+def test_the_layouts_of_transformers_4_and_5_mean_the_same():
+    old = LLAMA | {"rope_theta": 5e5, "rope_scaling": LLAMA3_ROPE, "torch_dtype": "bfloat16"}
+    new = LLAMA | {"rope_parameters": LLAMA3_ROPE | {"rope_theta": 5e5}, "dtype": "bfloat16"}
+    config = parse_config(old)
+
+    assert config == parse_config(new)
+    assert (config.rope_theta, config.rope_scaling) == (5e5, Llama3Scaling(8, 1, 4, 512))
+    assert (config.dtype, config.head_size, config.context_tokens) == ("bfloat16", 64, 8192)
+
+
+def test_the_spec_overrides_the_dtype_and_shortens_the_context():
+    config = parse_config(LLAMA | {"dtype": "bfloat16"}, "float32", 100)
+    assert (config.geometry(16).item_bytes, config.context_tokens) == (4, 100)
+
+
+def test_a_window_that_is_switched_off_is_no_window():
+    fields = LLAMA | family("qwen2") | {"sliding_window": 128, "use_sliding_window": False}
+    assert parse_config(fields).context_tokens == 8192
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"model_type": "gpt2"}, 'model_type = "gpt2" is an unsupported architecture'),
+        ({"model_type": None}, "model_type is missing"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "LlamaForTokenClassification"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config = "),
+        ({"hidden_act": "gelu"}, 'hidden_act = "gelu" is not implemented'),
+        ({"mlp_bias": True}, "mlp_bias = true"),
+        ({"rope_interleaved": True}, "rope_interleaved = true"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, 'rope_scaling.type = "dynamic"'),
+        ({"rope_parameters": {"rope_type": "yarn"}}, 'rope_parameters.rope_type = "yarn"'),
+        ({"rope_scaling": {"rope_type": "llama3"}}, "rope_scaling.factor is missing"),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, "layer_types = "),
+        (family("qwen3") | {"use_sliding_window": True}, "use_sliding_window = true"),
+        (family("mistral"), "set spec.model.maxContextTokens to 4096 or fewer"),
+        ({"num_key_value_heads": 2}, "num_key_value_heads = 2 does not divide the 9 heads"),
+        ({"hidden_size": "wide"}, 'hidden_size = "wide" is invalid'),
+        ({"num_hidden_layers": 0}, "num_hidden_layers = 0 is invalid"),
+        ({"head_dim": 7}, "odd head_dim of 7"),
+        ({"dtype": "float8_e4m3fn"}, 'dtype = "float8_e4m3fn" is not implemented'),
+    ],
+)
+def test_what_is_not_implemented_is_refused_by_name(change, words):
+    with pytest.raises(FatalError) as raised:
+        parse_config(LLAMA | change)
+    assert raised.value.cause is Cause.MODEL_LOAD_FAILED
+    assert words in raised.value.message
+
+
+def test_a_context_beyond_the_models_is_refused():
+    with pytest.raises(FatalError, match="maxContextTokens: 9000 is beyond the model's 8192"):
+        parse_config(LLAMA, max_context_tokens=9000)
+
+
+@pytest.mark.parametrize(
+    ("shape", "fault"),
+    [
+        (Shape(16, 1), "tensorParallel 16 is more than the model's 9 heads"),
+        (Shape(1, 31), "pipelineParallel 31 is more than the model's 30 layers"),
+    ],
+)
+def test_a_shape_that_cannot_work_is_told_those_that_can(shape, fault):
+    with pytest.raises(FatalError) as raised:
+        share_of(parse_config(LLAMA), shape, 0)
+    assert str(raised.value) == (
+        f"InvalidTopology: {fault}; use tensorParallel 1 to 9 (1, 3, 9 split evenly) "
+        "and pipelineParallel 1 to 30"
+    )
+
+
+@settings(deadline=None, derandomize=True, database=None)
+@given(st.integers(1, 8), st.integers(1, 8), st.integers(64, 9000), st.data())
+def test_a_stage_holds_everything_once_and_each_head_beside_its_kv_head(
+    kv_heads, group, width, data
+):
+    heads = kv_heads * group
+    sizes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": 8}
+    config = parse_config(LLAMA | sizes | {"vocab_size": width, "intermediate_size": width + 1})
+    shape = Shape(data.draw(st.integers(1, heads)), 1)
+    shares = [share_of(config, shape, rank) for rank in range(shape.ranks)]
+
+    for name, total in {"heads": heads, "vocab": width, "intermediate": width + 1}.items():
+        parts = [getattr(share, name) for share in shares]
+        assert all(parts)
+        assert [index for part in parts for index in part] == list(range(total))
+    for share in shares:
+        each = len(share.heads) // len(share.kv_heads)
+        assert [head // group for head in share.heads] == sorted([*share.kv_heads] * each)

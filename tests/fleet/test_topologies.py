@@ -1,0 +1,45 @@
+"""Handoffs between workers of unequal shapes, under concurrent load, against `transformers`."""
+
+import pytest
+
+from tests.support.checkpoints import REAL_MODEL, tiny_llama
+from tests.support.fleet import running_fleet
+from tests.support.reference import assert_greedy, prose_prompt, random_prompt
+
+LENGTHS = [1, 15, 16, 17, 33, 64, 130, 300]
+ANSWER_TOKENS = 18
+
+shapes = pytest.mark.parametrize(
+    ("prefill", "decode"),
+    [("2x1", "1x2"), ("1x2", "2x1"), ("3x1", "1x1"), ("1x1", "4x1"), ("2x2", "3x1")],
+)
+
+
+def worker(shape):
+    tensor, pipeline = map(int, shape.split("x"))
+    return {"tensor_parallel": tensor, "pipeline_parallel": pipeline}
+
+
+def answers_between(prefill, decode, prompts, **settings):
+    # Small steps, so that prompts span chunks and a pipeline has several batches in flight.
+    with running_fleet(worker(prefill), worker(decode), max_batch_tokens=100, **settings) as fleet:
+        answers = fleet.complete_all(prompts, ANSWER_TOKENS)
+        fleet.assert_settled()
+        assert fleet.metric("handoffs_total", outcome="committed") == len(prompts)
+    assert {len(answer.tokens) for answer in answers} == {ANSWER_TOKENS}
+    return answers
+
+
+@shapes
+def test_the_tiny_model_equals_transformers(prefill, decode):
+    prompts = [random_prompt(length) for length in LENGTHS]
+    for answer in answers_between(prefill, decode, prompts, verify_checksums=True):
+        assert_greedy(tiny_llama(), answer.prompt, answer.tokens)
+
+
+@pytest.mark.soak
+@shapes
+def test_the_real_model_equals_transformers(prefill, decode):
+    prompts = [prose_prompt(length) for length in LENGTHS]
+    for answer in answers_between(prefill, decode, prompts, model=REAL_MODEL):
+        assert_greedy(REAL_MODEL, answer.prompt, answer.tokens, tie=0)
