@@ -14,6 +14,7 @@ from benchmarks import (
     detection,
     disaggregation,
     interference,
+    load_memory,
     overload,
     prefix_cache,
     versus_transformers,
@@ -32,6 +33,7 @@ COMPARISONS = {
     "prefix-cache": prefix_cache,
     "overload": overload,
     "detection": detection,
+    "load-memory": load_memory,
 }
 
 

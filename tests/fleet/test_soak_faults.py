@@ -29,8 +29,9 @@ MENU = {
     "short worker freeze": (16, "worker", SHORT),
     "long worker freeze": (28, "worker", LONG),
     "worker freeze until replaced": (2, "worker", FOR_GOOD),
-    "long leader freeze": (10, "leader", LONG),
-    "short rank freeze": (12, "ranks", SHORT),
+    "short leader freeze": (8, "leader", SHORT),
+    "long leader freeze": (4, "leader", LONG),
+    "short rank freeze": (10, "ranks", SHORT),
     "long rank freeze": (4, "ranks", LONG),
     "short coordinator freeze": (4, "coordinator", SHORT),
     "long coordinator freeze": (6, "coordinator", LONG),
@@ -86,8 +87,8 @@ class Run:
     async def _inject(self, name):
         _, whom, harm = MENU[name]
         role = self._chance.choice(["prefill", "decode"])
-        fatal = not isinstance(harm, tuple) or harm is FOR_GOOD or name == "long rank freeze"
-        victims = await self._victims(whom, role, fatal)
+        survivable = harm is SHORT or (harm is LONG and whom in ("worker", "coordinator"))
+        victims = await self._victims(whom, role, fatal=not survivable)
         if isinstance(harm, tuple):
             try:
                 _signal(victims, signal.SIGSTOP)

@@ -45,6 +45,9 @@ def requests(longest_prompt=300, output_tokens=range(1, 49)):
 
 def wrong(answers):
     """Those, whole or cut short, with a token that `transformers` would not have chosen."""
+    import torch
+
+    torch.set_num_threads(1)  # on so small a model, threads only wait for each other
 
     def is_right(answer):
         tokens = answer.tokens
