@@ -35,9 +35,9 @@ def fleet(shared):
 
 @contextmanager
 def status_history(fleet):
-    """Every status that was stored during the block, by a watch from before it."""
-    history, since = [], fleet.get(kinds.CLUSTER, NAME)["metadata"]["resourceVersion"]
-    query = {"watch": "true", "resourceVersion": since}
+    """Every status that describes the block's edit, by a watch from before it."""
+    history, before = [], fleet.get(kinds.CLUSTER, NAME)["metadata"]
+    query = {"watch": "true", "resourceVersion": before["resourceVersion"]}
     with fleet.cluster.api.stream(
         "GET", kinds.CLUSTER.path(fleet.namespace), params=query
     ) as watch:
@@ -45,7 +45,12 @@ def status_history(fleet):
         last = int(fleet.get(kinds.CLUSTER, NAME)["metadata"]["resourceVersion"])
         for line in watch.iter_lines():
             body = json.loads(line)["object"]
-            history.append(body["status"])
+            if (
+                body["status"]["observedGeneration"]
+                == body["metadata"]["generation"]
+                > before["generation"]
+            ):
+                history.append(body["status"])
             if int(body["metadata"]["resourceVersion"]) >= last:
                 break
 
@@ -123,9 +128,8 @@ def test_a_pool_rolls_alone_and_ready_comes_once_at_the_end(fleet, role):
         fleet.wait_for("Ready")
         assert not old & fleet.lives(role)
     assert others < fleet.lives()
-    # The first is the edit itself, with the status from before it.
-    assert [ready for ready, _ in groupby(map(is_ready, history[1:]))] == [False, True]
-    for status in filter(is_ready, history[1:]):
+    assert [ready for ready, _ in groupby(map(is_ready, history))] == [False, True]
+    for status in filter(is_ready, history):
         assert [worker["revision"] for worker in status[role]["workers"]] == [
             status[role]["revision"]
         ]

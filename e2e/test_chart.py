@@ -58,6 +58,13 @@ def test_listed_namespaces_get_roles_and_nothing_cluster_wide():
     }
 
 
+def test_monitoring_is_added_on_request():
+    values = "podMonitor.enabled=true,prometheusRule.enabled=true,grafanaDashboard.enabled=true"
+    plain = render()
+    added = [document["kind"] for document in render(f"--set={values}") if document not in plain]
+    assert sorted(added) == ["ConfigMap", "PodMonitor", "PodMonitor", "PrometheusRule"]
+
+
 @pytest.mark.parametrize("value", ["watchNamespace=a", "replicas=two", "image.digest=1234"])
 def test_a_bad_value_is_refused_by_name(value):
     refusal = run("helm", "template", CHART, f"--set={value}", check=False)

@@ -39,6 +39,15 @@ def label(pod, name):
     return pod["metadata"]["labels"][f"{names.GROUP}/{name}"]
 
 
+def lives_of(pods):
+    """It changes when any of the pods is replaced, or any of its containers restarts."""
+    return {
+        (name_of(pod), status["restartCount"])
+        for pod in pods
+        for status in pod["status"].get("containerStatuses", [{"restartCount": 0}])
+    }
+
+
 class Fleet:
     def __init__(self, cluster):
         self.cluster = cluster
@@ -74,12 +83,7 @@ class Fleet:
         return [pod for pod in pods if role in (None, label(pod, "role"))]
 
     def lives(self, role=None):
-        """It changes when any of the pods is replaced, or any of its containers restarts."""
-        return {
-            (name_of(pod), status["restartCount"])
-            for pod in self.pods(role)
-            for status in pod["status"].get("containerStatuses", [{"restartCount": 0}])
-        }
+        return lives_of(self.pods(role))
 
     def status(self):
         return self.get(kinds.CLUSTER, NAME).get("status", {})

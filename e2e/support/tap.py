@@ -28,7 +28,7 @@ class Tap:
     async def forward(self, request):
         watch = "watch" in request.query
         self.calls.append((request.method, request.path, watch))
-        headers = {"Content-Type": request.content_type, "Accept": "application/json"}
+        headers = {"Content-Type": "application/json", "Accept": "application/json"}
         url, body = f"{self._upstream}{request.path_qs}", await request.read()
         async with aiohttp.request(
             request.method, url, data=body or None, headers=headers

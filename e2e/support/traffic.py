@@ -29,7 +29,7 @@ class Stream:
         self.max_tokens = max_tokens
         self.tokens = []
         self.errors = []
-        self.ended_at = None
+        self.last_token_at = self.ended_at = None
         self._thread = threading.Thread(target=self._read, args=[url], daemon=True)
         self._thread.start()
 
@@ -86,6 +86,7 @@ class Stream:
                 self.errors.append(event["error"]["code"])
             for choice in event.get("choices", []):
                 self.tokens += choice.get("token_ids") or []
+                self.last_token_at = time.monotonic()
 
 
 def assert_serves(fleet, model=models.TINY):

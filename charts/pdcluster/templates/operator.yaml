@@ -30,6 +30,7 @@ spec:
         - maxSkew: 1
           topologyKey: kubernetes.io/hostname
           whenUnsatisfiable: ScheduleAnyway
+          matchLabelKeys: [pod-template-hash]
           labelSelector:
             matchLabels: {{- include "pdcluster.selectorLabels" . | nindent 14 }}
       securityContext:

@@ -102,6 +102,7 @@ def _pod(owner: Owner, spec: PDClusterSpec, pinned_image: str | None) -> Object:
         "maxSkew": 1,
         "topologyKey": "kubernetes.io/hostname",
         "whenUnsatisfiable": "ScheduleAnyway",
+        "matchLabelKeys": ["pod-template-hash"],
         "labelSelector": {"matchLabels": labels.matching(owner.name, labels.COORDINATOR)},
     }
     tolerations = [

@@ -1,0 +1,85 @@
+"""What the operator says to the API server, seen from between the two."""
+
+import json
+import time
+
+import pytest
+
+from e2e.support.cluster import CHART, OPERATOR, SYSTEM, run, until
+from e2e.support.fleet import NAME, name_of, namespace
+from e2e.support.tap import tapped_operator
+from pd_operator.kube import kinds
+from pd_operator.kube.watch import RELIST_SECONDS
+
+ADMIT_ALL = {"podSelector": {}, "ingress": [{}]}
+
+
+@pytest.fixture(scope="module")
+def served(cluster):
+    """The one namespace to which the chart's operator is confined meanwhile."""
+    with namespace(cluster) as fleet:
+        cluster.upgrade(CHART, f"--set-json=watchNamespaces={json.dumps([fleet.namespace])}")
+        try:
+            yield fleet
+        finally:
+            cluster.upgrade(CHART, "--set-json=watchNamespaces=[]")
+
+
+@pytest.fixture(scope="module")
+def tapped(cluster, served, tmp_path_factory):
+    with (
+        namespace(cluster) as fleet,
+        tapped_operator(cluster, fleet.namespace, tmp_path_factory.mktemp("tap")) as tap,
+    ):
+        # From outside, the operator reaches coordinators through the API server.
+        policy = {
+            "apiVersion": kinds.POLICY.api_version,
+            "kind": "NetworkPolicy",
+            "spec": ADMIT_ALL,
+        }
+        fleet.kubectl("create", "-f-", stdin=json.dumps({**policy, "metadata": {"name": "all"}}))
+        fleet.apply(coordinator={"replicas": 1})
+        fleet.wait_for("Ready")
+        yield fleet, tap
+
+
+def test_an_operator_for_listed_namespaces_works_there_and_has_no_rights_elsewhere(served):
+    def may(verb, resource, where):
+        account = f"--as=system:serviceaccount:{SYSTEM}:{OPERATOR}"
+        answer = run("kubectl", "auth", "can-i", verb, resource, account, "-n", where, check=False)
+        return {"yes": True, "no": False}[answer.stdout.strip()]
+
+    served.apply(prefill={"replicas": 0}, decode={"replicas": 0}, coordinator={"replicas": 0})
+    served.wait_for("Ready")
+    assert may("create", "pods", served.namespace)
+    assert not may("list", "secrets", served.namespace)
+    assert not may("create", "pods", "default") and not may("list", "pdclusters", "default")
+
+
+def test_a_settled_fleet_causes_no_writes(tapped):
+    fleet, tap = tapped
+
+    def let_pass(rounds, listings):
+        goal = tap.count("/admin/fleet") + rounds, tap.count("/pods") + listings
+        until(
+            lambda: tap.count("/admin/fleet") >= goal[0] and tap.count("/pods") >= goal[1],
+            "resyncs",
+        )
+
+    let_pass(rounds=2, listings=0)  # for the Events and PDPools that follow the last status
+    writes = tap.writes()
+    assert ("POST", kinds.POD.path(fleet.namespace)) in writes
+    let_pass(rounds=4, listings=1)
+    assert tap.writes() == writes
+
+
+def test_changes_are_applied_though_every_watch_has_gone_silent(tapped):
+    fleet, tap = tapped
+    policy = fleet.get(kinds.POLICY, NAME)
+    tap.muted = True
+    fleet.kubectl("delete", "networkpolicy", name_of(policy))
+    fleet.patch(decode={"replicas": 0})
+    deadline = time.monotonic() + 2 * RELIST_SECONDS
+    until(lambda: not fleet.pods("decode"), "the edit to be applied")
+    until(lambda: fleet.get(kinds.POLICY, NAME), "the policy to come back")
+    assert tap.swallowed and time.monotonic() < deadline
