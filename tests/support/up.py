@@ -52,9 +52,9 @@ class Up:
     def __enter__(self):
         self._save()
         with self._log.open("wb") as log:
-            # In a group of its own, as a shell would start it.
+            # In a session of its own, as under a terminal, whatever runs the tests.
             self.process = subprocess.Popen(
-                self._command, stdout=log, stderr=log, env=self._env, process_group=0
+                self._command, stdout=log, stderr=log, env=self._env, start_new_session=True
             )
         try:
             if self._wait:

@@ -107,7 +107,9 @@ class World:
         return [pod for pod in self.pods.values() if pod.role == role]
 
     def serving(self, role):
-        return [engine for engine in self.engines.values() if engine.serving and engine.role == role]
+        return [
+            engine for engine in self.engines.values() if engine.serving and engine.role == role
+        ]
 
     def pairs(self):
         """The fingerprints at which a request could be served."""
@@ -213,7 +215,9 @@ class World:
             self.crash(pod, code=1, message="ModelLoadFailed: no such model")
         elif not engine.loaded:
             peers = [self.pods.get(name) for name in engine.action.pod_names]
-            if all(p and p.started_at and self.now - p.started_at >= self.load_seconds for p in peers):
+            if all(
+                p and p.started_at and self.now - p.started_at >= self.load_seconds for p in peers
+            ):
                 engine.loaded = True
                 for peer in peers:
                     self._change(peer, ready=True)

@@ -12,6 +12,14 @@ MAX_VALUES = 500_000
 """With every alias expanded."""
 MAX_DEPTH = 64
 
+_HINTS = {
+    r"^ *\t": "indent with spaces, not tabs",
+    r"^ *```": "remove the Markdown fence around the manifest",
+    "\u00a0": "replace the no-break space, as pasted from a web page, with a plain one",
+    r"\{\{": "if this is a Helm template, render it with `helm template` first",
+}
+"""What the text around a syntax error may show to be its cause."""
+
 
 class UnreadableError(Exception):
     """The bytes are not YAML or JSON, or are too much of it."""
@@ -119,11 +127,10 @@ def _locate(error: yaml.MarkedYAMLError, text: str) -> str:
     if mark is None:
         return str(error.problem)
     message = f"line {mark.line + 1}, column {mark.column + 1}: {error.problem}"
-    line = "".join(text.splitlines()[mark.line : mark.line + 1])
-    if "\t" in line[: len(line) - len(line.lstrip())]:
-        return f"{message}; indent with spaces, not tabs"
-    if "{{" in line:
-        return f"{message}; if this is a Helm template, render it with `helm template` first"
+    nearby = "\n".join(text.split("\n")[max(mark.line - 1, 0) : mark.line + 1])
+    for pattern, hint in _HINTS.items():
+        if re.search(pattern, nearby, re.MULTILINE):
+            return f"{message}; {hint}"
     if begun and begun.line != mark.line:
         return f"{message} ({error.context} that begins on line {begun.line + 1})"
     return message

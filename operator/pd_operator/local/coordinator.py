@@ -89,9 +89,13 @@ class Coordinator:
             else:
                 answer = None
         living = [instance for instance in self._instances if instance.process.exit is None]
+        # As with a readiness probe, one slow answer from a busy coordinator changes nothing.
+        ready = [
+            each for each in living if each.answered and each.silent_seconds < _MIN_SILENCE_SECONDS
+        ]
         return Coordinators(
-            ready=int(any(instance.answered for instance in living)),
-            settled=answer is not None and [each.environment for each in living] == [wanted],
+            ready=len(ready),
+            settled=ready == living and [each.environment for each in ready] == [wanted],
             problem=self.problem,
             answers=[answer],
         )

@@ -5,6 +5,19 @@ import subprocess
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from pd_operator.api.names import ROLES
+from pd_operator.api.spec import PDClusterSpec
+from pd_operator.api.status import PDClusterStatus
+
+SHARED_KV_CACHE_TOKENS = 32_768
+"""For workers that share a GPU, where the first would otherwise take all of its free memory."""
+
+
+def must_share(gpus: Sequence[str], spec: PDClusterSpec, status: PDClusterStatus) -> bool:
+    on_gpus = [role for role in ROLES if spec.pool(role).device != "Cpu"]
+    ranks = sum(spec.pool(role).ranks * status.pool(role).desired_replicas for role in on_gpus)
+    return 0 < len(gpus) < ranks
+
 
 def visible_gpus() -> list[str]:
     if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:

@@ -13,6 +13,7 @@ from pd_operator.api.names import ROLES
 from pd_operator.api.status import PDClusterStatus
 from pd_operator.dashboard.board import Board
 from pd_operator.local.coordinator import Coordinator
+from pd_operator.local.gpus import must_share
 from pd_operator.local.ports import StartError
 from pd_operator.local.source import Source
 from pd_operator.local.workers import Workers
@@ -95,7 +96,8 @@ class Shell:
                 "", self._source.name, worker.blueprint.role, worker.replaces
             )
         try:
-            await self._workers.create(worker)
+            share_gpus = must_share(self._workers.gpus, self._source.spec, self._status)
+            await self._workers.create(worker, share_gpus)
         except (OSError, ValueError) as error:
             self._refusals[worker.incarnation] = f"cannot start a process: {error}"
 

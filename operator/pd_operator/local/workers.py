@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from pd_operator.local.gpus import least_used, visible_gpus
+from pd_operator.local.gpus import SHARED_KV_CACHE_TOKENS, least_used, visible_gpus
 from pd_operator.local.process import LOOPBACK, Launcher, Process, free_port
 from pd_operator.plan.actions import CreateWorker, DeletePod
 from pd_operator.plan.environment import variables, worker_environment
@@ -25,7 +25,7 @@ class Workers:
         self._cluster = cluster
         self._launcher = launcher
         self._coordinator_list = coordinator_list
-        self._gpus = visible_gpus()
+        self.gpus = visible_gpus()
         self._pods: dict[str, _StandIn] = {}
 
     @property
@@ -36,7 +36,7 @@ class Workers:
     def loading(self) -> bool:
         return any(not pod.ready and pod.process.exit is None for pod in self._pods.values())
 
-    async def create(self, worker: CreateWorker) -> None:
+    async def create(self, worker: CreateWorker, share_gpus: bool) -> None:
         pool = worker.blueprint.pool
         ours = variables(
             coordinators=f"@{self._coordinator_list}",
@@ -44,13 +44,16 @@ class Workers:
             rank_port=free_port() if pool.pods_per_replica > 1 else 0,
             api_key="",
         )
+        if share_gpus and pool.device != "Cpu" and pool.kv_cache_tokens is None:
+            context = worker.blueprint.model.max_context_tokens or 0
+            ours |= variables(kv_cache_tokens=max(SHARED_KV_CACHE_TOKENS, context))
         for index, name in enumerate(worker.pod_names):
             in_use = (
                 gpu for pod in self._pods.values() if not pod.process.exit for gpu in pod.gpus
             )
-            gpus = least_used(self._gpus, in_use, 0 if pool.device == "Cpu" else pool.ranks_per_pod)
+            gpus = least_used(self.gpus, in_use, 0 if pool.device == "Cpu" else pool.ranks_per_pod)
             environment = worker_environment(self._cluster, worker, index) | ours
-            if self._gpus:
+            if self.gpus:
                 environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
             process = await self._launcher.start("worker", environment)
             self._pods[name] = _StandIn(worker, index, process, gpus)

@@ -166,6 +166,8 @@ def bomb(link):
         ("kind: PDCluster\nspec: *nothing\n", "line 2.*undefined alias"),
         ("kind: PDCluster\nspec: {{ .Values.spec }}\n", "helm template"),
         ("a: !!python/object/apply:os.getcwd []\n", "line 1.*constructor"),
+        ("```yaml\nkind: PDCluster\n```\n", "line 1.*Markdown fence"),
+        ("apiVersion:\u00a0pdcluster.dev/v1alpha1\nkind: PDCluster\n", "no-break space"),
         ("a: !!int many\n", "cannot read"),
         (b"\x89PNG\r\n\x1a\n\x00\x00", "not text"),
         (

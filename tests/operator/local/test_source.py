@@ -3,7 +3,8 @@ import json
 import pytest
 
 from pd_operator.api.manifest import ManifestError, parse_spec
-from pd_operator.local.gpus import least_used, visible_gpus
+from pd_operator.api.status import PDClusterStatus
+from pd_operator.local.gpus import least_used, must_share, visible_gpus
 from pd_operator.local.source import Source, localize
 from tests.support.specs import EVERY_FIELD, manifest
 
@@ -67,5 +68,7 @@ def test_a_file_with_two_clusters_is_refused(file):
 def test_workers_share_a_gpu_only_when_there_are_too_few(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6")
     gpus = visible_gpus()
+    pair = parse_spec(manifest({"decode": {"tensorParallel": 2}})["spec"]), PDClusterStatus()
+    assert [must_share(gpus[:count], *pair) for count in range(4)] == [False, True, True, False]
     assert least_used(gpus, ["4"], 2) == ["5", "6"]
     assert least_used(gpus, ["4", "5", "6", "4"], 1) == ["5"]
