@@ -100,9 +100,11 @@ class ModelFiles:
 
 def locate(model: str, revision: str = "") -> ModelFiles:
     """When the Hub cannot be reached, a model that is in the cache is used as it is."""
-    folder = Path(model).expanduser()
-    if folder.is_dir():
-        return ModelFiles(model, folder, commit="")
+    try:
+        if (folder := Path(model).expanduser()).is_dir():
+            return ModelFiles(model, folder, commit="")
+    except (OSError, RuntimeError) as error:  # not permitted, too long, or an unknown ~user
+        raise load_failed(f"spec.model.name: cannot look at {model}: {error}") from None
     if model.startswith(("/", ".", "~")) or model.count("/") > 1:
         raise load_failed(f"spec.model.name: there is no folder {model}")
 

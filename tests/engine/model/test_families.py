@@ -1,10 +1,14 @@
 """Each family against `transformers`, on one rank. `test_parallelism.py` shards them."""
 
+from array import array
+
 import pytest
 import torch
 
+from pd_engine.rank.batch import Span, lay_out
+from pd_engine.rank.cache import Cache
 from tests.support import checkpoints, reference
-from tests.support.ranks import ask, generate, runner_for, tokens_of
+from tests.support.ranks import BLOCK_SIZE, ask, generate, runner_for, start, tokens_of
 
 
 def llama_with_biases():
@@ -44,22 +48,26 @@ def test_a_window_that_covers_the_context_changes_nothing():
 
 
 @pytest.mark.parametrize(
-    "model", [checkpoints.tiny_qwen3, lambda: checkpoints.REAL_MODEL], ids=["tiny", "real"]
+    ("model", "prompt"),
+    [
+        (checkpoints.tiny_qwen3, reference.random_prompt),
+        (lambda: checkpoints.REAL_MODEL, reference.prose_prompt),
+    ],
+    ids=["tiny", "real"],
 )
-def test_bfloat16_stays_as_close_to_float32_as_that_of_transformers(model):
-    model, top = model(), 20
-    prompt = reference.random_prompt(96)
-    exact = reference.logprobs(model, prompt)[:-1]
+def test_bfloat16_stays_as_close_to_float32_as_that_of_transformers(model, prompt):
+    model, prompt = model(), prompt(160)
+    ours = start(model, dtype="bfloat16").model
+    cache = Cache(ours, BLOCK_SIZE, blocks=10)
+    tokens, batch = lay_out([Span(0, prompt, array("i", range(10)))], BLOCK_SIZE, ours.device)
+    exact = reference.logprobs(model, prompt)
+
+    def error(logits):
+        return float((logits.float().log_softmax(1) - exact).abs().mean())
+
     with torch.inference_mode():
-        theirs = reference.load(str(model), "bfloat16")(torch.tensor([prompt])).logits[0, :-1]
-
-    runner = runner_for(model, dtype="bfloat16")
-    [[sample]] = generate(runner.step, [ask(prompt, 1, prompt_logprobs=top)])
-    tokens = torch.tensor([[token for token, _ in row.top] for row in sample.prompt_logprobs])
-    ours = torch.tensor([[value for _, value in row.top] for row in sample.prompt_logprobs])
-
-    def error(logprobs):
-        return (logprobs - exact.gather(1, tokens)).square().mean().sqrt()
-
-    # Both errors are rounding noise, and a mean of 1,900 draws of it varies by some percent.
-    assert 0 < error(ours) <= 1.1 * error(theirs.float().log_softmax(1).gather(1, tokens))
+        our_error = error(ours.logits(ours.forward(tokens, batch, cache.layers)))
+        their_error = error(reference.load(str(model), "bfloat16")(tokens[None].long()).logits[0])
+    print(f"mean error of a logprob: ours {our_error:.4f}, transformers {their_error:.4f}")
+    # Both are rounding noise, which varies by some percent with the CPU's instructions.
+    assert 0 < our_error <= 1.1 * their_error

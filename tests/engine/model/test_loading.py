@@ -87,6 +87,12 @@ def test_a_damaged_model_is_refused_with_the_cause(folder, damage, words):
     assert words in raised.value.message
 
 
+@pytest.mark.parametrize("name", ["/" + "x" * 300, "~no-such-user/model"])
+def test_a_path_that_cannot_be_looked_at_is_refused(name):
+    with pytest.raises(FatalError, match=r"ModelLoadFailed: spec\.model\.name: "):
+        locate(name)
+
+
 @pytest.mark.parametrize("checkpoint", [checkpoints.tiny_llama, checkpoints.tiny_llama3])
 def test_the_estimate_of_the_weights_counts_every_matrix(checkpoint):
     config = parse_config(locate(str(checkpoint())).config())
