@@ -62,7 +62,7 @@ class Timeline(Document):
 
 
 def request_path(request_id: str) -> str:
-    return f"/admin/requests/{quote(request_id, safe='')}"
+    return f"/admin/requests/{quote(request_id, safe='', errors='replace')}"
 
 
 def slowest_path(count: int) -> str:
