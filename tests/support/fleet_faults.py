@@ -121,11 +121,20 @@ class TappedFleet(Fleet):
         return replace(message, source=replace(message.source, endpoints=endpoints))
 
 
+@contextlib.contextmanager
 def tapped_fleet(**settings):
-    reference.load(
-        str(tiny_llama())
-    )  # Later, its imports would keep the taps from their heartbeats.
-    return running_fleet(kind=TappedFleet, **settings)
+    # Loaded later, the reference would keep the taps from forwarding heartbeats. With several threads,
+    # it would spin at their barriers while the fleet has the cores.
+    import torch
+
+    reference.load(str(tiny_llama()))
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with running_fleet(kind=TappedFleet, **settings) as fleet:
+            yield fleet
+    finally:
+        torch.set_num_threads(threads)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,146 @@
+"""Full pools, and clients that leave or stop reading. No timer fires in these fleets."""
+
+import contextlib
+import http.client
+import json
+import socket
+
+import pytest
+
+from pd_engine.protocol import messages as m
+from tests.support.fleet import MODEL_NAME, Fleet
+from tests.support.fleet_faults import (
+    SMALL_POOLS,
+    assert_ended,
+    assert_right,
+    assert_sound,
+    new_prompt,
+    scenario,
+    storm,
+    tapped_fleet,
+)
+from tests.support.fleet_processes import freeze, thaw
+from tests.support.fleet_waiting import until
+from tests.support.relay_tap import Tap
+
+
+@pytest.fixture(scope="module")
+def shared():
+    with tapped_fleet(transport="Nixl") as fleet:
+        yield fleet
+
+
+@pytest.fixture
+def fleet(shared):
+    with scenario(shared):
+        yield shared
+
+
+def test_blocks_are_not_given_to_an_import_while_a_queued_step_can_write_them(fleet):
+    """B4. The rank is frozen with the first request's steps in its queue."""
+    tap, [rank] = fleet.decode.tap, fleet.view(fleet.decode)["rankPids"]
+    commit = tap.down.pause_at(m.Commit)
+    first = fleet.send(new_prompt(700), 8)
+    attempt = commit.wait().attempt
+    freeze(rank)
+    tap.down.resume()
+    fleet.catch_up(fleet.decode)
+    first.cancel()
+    assert fleet.reply_to(fleet.decode, attempt).outcome is m.Outcome.ABORTED
+
+    second = fleet.send(new_prompt(700), 8)
+    until(lambda: fleet.status()["requests"]["queued"] == 1)
+    fleet.catch_up(fleet.decode)
+    assert fleet.blocks(fleet.decode)["held"] >= 700 // 16
+    assert len(tap.up.seen(m.Reserved)) == 1
+    thaw(rank)
+    assert_right(fleet, second.result())
+
+
+def test_a_storm_of_long_prompts_and_cancels_wedges_nothing(fleet):
+    """C4."""
+    storm(fleet, requests=60, longest_prompt=900, max_tokens=40)
+    assert fleet.health() == 200
+
+
+def test_a_client_that_stops_reading_is_aborted_and_slows_nobody(fleet):
+    """C7."""
+    body = {
+        "model": MODEL_NAME,
+        "prompt": new_prompt(8),
+        "stream": True,
+        "n": 64,
+        "max_tokens": 200,
+    }
+    body |= {"logprobs": 20, "ignore_eos": True}
+    cancelled = fleet.metric("requests_total", code="cancelled")
+    tokens = fleet.metric("tokens_total", kind="completion")
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", fleet.port)) as deaf:
+        deaf.sock = socket.socket()
+        deaf.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        deaf.sock.connect(("127.0.0.1", fleet.port))
+        deaf.request(
+            "POST", "/v1/completions", json.dumps(body), {"content-type": "application/json"}
+        )
+        fleet.decode.tap.up.edit(m.Tokens, lambda message: message).wait()
+        assert_right(fleet, fleet.complete(new_prompt(100), 8))
+        until(lambda: fleet.metric("requests_total", code="cancelled") > cancelled, every=0.2)
+        fleet.assert_settled()
+    assert fleet.metric("tokens_total", kind="completion") - tokens < 64 * 200
+
+
+def test_workers_free_everything_when_their_coordinator_is_killed(fleet):
+    """C6, with requests decoding, reading, reserved and queued."""
+    [rank] = fleet.view(fleet.decode)["rankPids"]
+    commit = fleet.decode.tap.down.pause_at(m.Commit)
+    decoding = fleet.send(new_prompt(100), 50)
+    commit.wait()
+    freeze(rank)
+    fleet.decode.tap.down.resume()
+    reading = fleet.send(new_prompt(400), 8).wait_for_tokens(1)
+    prefill = fleet.prefill.tap.down.pause_at(m.Prefill)
+    reserved = fleet.send(new_prompt(300), 8)
+    prefill.wait()
+    queued = fleet.send(new_prompt(600), 8)
+    until(lambda: fleet.status()["requests"] == {"queued": 1, "active": 3})
+
+    fleet.coordinator.kill()
+    for call in (decoding, reading, reserved, queued):
+        assert_ended(fleet, call.result(), "broken")
+    fleet.start_coordinator()
+    fleet.wait_ready()
+    until(lambda: fleet.blocks(fleet.decode)["quarantined"])
+    assert fleet.blocks(fleet.prefill)["held"] == 0
+
+
+def test_requests_that_reach_two_tiny_pools_in_opposite_orders_do_not_deadlock():
+    """F1. Two coordinators see the same room, and each pool holds one request."""
+    settings = SMALL_POOLS | {"secret": "", "transport": "Tcp"}
+    with contextlib.ExitStack() as stack:
+        one, two = (stack.enter_context(Fleet(**settings)) for _ in range(2))
+        taps = {
+            role: [stack.enter_context(Tap(each.link_port)) for each in (one, two)]
+            for role in ("prefill", "decode")
+        }
+        for role, pair in taps.items():
+            worker = one.start_worker(role, coordinators=",".join(tap.address for tap in pair))
+            two.workers[worker.name] = worker
+        one.wait_ready()
+        two.wait_ready()
+
+        # Left to itself, the first would reach prefill first, and the second decode.
+        slow_to_decode = taps["decode"][0].down.pause_at(m.Reserve)
+        slow_to_prefill = taps["prefill"][1].down.pause_at(m.Prefill)
+        first = one.send(new_prompt(900), 8)
+        slow_to_decode.wait()
+        second = two.send(new_prompt(900), 8)
+        slow_to_prefill.wait()
+        taps["decode"][0].heal()
+        until(lambda: one.view(one.decode)["waiting"] == 1)
+        assert not taps["prefill"][0].down.seen(m.Prefill)
+
+        taps["prefill"][1].heal()
+        assert_right(one, first.result())
+        assert_right(two, second.result())
+        assert_sound(one)
+        two.assert_settled()
