@@ -251,6 +251,7 @@ def restart_coordinator_without_decode(fleet):
 )
 def test_any_other_lost_message_costs_only_its_session(fleet, role, direction, kind, provoke):
     """C1."""
+    assert_right(fleet, fleet.complete(new_prompt(20), 2))  # The two workers are introduced.
     worker = getattr(fleet, role)
     sessions_at_the_loss = []
     trap = lane(fleet, role, direction).lose(

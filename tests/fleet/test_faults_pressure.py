@@ -82,7 +82,7 @@ def test_a_client_that_stops_reading_is_aborted_and_slows_nobody(fleet):
         deaf.request(
             "POST", "/v1/completions", json.dumps(body), {"content-type": "application/json"}
         )
-        fleet.decode.tap.up.edit(m.Tokens, lambda message: message).wait()
+        until(lambda: fleet.decode.tap.up.seen(m.Tokens))
         assert_right(fleet, fleet.complete(new_prompt(100), 8))
         until(lambda: fleet.metric("requests_total", code="cancelled") > cancelled, every=0.2)
         fleet.assert_settled()

@@ -143,9 +143,9 @@ def test_a_cut_control_link_loses_the_worker_until_it_heals(fleet, role, directi
 @with_one_transport
 def test_workers_let_go_of_a_frozen_coordinators_requests(fleet):
     """C6, with requests decoding, exported and queued. It blames nobody for its own pause."""
-    tokens = fleet.decode.tap.down.pause_at(m.Commit)
+    commit = fleet.decode.tap.down.pause_at(m.Commit)
     decoding = fleet.send(new_prompt(100), 900)
-    tokens.wait()
+    commit.wait()
     fleet.decode.tap.up.pause_at(m.Drained)
     fleet.decode.tap.down.resume()
     exported = fleet.send(new_prompt(200), 8).wait_for_tokens(1)
@@ -158,7 +158,7 @@ def test_workers_let_go_of_a_frozen_coordinators_requests(fleet):
     fleet.coordinator.thaw()
     assert_ended(fleet, decoding.result(), "worker_lost", "ok")
     assert_ended(fleet, exported.result(), "worker_lost")
-    assert "the peer ended the session" in exported.answer.error["message"]
+    assert "was lost: silent" not in exported.answer.error["message"]
     assert_ended(fleet, queued.result(), "ok", "worker_lost")
 
 
