@@ -97,12 +97,16 @@ class Stage:
         return web.json_response({"uptimeSeconds": 60, "canServe": True, "workers": workers})
 
     async def _watch(self, kind: Kind) -> AsyncIterator[tuple[str, Object]]:
-        async with self.api.get(kind.path(self.namespace), params={"watch": "true"}) as response:
-            async for line in response.content:
-                event = json.loads(line)
-                yield event["type"], event["object"]
-                self._changed.set()
-        raise ConnectionError(f"the watch of {kind.plural} ended")
+        query = {"watch": "true"}
+        while True:  # the server ends a watch that falls behind
+            async with self.api.get(kind.path(self.namespace), params=query) as response:
+                async for line in response.content:
+                    event = json.loads(line)
+                    if event["type"] == "ERROR":
+                        raise ConnectionError(f"the watch of {kind.plural}: {event['object']}")
+                    query["resourceVersion"] = event["object"]["metadata"]["resourceVersion"]
+                    yield event["type"], event["object"]
+                    self._changed.set()
 
     async def _start(self, pod: Object) -> None:
         address, now = next(self._addresses), datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

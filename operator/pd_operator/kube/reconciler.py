@@ -17,23 +17,21 @@ import aiohttp
 from pd_operator.api import names
 from pd_operator.api.manifest import ManifestError, parse_spec
 from pd_operator.api.spec import PDClusterSpec
-from pd_operator.api.status import PDClusterStatus, Problem
+from pd_operator.api.status import PDClusterStatus
 from pd_operator.dashboard.board import Board
 from pd_operator.kube import kinds, labels, readings
 from pd_operator.kube.build.coordinator import coordinator_revision
-from pd_operator.kube.build.merge import TemplateError
 from pd_operator.kube.build.owner import Owner, controller_uid
-from pd_operator.kube.build.worker import worker_pods
 from pd_operator.kube.census import Census, admin_url
 from pd_operator.kube.children import ChildError, Children
 from pd_operator.kube.client import ApiError, Client, in_cluster
+from pd_operator.kube.executor import Executor
 from pd_operator.kube.kinds import Object
 from pd_operator.kube.secret import LinkSecret
 from pd_operator.kube.store import Store
 from pd_operator.kube.watch import Watcher
 from pd_operator.kube.writer import OutdatedError, Writer
 from pd_operator.plan import planner
-from pd_operator.plan.actions import CreateWorker, DeletePod, Event, Plan, ScalePool
 from pd_operator.plan.observed import Coordinators, Observed
 
 log = logging.getLogger(__name__)
@@ -70,7 +68,7 @@ class Reconciler:
         self._census = Census(context.client, context.http, self.wake)
         self._secret = LinkSecret(context.client, owner)
         self._children = Children(context.client, context.store, owner, context.operator_namespace)
-        self._refusals: dict[str, str] = {}
+        self._executor = Executor(owner, self._children, context.board.metrics, self.wake)
         self._understood_at = time.monotonic()
         self._in_doubt = False
         """A call failed, so the store may lack its effect."""
@@ -88,8 +86,19 @@ class Reconciler:
                 await asyncio.sleep(
                     min(GATHER_SECONDS * 2 ** min(failures, 10), MAX_BACK_OFF_SECONDS)
                 )
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._woken.wait(), seconds or 0)
+                if seconds is not None and not await self._woken_within(seconds):
+                    # Only time has passed, so the next round may as well wait for fresh answers.
+                    self._ask_coordinators()
+                    await self._woken_within(IDLE_SECONDS)
+
+    async def _woken_within(self, seconds: float) -> bool:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._woken.wait(), seconds)
+        return self._woken.is_set()
+
+    def _ask_coordinators(self) -> None:
+        if self._context.leading():
+            self._census.refresh(self._running_coordinators())
 
     async def _guarded_round(self) -> float | None:
         """Seconds until the next round is due, or None if this one failed."""
@@ -142,17 +151,16 @@ class Reconciler:
                 raise
             return await self._refuse(writer, cluster, status, str(error))
 
-        await self._claim_pods(writer, key_id)
+        await self._executor.claim(writer, self._pods(), key_id)
         observed = self._observe(cluster, status, self._coordinators(spec, key_id))
         plan = planner.plan(spec, observed, time.time())
-        await self._carry_out(writer, plan, status, key_id)
+        await self._executor.carry_out(writer, plan, status, self._pods(), key_id)
         problem = self._children.problem
         await self._children.sync(writer, spec, plan.status, key_id)
         if self._children.problem != problem:
             self.wake()
-        if self._census.age() >= plan.wake_seconds - GATHER_SECONDS:
-            self._census.refresh(self._running_coordinators())
-            return plan.wake_seconds
+        if self._census.age() >= plan.wake_seconds:  # events have kept the timer from firing
+            self._ask_coordinators()
         return plan.wake_seconds - self._census.age()
 
     async def _refuse(
@@ -162,7 +170,7 @@ class Reconciler:
             plan = planner.refuse(
                 self._observe(cluster, status, Coordinators()), message, time.time()
             )
-            await self._carry_out(writer, plan, status, key_id="")
+            await self._executor.carry_out(writer, plan, status, pods=[], key_id="")
         return MAX_BACK_OFF_SECONDS
 
     def _observe(
@@ -180,13 +188,13 @@ class Reconciler:
             coordinators=coordinators,
             pool_replicas={role: pool["spec"]["replicas"] for role, pool in pools.items() if pool},
             engine_images=self._context.engine_images,
-            refusals=dict(self._refusals),
+            refusals=dict(self._executor.refusals),
         )
 
     def _coordinators(self, spec: PDClusterSpec, key_id: str) -> Coordinators:
         deployment = self._children.get(kinds.DEPLOYMENT, self.owner.coordinator)
         pods, revision = self._coordinator_pods(), coordinator_revision(spec, key_id)
-        problem: Problem | None = self._children.problem
+        problem = self._children.problem
         return Coordinators(
             ready=sum(readings.is_ready(pod) and not readings.is_terminating(pod) for pod in pods),
             settled=problem is None
@@ -196,63 +204,6 @@ class Reconciler:
             problem=problem or readings.coordinators_problem(deployment, pods),
             answers=self._census.answers(self._running_coordinators()),
         )
-
-    async def _claim_pods(self, writer: Writer, key_id: str) -> None:
-        """Adopts workers that have lost their owner, and ends those that hold an old key."""
-        for pod in self._pods():
-            metadata = pod["metadata"]
-            if metadata["labels"].get(
-                names.ROLE_LABEL
-            ) not in names.ROLES or readings.is_terminating(pod):
-                continue
-            if controller_uid(pod) is None:
-                references = self.owner.metadata("")["ownerReferences"]
-                await writer.replace(
-                    kinds.POD, {**pod, "metadata": {**metadata, "ownerReferences": references}}
-                )
-            elif metadata.get("annotations", {}).get(labels.KEY_ID_ANNOTATION, key_id) != key_id:
-                await writer.delete_pod(metadata["name"], metadata["uid"], force=False)
-
-    async def _carry_out(
-        self, writer: Writer, plan: Plan, status: PDClusterStatus, key_id: str
-    ) -> None:
-        if plan.status != status:
-            await writer.write_status(plan.status.to_json())
-        known = {w.incarnation for role in names.ROLES for w in plan.status.pool(role).workers}
-        self._refusals = {key: why for key, why in self._refusals.items() if key in known}
-        pods = self._pods()  # as they were before any is deleted
-        for action in plan.actions:
-            match action:
-                case CreateWorker():
-                    await self._create_worker(writer, action, key_id, _suspect_nodes(action, pods))
-                case DeletePod():
-                    await writer.delete_pod(action.name, action.uid, force=action.force)
-                case ScalePool():
-                    await self._children.scale(writer, action.role, action.replicas)
-        for event in plan.events:
-            await self._record(writer, event)
-
-    async def _create_worker(
-        self, writer: Writer, worker: CreateWorker, key_id: str, suspect_nodes: set[str]
-    ) -> None:
-        if worker.replaces:
-            self._context.board.metrics.replaced(*self._key, worker.blueprint.role, worker.replaces)
-        try:
-            for pod in worker_pods(self.owner, worker, key_id, suspect_nodes):
-                await writer.create(kinds.POD, pod)
-        except (TemplateError, ApiError) as error:
-            if isinstance(error, ApiError) and not error.refused:
-                raise
-            self._refusals[worker.incarnation] = str(error)
-            self.wake()
-
-    async def _record(self, writer: Writer, event: Event) -> None:
-        level = logging.WARNING if event.type == "Warning" else logging.INFO
-        log.log(level, "%s", event.message, extra={**self._facts, "reason": event.reason})
-        try:
-            await writer.record(event)
-        except ApiError as error:
-            log.warning("Cannot record an Event: %s", error, extra=self._facts)
 
     def _publish(self, spec: PDClusterSpec | None, status: PDClusterStatus) -> None:
         reachable = self._running_coordinators() if in_cluster() else []
@@ -277,11 +228,3 @@ class Reconciler:
 
     def _running_coordinators(self) -> list[Object]:
         return list(filter(readings.is_running, self._coordinator_pods()))
-
-
-def _suspect_nodes(worker: CreateWorker, pods: list[Object]) -> set[str]:
-    """Where its predecessor fell silent. Kubernetes may see nothing wrong with those nodes."""
-    if worker.replaces not in ("WorkerLost", "NodeUnresponsive"):
-        return set()
-    former = (p for p in pods if p["metadata"]["labels"].get(names.WORKER_LABEL) == worker.name)
-    return {pod["spec"]["nodeName"] for pod in former if "nodeName" in pod["spec"]}

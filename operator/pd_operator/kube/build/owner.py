@@ -50,17 +50,19 @@ class Owner:
 
     @property
     def reference(self) -> Object:
-        return {"apiVersion": kinds.CLUSTER.api_version, "kind": kinds.CLUSTER.name} | {
-            "name": self.name,
-            "uid": self.uid,
-        }
+        kind = {"apiVersion": kinds.CLUSTER.api_version, "kind": kinds.CLUSTER.name}
+        return {**kind, "name": self.name, "uid": self.uid}
+
+    @property
+    def references(self) -> list[Object]:
+        return [{**self.reference, "controller": True, "blockOwnerDeletion": True}]
 
     def metadata(self, name: str, role: str | None = None) -> Object:
         return {
             "namespace": self.namespace,
             "name": name,
             "labels": labels.of(self.name, role),
-            "ownerReferences": [{**self.reference, "controller": True, "blockOwnerDeletion": True}],
+            "ownerReferences": self.references,
         }
 
 

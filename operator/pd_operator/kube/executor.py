@@ -1,0 +1,108 @@
+"""Does what a plan says: first the status, then the actions, then the Events."""
+
+import logging
+from collections.abc import Callable
+
+from pd_operator.api import names
+from pd_operator.api.status import PDClusterStatus
+from pd_operator.kube import kinds, labels
+from pd_operator.kube.build.merge import TemplateError
+from pd_operator.kube.build.owner import Owner, controller_uid
+from pd_operator.kube.build.worker import worker_pods
+from pd_operator.kube.children import Children
+from pd_operator.kube.client import ApiError
+from pd_operator.kube.kinds import Object
+from pd_operator.kube.readings import is_terminating
+from pd_operator.kube.writer import Writer
+from pd_operator.metrics import Metrics
+from pd_operator.plan.actions import Action, CreateWorker, DeletePod, Event, Plan, ScalePool
+
+log = logging.getLogger(__name__)
+
+
+class Executor:
+    def __init__(
+        self, owner: Owner, children: Children, metrics: Metrics, refused: Callable[[], None]
+    ) -> None:
+        self._owner = owner
+        self._children = children
+        self._metrics = metrics
+        self._refused = refused
+        self._facts = {"namespace": owner.namespace, "cluster": owner.name}
+        self.refusals: dict[str, str] = {}
+        """By incarnation, why a pod could not be created."""
+
+    async def claim(self, writer: Writer, pods: list[Object], key_id: str) -> None:
+        """Adopts workers that have lost their owner, and ends those that hold an old key."""
+        for pod in pods:
+            metadata = pod["metadata"]
+            if metadata["labels"].get(names.ROLE_LABEL) not in names.ROLES or is_terminating(pod):
+                continue
+            if metadata.get("annotations", {}).get(labels.KEY_ID_ANNOTATION, key_id) != key_id:
+                await writer.delete_pod(metadata["name"], metadata["uid"], force=False)
+            elif controller_uid(pod) is None:
+                adopted = {**metadata, "ownerReferences": self._owner.references}
+                await writer.replace(kinds.POD, {**pod, "metadata": adopted})
+
+    async def carry_out(
+        self, writer: Writer, plan: Plan, before: PDClusterStatus, pods: list[Object], key_id: str
+    ) -> None:
+        """An action that fails holds up no other, since each is asked for only once."""
+        if plan.status != before:
+            await writer.write_status(plan.status.to_json())
+        known = {w.incarnation for role in names.ROLES for w in plan.status.pool(role).workers}
+        self.refusals = {key: why for key, why in self.refusals.items() if key in known}
+        errors = []
+        for action in plan.actions:
+            try:
+                await self._act(writer, action, pods, key_id)
+            except ApiError as error:
+                errors.append(error)
+                if error.status is None:  # the server is away, and each try would wait for it
+                    raise
+        for event in plan.events:
+            await self._record(writer, event)
+        if errors:
+            raise errors[0]
+
+    async def _act(self, writer: Writer, action: Action, pods: list[Object], key_id: str) -> None:
+        match action:
+            case CreateWorker():
+                await self._create(writer, action, _suspect_nodes(action, pods), key_id)
+            case DeletePod():
+                await writer.delete_pod(action.name, action.uid, force=action.force)
+            case ScalePool():
+                await self._children.scale(writer, action.role, action.replicas)
+
+    async def _create(
+        self, writer: Writer, worker: CreateWorker, suspect_nodes: set[str], key_id: str
+    ) -> None:
+        owner = self._owner
+        if worker.replaces:
+            self._metrics.replaced(
+                owner.namespace, owner.name, worker.blueprint.role, worker.replaces
+            )
+        try:
+            for pod in worker_pods(owner, worker, key_id, suspect_nodes):
+                await writer.create(kinds.POD, pod)
+        except (TemplateError, ApiError) as error:
+            if isinstance(error, ApiError) and not error.refused:
+                raise
+            self.refusals[worker.incarnation] = str(error)
+            self._refused()
+
+    async def _record(self, writer: Writer, event: Event) -> None:
+        level = logging.WARNING if event.type == "Warning" else logging.INFO
+        log.log(level, "%s", event.message, extra={**self._facts, "reason": event.reason})
+        try:
+            await writer.record(event)
+        except ApiError as error:
+            log.warning("Cannot record an Event: %s", error, extra=self._facts)
+
+
+def _suspect_nodes(worker: CreateWorker, pods: list[Object]) -> set[str]:
+    """Where its predecessor fell silent. Kubernetes may see nothing wrong with those nodes."""
+    if worker.replaces not in ("WorkerLost", "NodeUnresponsive"):
+        return set()
+    former = (p for p in pods if p["metadata"]["labels"].get(names.WORKER_LABEL) == worker.name)
+    return {pod["spec"]["nodeName"] for pod in former if "nodeName" in pod["spec"]}
