@@ -692,6 +692,9 @@ spec:
                   stableBlueprint:
                     description: The last revision that rolled out, from which old workers are healed during a rollout.
                     type: string
+                  incarnations:
+                    description: Workers ever created, so that no two share an incarnation, whatever the clock does.
+                    type: integer
                   workers:
                     description: Every worker, recorded before its pods are created or deleted.
                     type: array
@@ -811,6 +814,9 @@ spec:
                   stableBlueprint:
                     description: The last revision that rolled out, from which old workers are healed during a rollout.
                     type: string
+                  incarnations:
+                    description: Workers ever created, so that no two share an incarnation, whatever the clock does.
+                    type: integer
                   workers:
                     description: Every worker, recorded before its pods are created or deleted.
                     type: array

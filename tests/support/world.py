@@ -186,7 +186,7 @@ class World:
         free = self.slots - sum(pod.scheduled and not pod.exit for pod in self.pods.values())
         for pod in list(self.pods.values()):
             engine = self.engines[pod.incarnation]
-            if engine.frozen:
+            if engine.frozen and pod.scheduled:  # a dead node does not stop the scheduler
                 continue
             if pod.terminating and (pod.exit or not engine.loaded):
                 self.vanish(pod)

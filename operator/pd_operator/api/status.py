@@ -106,6 +106,8 @@ class PoolStatus(Document):
     """Whether this rollout found no room to surge, and replaces workers in place."""
     stable_blueprint: str | None = None
     """The last revision that rolled out, from which old workers are healed during a rollout."""
+    incarnations: int = 0
+    """Workers ever created, so that no two share an incarnation, whatever the clock does."""
     workers: list[Worker] = []
     """Every worker, recorded before its pods are created or deleted."""
 

@@ -46,6 +46,10 @@ def judge(
     """`idle_seconds` have passed since the work began, or an up-to-date worker last became ready."""
     problem = next(_problems(observed, rosters), None)
     work = _work_left(observed, rosters)
+    if work and observed.coordinators.ready and not evidence.answered:
+        work = Problem(
+            reason=work.reason, message=f"{work.message}; no coordinator answers the operator"
+        )
     rolling = any(roster.rolling for roster in rosters)
 
     if work is None:

@@ -187,7 +187,7 @@ class Health:
 
     def _replace(self, worker: Worker, reason: str | None) -> None:
         roster = self._roster
-        fallback = roster.stable if self._spec.rollout.paused else None
+        fallback = roster.fallback if self._spec.rollout.paused else None
         roster.add(roster.blueprint(worker.revision) or fallback or roster.target, worker, reason)
 
     def _warn(self, reason: str, message: str) -> None:

@@ -66,6 +66,7 @@ def _pool_status(roster: Roster, pairing: Pairing, evidence: Evidence) -> PoolSt
         image=target.image,
         in_place=roster.in_place,
         stable_blueprint=target.dumps() if rolled_out else before.stable_blueprint,
+        incarnations=roster.incarnations,
         workers=roster.remaining,
     )
 

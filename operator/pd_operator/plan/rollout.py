@@ -57,7 +57,7 @@ def retire_old(
     updated = len(pairing.available(roster, roster.new))
     why = f"rolling out revision {roster.target.revision}"
     for worker in pairing.least_missed_first(roster, roster.old):
-        if updated and _is_useless(worker, roster, pairing):
+        if roster.desired == 0 or (updated and _is_useless(worker, roster, pairing)):
             roster.retire(worker, why)
         elif not worker.ready:
             # It is being healed, and until the new revision works, that is the better hope.

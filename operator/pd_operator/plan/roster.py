@@ -87,6 +87,15 @@ class Roster:
     def rolling(self) -> bool:
         return any(worker.revision != self.target.revision for worker in self.remaining)
 
+    @property
+    def incarnations(self) -> int:
+        return self.before.incarnations + len(self._created)
+
+    @property
+    def fallback(self) -> Blueprint | None:
+        """The stable revision, while the spec asks for another."""
+        return self.stable if self.stable and self.stable.revision != self.target.revision else None
+
     def pods(self, worker: Worker) -> list[Pod]:
         return self._pods.get(worker.incarnation, [])
 
@@ -111,7 +120,8 @@ class Roster:
         numbered = (worker_name(self._observed.name, self.role, n) for n in itertools.count())
         names = itertools.chain([heals.name] if heals else [], numbered)
         name = next(name for name in names if name not in taken)
-        incarnation = digest([self._observed.uid, name, self.now, list(self._workers)], 8)
+        moment = [self._observed.uid, self.before.incarnations, self.now]
+        incarnation = digest([moment, name, list(self._workers)], 8)
         inherits = heals if heals and heals.revision == blueprint.revision else None
         self._workers[incarnation] = Worker(
             name=name,

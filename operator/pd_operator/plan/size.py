@@ -19,14 +19,9 @@ from pd_operator.plan.roster import Roster
 
 def resize(roster: Roster, pairing: Pairing, budget: Budget) -> None:
     updated = pairing.available(roster, roster.new)
-    fallback = (
-        roster.stable
-        if roster.stable and roster.stable.revision != roster.target.revision
-        else None
-    )
-    if fallback and not updated and any(map(_failing, roster.new)):
+    if roster.fallback and not updated and any(map(_failing, roster.new)):
         for _ in range(budget.floor - len(roster.old)):
-            roster.add(fallback)
+            roster.add(roster.fallback)
 
     room = roster.desired + budget.surge - len(roster.old)
     keep = min(roster.desired, max(room, len(updated), 1))
@@ -42,12 +37,12 @@ def resize(roster: Roster, pairing: Pairing, budget: Budget) -> None:
 
 def resize_paused(roster: Roster, pairing: Pairing, budgets: Mapping[Role, Budget]) -> None:
     budget, peer_floor = budgets[roster.role], budgets[other_role(roster.role)].floor
-    fallback = roster.stable or roster.target
-    hopeless = sum(map(_failing, roster.new)) if fallback.revision != roster.target.revision else 0
+    hopeless = sum(map(_failing, roster.new)) if roster.fallback else 0
     for _ in range(roster.desired - len(roster.active) + hopeless):
-        roster.add(fallback)
+        roster.add(roster.fallback or roster.target)
 
     candidates = pairing.least_missed_first(roster, roster.active)
+    # Of those that are not ready, the new go before the old, which are known to work.
     candidates.sort(key=lambda worker: (worker.ready, worker.ready or worker in roster.old))
     for worker in candidates:
         surge = budget.surge if roster.old and roster.new else 0

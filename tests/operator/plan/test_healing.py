@@ -255,6 +255,14 @@ def test_an_operator_killed_between_two_pods_of_a_worker_starts_it_afresh():
     assert first.incarnation not in {pod.incarnation for pod in world.pods.values()}
 
 
+def test_an_incarnation_is_not_reused_though_the_clock_stands_still():
+    world = World()
+    for replicas in (1, 0, 0, 1):
+        world.edit({"decode": {"replicas": replicas}})
+        world.reconcile()
+    assert len({action.incarnation for action in world.created}) == 3
+
+
 def test_a_stale_list_of_pods_creates_nothing_twice():
     world = World()
     world.reconcile()

@@ -184,6 +184,17 @@ def test_scaling_goes_on_while_a_rollout_stands(changes):
         assert len(world.serving("decode")) == replicas
 
 
+def test_a_rollout_waits_for_a_coordinator_to_answer_but_scaling_to_zero_does_not():
+    world = fleet(2, 2, rollout=IN_PLACE)
+    world.answering = False
+    world.edit({"image": "other"})
+    world.run(20)
+    assert world.deleted == []
+    assert "no coordinator answers" in world.status.condition("Progressing").message
+    roll(world, {"prefill": {"replicas": 0}, "decode": {"replicas": 0}})
+    assert world.pods == {}
+
+
 def test_pausing_holds_a_rollout_where_it_is():
     world = fleet(1, 4)
     world.edit({"decode": {"maxBatchTokens": 64}})
