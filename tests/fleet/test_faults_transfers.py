@@ -1,5 +1,8 @@
 """KV transfers that stop, break or are abandoned, over each transport. No timer fires in this fleet."""
 
+import os
+import signal
+
 import pytest
 
 from pd_engine.protocol.errors import Code
@@ -57,11 +60,13 @@ def test_a_read_that_fails_gets_one_failed_reply(fleet):
 
 
 def test_a_read_from_a_dead_worker_stays_quarantined_until_it_ends(fleet):
-    """A1."""
+    """A1. Only its rank is killed, which ends the worker."""
     call = fleet.stall_transfer()
     attempt = fleet.last_attempt()
-    fleet.prefill.kill()
+    os.kill(fleet.view(fleet.prefill)["rankPids"][0], signal.SIGKILL)
     assert_ended(fleet, call.result(), "worker_lost")
+    assert fleet.prefill.pods[0].wait() == 1
+    assert fleet.prefill.pods[0].last_words.startswith("RankLost: rank 0 ")
     until(lambda: fleet.blocks(fleet.decode)["quarantined"])
     assert fleet.view(fleet.decode)["routes"] == 0
     assert drains(fleet, attempt) == []
