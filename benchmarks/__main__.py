@@ -41,7 +41,7 @@ def main() -> int:
     """Exits 1 if a comparison could not be made. A missed target is a result, and is shown."""
     names, rounds = _arguments()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that servers are ended too
-    files = ["*config.json", "*tokens_map.json", "tokenizer.json", "model.safetensors"]
+    files = ["*.json", "model.safetensors", "merges.txt"]
     snapshot_download(MODEL, allow_patterns=files)
     cores = len(os.sched_getaffinity(0))
     print(f"{MODEL} in bfloat16 on {cores} cores, medians of {rounds} rounds")

@@ -74,7 +74,7 @@ class Run:
                 await self._inject(name)
                 self.fired.append(name)
                 await asyncio.sleep(self._chance.uniform(0, 1))
-                self._weigh()
+                await self._weigh()
 
     async def _send(self, body):
         """One client in ten leaves early, at any stage."""
@@ -116,11 +116,16 @@ class Run:
                 pids = {"coordinator": [now.fleets[0]["pid"]], "leader": [leader], "ranks": ranks}
                 return [processes[pid] for pid in pids.get(whom, [leader, *ranks])]
 
-    def _weigh(self):
-        for process in self.fleet.processes().values():
+    async def _weigh(self):
+        """Of workers, only the ready ones: one that is loading does grow."""
+        now = await self.fleet.until(lambda _: True, "the coordinator answered")
+        kinds = {self.fleet.pid: "up", now.fleets[0]["pid"]: "coordinator"}
+        for worker in now.ready():
+            kinds |= {worker["pid"]: "leader"} | dict.fromkeys(worker["rankPids"], "rank")
+        for pid, kind in kinds.items():
             with suppress(psutil.Error):
-                words = {"up", "coordinator", "worker"}.intersection(process.cmdline())
-                self.memory[process, min(words, default="rank")].append(process.memory_info().rss)
+                process = psutil.Process(pid)
+                self.memory[process, kind].append(process.memory_info().rss)
 
     def growth(self):
         """For each process that saw half of the faults: its memory midway and at last, in MB."""
@@ -179,5 +184,5 @@ def test_random_faults_leave_no_hang_no_wrong_token_and_no_leak(tmp_path):
     assert largest.ok
     assert tracebacks == 0
     assert cache_hits and hosts and any(answer.code == "worker_lost" for answer in run.answers)
-    assert {kind for kind, _, _ in growth} == {"up", "coordinator", "worker", "rank"}
+    assert {kind for kind, _, _ in growth} == {"up", "coordinator", "leader", "rank"}
     assert [(kind, a, b) for kind, a, b in growth if b > 1.05 * a] == []

@@ -70,6 +70,7 @@ class Subject:
 
     def __init__(self, up, client, admin):
         self.client = client
+        self.pid = up.process.pid
         self._up = up
         self._admin = admin
 
@@ -86,7 +87,7 @@ class Subject:
 
     def processes(self):
         """By pid. Only these are ever sent a signal."""
-        root = psutil.Process(self._up.process.pid)
+        root = psutil.Process(self.pid)
         return {process.pid: process for process in (root, *root.children(recursive=True))}
 
     def count(self, metric):
