@@ -107,9 +107,13 @@ def test_orphans_are_adopted_by_a_new_pdcluster_of_their_name(fleet):
     fleet.apply(**SPEC)
     fleet.wait_for("Ready")
     uid = fleet.get(kinds.CLUSTER, NAME)["metadata"]["uid"]
-    workers = fleet.pods("prefill") + fleet.pods("decode")
-    others = [body for kind in kinds.CHILDREN if kind != kinds.POD for body in fleet.all(kind)]
-    assert {controller_uid(body) for body in workers + others} == {uid}
+
+    def owners():
+        workers = fleet.pods("prefill") + fleet.pods("decode")
+        others = [body for kind in kinds.CHILDREN if kind != kinds.POD for body in fleet.all(kind)]
+        return {controller_uid(body) for body in workers + others}
+
+    until(lambda: owners() == {uid}, "every child to be adopted")
     assert fleet.lives() == lives
 
 
