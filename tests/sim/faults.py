@@ -8,7 +8,7 @@ from pd_engine.protocol import messages
 from pd_engine.protocol.errors import Code
 
 FAULTS = {}
-LOST = (Code.WORKER_LOST, Code.KV_TRANSFER_FAILED, Code.KV_TRANSFER_TIMEOUT)
+LOST = (Code.NO_CAPACITY, Code.WORKER_LOST, Code.KV_TRANSFER_FAILED, Code.KV_TRANSFER_TIMEOUT)
 # An aborted export's blocks are reused, and a read of them may fail its checksum first.
 ANY = (*LOST, Code.KV_HANDOFF_MISMATCH)
 LOSABLE = (
@@ -80,7 +80,7 @@ def starve(run):
         run.ask(longest=True)
 
 
-@fault()
+@fault(Code.NO_CAPACITY)  # if it keeps happening to a worker that is still loading
 def evict(run):
     run.fleet.evict(_worker(run))
 
@@ -115,6 +115,12 @@ def repeat_late(run):
 @fault()
 def fail_copy(run):
     _any(run, _worker(run).ranks).mishaps.append("fail_copy")
+
+
+@fault(Code.INVALID_REQUEST)
+def fail_sampling(run):
+    worker = _worker(run)
+    worker.ranks[worker.settings.shape.sampling_rank].mishaps.append("fail_sampling")
 
 
 @fault(Code.INVALID_REQUEST)

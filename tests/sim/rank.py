@@ -43,7 +43,7 @@ class Rank(Process):
         self.stalled = False
         self.slowness = 1
         self.mishaps = []
-        """What the next reads or copies are doomed to: fail, hang, corrupt, fail_copy."""
+        """What is in store: fail, hang, corrupt, fail_copy, fail_sampling."""
 
     def report(self, fact):
         self.world.post(
@@ -128,7 +128,10 @@ class Rank(Process):
                 digests[piece.sequence] = [digest(self.blocks[block]) for block in piece.digest]
         if self.index != self.worker.settings.shape.sampling_rank:
             samples = {}
-        return commands.StepEnded(step.number, STEP_SECONDS, samples, {}, digests)
+        failures = {}
+        if samples and self._doomed("fail_sampling"):
+            failures[samples.popitem()[0]] = Failure(Code.INVALID_REQUEST, "a bad grammar")
+        return commands.StepEnded(step.number, STEP_SECONDS, samples, failures, digests)
 
     def _attend(self, sequence, length):
         found = [tag for block in sequence.table for tag in self.blocks[block]][:length]

@@ -86,7 +86,7 @@ class Run:
         self.clients = []
         self.disturbed_until = 0
         self._faults = list(faults)
-        self._excused = {Code.OVERLOADED, Code.NO_CAPACITY}
+        self._excused = {Code.OVERLOADED}
 
     def play(self):
         """Returns how often it reached what. A failure carries the seed and the timeline."""

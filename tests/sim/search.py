@@ -25,6 +25,9 @@ class SteeredWorld(World):
         else:
             self.channels.setdefault(channel, deque()).append((process, action, args))
 
+    def lags(self):
+        return False
+
     def steer(self):
         """Takes over, at a moment when nothing is on its way."""
         self.run_until(lambda: self.now > max(self._last_arrival.values()), 10)

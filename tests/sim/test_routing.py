@@ -64,7 +64,7 @@ def converse(workers):
 
 def round_robin(pool, prefixes, suits):
     pool.workers.append(pool.workers.pop(0))
-    return next(filter(suits, (Choice(worker, 0) for worker in pool.workers)), None)
+    return next((Choice(worker, 0) for worker in filter(suits, pool.workers)), None)
 
 
 @pytest.fixture(scope="module")

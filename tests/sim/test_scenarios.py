@@ -264,6 +264,50 @@ def test_a_long_prompt_is_not_starved_by_short_ones():
     assert long.ending == "length"
 
 
+def test_another_coordinators_short_prompts_do_not_starve_a_long_one():
+    world = World(0)
+    pool = {"kvCacheTokens": 256}
+    fleet = Fleet(world, spec(pool, pool), coordinators=2).start()
+    long = Client("long", [1] * 200, Sampling(max_tokens=4))
+
+    def keep_asking(_=None):
+        if long.ending is None:
+            number = next(world.ids)
+            sampling = Sampling(max_tokens=8 + number % 12)
+            short = Client(f"short-{number}", [number % 50] * 4, sampling, keep_asking)
+            world.after(0, world.fate, fleet.coordinators[1].submit, short)
+
+    for _ in range(16):
+        keep_asking()
+    world.after(0.5, world.fate, fleet.coordinators[0].submit, long)
+    settle(fleet, [long])
+    assert long.ending == "length"
+
+
+def test_a_cached_prefix_does_not_draw_a_request_to_a_worker_without_room():
+    scene = Scene({}, {"replicas": 2})
+    prefix = scene.answer(24, max_tokens=2).prompt
+    warm = next(
+        w for w in scene.fleet.role("decode") if w.core.serving.memory.device.census().cached
+    )
+    # Something else keeps 8 of its 16 blocks. The prefix is 6 of the other 8.
+    warm.core.serving.memory.device.take(-1, 8)
+    warm.audit._tables[-1] = []
+    scene.world.run_until(lambda: False, 0.5)
+    assert scene.answer([*prefix, *range(12)], max_tokens=4).ending == "length"
+
+
+def test_a_stream_under_way_resumes_even_without_a_prefill_pool():
+    scene = Scene({}, {"replicas": 2}, routing={"maxRetries": 1})
+    client = scene.ask(max_tokens=45)
+    scene.until(lambda: len(client.tokens) > 2)
+    scene.fleet.apply(spec({"replicas": 0}, {"replicas": 2}))
+    scene.prefill.die(137)
+    next(w for w in scene.fleet.role("decode") if w.core.serving.roster.live).die(137)
+    scene.until(lambda: client.ending)
+    assert (client.ending, scene.world.reached["event generating"]) == ("length", 1)
+
+
 def test_beyond_the_queues_bound_a_refusal_is_immediate():
     scene = Scene({}, {}, coordinator={"maxQueuedRequests": 2})
     clients = [scene.ask(50) for _ in range(5)]

@@ -90,13 +90,20 @@ class Worker(Process):
             cut = network.is_cut(self, coordinator) or network.is_cut(coordinator, self)
             if self.alive and coordinator.running and coordinator not in known and not cut:
                 network.connect(self, coordinator, self.settings.peer_seconds)
-        self._tell(lambda: None)
+        self._plan()
 
-    def _tell(self, event, *args):
+    def _plan(self):
+        self._tell(lambda: None, may_wait=False)
+
+    def _tell(self, event, *args, may_wait=True):
+        """Like the real shell, it sometimes hears several events before it plans."""
         if not self.alive:
             return
         try:
             event(*args)
+            if may_wait and self.world.lags():
+                self.world.after(self.world.jitter(0.001), self, self._plan)
+                return
             effects = self.core.advance(self.now())
         except FatalError as error:
             self.die(1, str(error))

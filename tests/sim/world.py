@@ -81,6 +81,9 @@ class World:
         draw = self.random.random()
         return typical * (draw * 400 if draw < 0.05 else 2 * draw)
 
+    def lags(self):
+        return self.random.random() < 0.3
+
     def run_until(self, condition, seconds):
         """Returns whether the condition came to hold in time. It is looked at every virtual 50 ms."""
         deadline = self.now + seconds

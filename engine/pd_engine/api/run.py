@@ -11,7 +11,7 @@ from pd_engine.protocol.errors import Code, Failure, RequestError
 
 
 class Superseded(Exception):
-    """The job's model went away before any token. The request may begin again."""
+    """The job's model went away before the client saw a token. The request may begin again."""
 
 
 class Run:
@@ -87,7 +87,7 @@ class Run:
         self._end(RequestError(failure.code, failure.message, failure.param))
 
     def supersede(self) -> None:
-        if self._started:
+        if self._started and self._job.body.stream:
             self.fail(Failure(Code.NO_CAPACITY, "the model was replaced while this request ran"))
         else:
             self._end(Superseded())

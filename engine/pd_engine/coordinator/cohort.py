@@ -61,4 +61,6 @@ class Cohort:
     def _describe(self) -> None:
         if workers := self.workers:
             self.names = list(dict.fromkeys(name for w in workers for name in w.serves.names))
-            self.context_tokens = self.decode.capacity or workers[0].serves.context_tokens
+            # The least, so that a request is sized for whichever worker outlasts a rollout.
+            capacities = (worker.capacity for worker in self.decode.workers)
+            self.context_tokens = min(capacities, default=workers[0].serves.context_tokens)

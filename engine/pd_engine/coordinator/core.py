@@ -16,6 +16,14 @@ from pd_engine.protocol.errors import Code, Failure
 from pd_engine.protocol.orders import Ending, Order
 from pd_engine.settings import CoordinatorSettings
 
+_MAKES_ROOM = (
+    messages.Offer,
+    messages.Reserved,
+    messages.Started,
+    messages.Drained,
+    messages.Reply,
+)
+
 
 class Coordinator:
     def __init__(self, settings: CoordinatorSettings) -> None:
@@ -75,7 +83,7 @@ class Coordinator:
         if isinstance(message, messages.Tokens):
             self.handoffs.tokens(worker, message, now)
             return
-        self._room_changed = True
+        self._room_changed |= isinstance(message, _MAKES_ROOM)
         match message:
             case messages.Status():
                 self._status(worker, message, now)
@@ -114,7 +122,7 @@ class Coordinator:
             for request in list(cohort.queue):
                 if superseded and not request.generated and not request.retries:
                     self._end_queued(request, "superseded")
-                elif now >= request.deadline:
+                elif now - request.queued_at >= self._settings.queue_seconds:
                     self._end_queued(request, self._no_capacity(cohort))
 
     def advance(self, now: float) -> list[Effect]:
@@ -132,11 +140,13 @@ class Coordinator:
         self.membership.join(session, hello)
 
     def _status(self, worker: Worker, status: messages.Status, now: float) -> None:
+        self._room_changed |= status.room > worker.status.room or status.seats > worker.status.seats
         worker.status = status
         if status.draining and worker.state is not State.DRAINING:
             self.membership.withdraw(worker, State.DRAINING)
             self.handoffs.reroute(worker, now)
             self.membership.dismiss_if_idle(worker)
+            self._room_changed = True
 
     def _dispatch(self, cohort: Cohort, now: float) -> None:
         """First come, first served, so that short prompts never starve a long one."""

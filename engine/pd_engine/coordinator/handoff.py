@@ -36,8 +36,8 @@ class Handoffs:
 
     def begin(self, request: Request, placement: Placement) -> None:
         self._attempts += 1
-        decode = placement.decode.choice.worker
-        prefill = placement.prefill.choice.worker if placement.prefill else None
+        decode = placement.decode.worker
+        prefill = placement.prefill.worker if placement.prefill else None
         stage = Stage.RESERVING if prefill else Stage.DECODING
         attempt = request.attempt = Attempt(self._attempts, request, stage, decode, prefill)
         self._add_route(attempt, placement.decode, submitted=True)
@@ -202,7 +202,7 @@ class Handoffs:
         return attempt.decode.pairings.get(source) or Pairing()
 
     def _add_route(self, attempt: Attempt, claim: Claim, submitted: bool) -> None:
-        worker = claim.choice.worker
+        worker = claim.worker
         worker.add_route(Route(attempt, submitted, claim.blocks, claim.tokens))
         self._membership.cohort(worker).pool(worker).count_route(worker)
 

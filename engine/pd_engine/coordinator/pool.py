@@ -68,7 +68,7 @@ class Pool:
             worker.prefixes.add(prefix)
             self._holders.setdefault(prefix, {})[worker] = None
 
-    def choose(self, prefixes: list[int], suits: Callable[[Choice], bool]) -> Choice | None:
+    def choose(self, prefixes: list[int], suits: Callable[[Worker], bool]) -> Choice | None:
         known = _leading(prefixes, self._holders.__contains__)
         holders = self._holders[prefixes[known - 1]] if known else {}
         count = len(self.workers)
@@ -88,10 +88,11 @@ class Pool:
                 other.recent /= 2
 
     def _best(
-        self, workers: list[Worker], prefixes: list[int], suits: Callable[[Choice], bool]
+        self, workers: list[Worker], prefixes: list[int], suits: Callable[[Worker], bool]
     ) -> Choice | None:
-        choices = (Choice(w, _leading(prefixes, w.prefixes.__contains__)) for w in workers)
-        return min(filter(suits, choices), key=self._cost, default=None)
+        suitable = filter(suits, workers)
+        choices = (Choice(w, _leading(prefixes, w.prefixes.__contains__)) for w in suitable)
+        return min(choices, key=self._cost, default=None)
 
     def _cost(self, choice: Choice) -> tuple[int, float]:
         worker = choice.worker

@@ -45,8 +45,8 @@ class Request:
     order: Order
     arrival: int
     """Its place in the queue, which it keeps when it comes back there."""
-    deadline: float
-    """For leaving the queue."""
+    queued_at: float
+    """When its wait of `queueSeconds` began."""
     prefixes: list[int]
     """The short hashes of the prompt's blocks."""
     generated: list[int] = field(default_factory=list)

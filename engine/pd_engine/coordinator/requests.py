@@ -41,13 +41,8 @@ class Requests:
         return self._membership.cohorts[request.order.fingerprint]
 
     def accept(self, order: Order, cohort: Cohort, now: float) -> Request:
-        size = cohort.block_size
-        routed = order.prompt[: min(len(order.prompt) - 1, ROUTED_BLOCKS * size)]
-        prefixes = [
-            hashing.short(h) for h in hashing.chain(hashing.root(order.cache_salt), routed, size)
-        ]
         self._arrivals += 1
-        request = Request(order, self._arrivals, now + self._settings.queue_seconds, prefixes)
+        request = Request(order, self._arrivals, now, self._prefixes(order, cohort.block_size))
         self.live[order.key] = request
         cohort.queue.append(request)
         self.note(request, Event.QUEUED)
@@ -64,7 +59,7 @@ class Requests:
         """Nothing failed, so it is no retry. A stream that was under way gets a whole new wait."""
         self.note(request, Event.REQUEUED, detail=why)
         if request.generated:
-            request.deadline = now + self._settings.queue_seconds
+            request.queued_at = now
         self._enqueue(request)
 
     def retry_or_fail(self, request: Request, failure: Failure, now: float) -> None:
@@ -73,7 +68,7 @@ class Requests:
             return
         request.retries += 1
         request.first_failure = request.first_failure or failure
-        request.deadline = now + self._settings.queue_seconds
+        request.queued_at = now
         self.note(request, Event.RETRIED, detail=f"{failure.code}: {failure.message}")
         self._enqueue(request)
 
@@ -99,6 +94,14 @@ class Requests:
         self, request: Request, event: Event, worker: str | None = None, detail: str | None = None
     ) -> None:
         self._effects.append(Note(request.order, event, worker, detail))
+
+    def _prefixes(self, order: Order, block_size: int) -> list[int]:
+        sibling = self.live.get((order.request_id, order.index - 1))
+        if sibling and sibling.order.prompt is order.prompt:
+            return sibling.prefixes
+        routed = order.prompt[: min(len(order.prompt) - 1, ROUTED_BLOCKS * block_size)]
+        hashes = hashing.chain(hashing.root(order.cache_salt), routed, block_size)
+        return list(map(hashing.short, hashes))
 
     def _enqueue(self, request: Request) -> None:
         insort(self.cohort(request).queue, request, key=lambda queued: queued.arrival)

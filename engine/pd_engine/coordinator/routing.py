@@ -1,10 +1,12 @@
 """Picks the workers for a request, or says which pool has no room for it."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from pd_engine.coordinator.cohort import Cohort
-from pd_engine.coordinator.pool import Choice, Pool
+from pd_engine.coordinator.pool import Pool
 from pd_engine.coordinator.request import Request
+from pd_engine.coordinator.worker import Worker
 from pd_engine.protocol.errors import Code, Failure
 from pd_engine.protocol.topology import Role, blocks_for
 
@@ -12,12 +14,17 @@ SHORT_PROMPT_TOKENS = 32
 """Adaptive: this few add less to one decode step than a handoff would cost."""
 BACKED_UP_STEPS = 4
 """Adaptive: prefill is backed up when it owes this many full steps more than decode does."""
+PATIENCE_SECONDS = 1
+"""Another coordinator's short requests may take every block as it comes free. So a request that has
+seen no room for this long joins a leader's own queue, where the first to come is served."""
 
 
 class Claim(NamedTuple):
-    choice: Choice
+    worker: Worker
     blocks: int
+    """All that it needs: a cached block that nobody holds counts as room until it is hit."""
     tokens: int
+    """Those that the worker would have to compute."""
 
 
 class Placement(NamedTuple):
@@ -32,61 +39,51 @@ def never_fits(cohort: Cohort, request: Request, adaptive: bool) -> Failure | No
         limits.append(("prefill", request.length, cohort.prefill.capacity))
     for role, tokens, capacity in limits:
         if tokens > capacity > 0:
-            message = (
-                f"the request needs room for {tokens} tokens, and a {role} worker holds {capacity}"
-            )
+            message = f"the request needs room for {tokens} tokens; a {role} worker has {capacity}"
             return Failure(Code.CONTEXT_LENGTH_EXCEEDED, message)
     return None
 
 
 def place(cohort: Cohort, request: Request, adaptive: bool, now: float) -> Placement | Role:
-    size, length = cohort.block_size, request.length
+    size, length, longest = cohort.block_size, request.length, request.longest
+    impatient = now - request.queued_at >= PATIENCE_SECONDS
 
-    def claim(pool: Pool, holds: int, longest: int, reader: Choice | None = None) -> Claim | None:
+    def claim(
+        pool: Pool, holds: int, grows_to: int, reaches: Callable[[Worker], bool] = lambda _: True
+    ) -> Claim | None:
         blocks = blocks_for(holds, size)
 
-        def suits(choice: Choice) -> bool:
-            worker = choice.worker
-            reachable = reader is None or reader.worker.can_read_from(worker, now)
-            roomy = worker.has_room(blocks - choice.cached_blocks)
-            return reachable and roomy and longest <= worker.capacity
+        def suits(worker: Worker) -> bool:
+            welcome = worker.has_room(blocks) or (impatient and worker.is_contested)
+            return welcome and grows_to <= worker.capacity and reaches(worker)
 
         choice = pool.choose(request.prefixes, suits)
-        if choice is None:
-            return None
-        return Claim(choice, blocks - choice.cached_blocks, length - choice.cached_blocks * size)
+        return choice and Claim(choice.worker, blocks, length - choice.cached_blocks * size)
 
-    if request.longest == length + 1 and request.longest <= cohort.prefill.capacity:
-        if alone := claim(cohort.prefill, request.longest, request.longest):
+    if longest == length + 1 and longest <= cohort.prefill.capacity:
+        if alone := claim(cohort.prefill, longest, longest):
             return Placement(alone, None)
         if not adaptive:
             return "prefill"
 
-    decode = claim(cohort.decode, min(length + size, request.longest), request.longest)
+    reservation = min(length + size, longest)
+    decode = claim(cohort.decode, reservation, longest)
     if decode is None:
         return "decode"
-    outgrew_prefill = bool(request.generated) and length > cohort.prefill.capacity > 0
-    if outgrew_prefill or (adaptive and decode.tokens <= SHORT_PROMPT_TOKENS):
+    # A stream that is under way does not wait for a prefill pool that is gone, or too small by now.
+    stranded = bool(request.generated) and length > cohort.prefill.capacity
+    if stranded or (adaptive and decode.tokens <= SHORT_PROMPT_TOKENS):
         return Placement(decode, None)
 
-    prefill = claim(cohort.prefill, length, length, decode.choice)
-    if adaptive and (prefill is None or _is_backed_up(prefill.choice, decode.choice)):
+    reader = decode.worker
+    prefill = claim(cohort.prefill, length, length, lambda w: reader.can_read_from(w, now))
+    if adaptive and (prefill is None or _is_backed_up(prefill.worker, reader)):
         return Placement(decode, None)
-    if prefill is not None:
-        return Placement(decode._replace(tokens=0), prefill)
-
-    # Prefill may have room, and only this decode worker be unable to reach it.
-    prefill = claim(cohort.prefill, length, length)
-    if prefill is None:
-        return "prefill"
-    source, blocks = prefill.choice.worker, decode.blocks + decode.choice.cached_blocks
-    for worker in cohort.decode.workers:
-        fits = worker.has_room(blocks) and request.longest <= worker.capacity
-        if fits and worker.can_read_from(source, now):
-            return Placement(Claim(Choice(worker, 0), blocks, 0), prefill)
-    return "prefill"
+    if prefill is None and (prefill := claim(cohort.prefill, length, length)):
+        source = prefill.worker  # which has room, and only that reader cannot reach
+        decode = claim(cohort.decode, reservation, longest, lambda w: w.can_read_from(source, now))
+    return Placement(decode._replace(tokens=0), prefill) if decode and prefill else "prefill"
 
 
-def _is_backed_up(prefill: Choice, decode: Choice) -> bool:
-    margin = BACKED_UP_STEPS * prefill.worker.serves.batch_tokens
-    return prefill.worker.backlog > decode.worker.backlog + margin
+def _is_backed_up(prefill: Worker, decode: Worker) -> bool:
+    return prefill.backlog > decode.backlog + BACKED_UP_STEPS * prefill.serves.batch_tokens

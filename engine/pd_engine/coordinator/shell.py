@@ -4,6 +4,8 @@ import asyncio
 import logging
 import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from pd_engine.api.gateway import Served, Sink
@@ -23,6 +25,16 @@ log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.1
 READY_ANYWAY_SECONDS = 10
+
+
+@contextmanager
+def _vital() -> Iterator[None]:
+    """The API would take a fault of the core's for one request's, and go on with a broken core."""
+    try:
+        yield
+    except Exception as error:
+        context = {"message": "the coordinator's core failed", "exception": error}
+        asyncio.get_running_loop().call_exception_handler(context)
 
 
 class Shell:
@@ -97,12 +109,14 @@ class Shell:
         now = time.monotonic()
         timeline = self._timelines.of(order.request_id, now)
         self._clients[order.key] = sink, Progress(self._metrics, timeline, now)
-        self._core.submit(order, now)
-        self._flush()
+        with _vital():
+            self._core.submit(order, now)
+            self._flush()
 
     def cancel(self, order: Order) -> None:
-        self._core.cancel(order, time.monotonic())
-        self._flush()
+        with _vital():
+            self._core.cancel(order, time.monotonic())
+            self._flush()
 
     def answered(self, request_id: str, code: str) -> None:
         self._metrics.requests[code].inc()

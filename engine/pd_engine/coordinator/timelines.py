@@ -6,7 +6,7 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import Any
 
-from pd_engine.coordinator.effects import Note
+from pd_engine.coordinator.effects import Event, Note
 
 KEPT_REQUESTS = 2000
 KEPT_EVENTS = 256
@@ -33,6 +33,11 @@ class Timeline:
 
     def view(self, now: float) -> dict[str, Any]:
         keys = ("seconds", "choice", "event", "worker", "detail")
+        events: list[dict[str, Any]] = [dict(zip(keys, e, strict=True)) for e in self.events]
+        for event in events:
+            # The API cancels a choice that meets a stop string.
+            if event["event"] is Event.CANCELLED and self.code == "ok":
+                event.update(event=Event.FINISHED, detail="stop")
         return {
             "id": self.id,
             "code": self.code,
@@ -40,7 +45,7 @@ class Timeline:
             "seconds": round(self.seconds(now), 4),
             "promptTokens": self.prompt_tokens,
             "completionTokens": self.completion_tokens,
-            "events": [dict(zip(keys, event, strict=True)) for event in self.events],
+            "events": events,
         }
 
 

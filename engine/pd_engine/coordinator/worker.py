@@ -85,6 +85,11 @@ class Worker:
     def backlog(self) -> int:
         return self.status.backlog + self._unseen_tokens
 
+    @property
+    def is_contested(self) -> bool:
+        """Other coordinators have work there, and nothing of ours is waiting behind it."""
+        return self.occupancy > len(self.routes) and not self._unseen
+
     def has_room(self, blocks: int) -> bool:
         room = self.status.room - self._unseen_blocks
         return blocks <= room and self.occupancy < self.serves.seats
