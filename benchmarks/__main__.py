@@ -40,7 +40,9 @@ COMPARISONS = {
 def main() -> int:
     """Exits 1 if a comparison could not be made. A missed target is a result, and is shown."""
     names, rounds = _arguments()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that servers are ended too
+    for number in signal.SIGTERM, signal.SIGHUP:
+        if signal.getsignal(number) is signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)  # so that servers are ended too
     files = ["*.json", "model.safetensors", "merges.txt"]
     snapshot_download(MODEL, allow_patterns=files)
     cores = len(os.sched_getaffinity(0))

@@ -64,6 +64,8 @@ class Server:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
+                # When a group with a paused process in it loses its parent, all of it gets SIGHUP.
+                start_new_session=True,
             )
         self._programs.append(program)
 
