@@ -95,7 +95,7 @@ def meet(
     timeout = timedelta(seconds=settings.startup_seconds + settings.stall_seconds)
     host, _, port = address.rpartition(":")
     with _peers_needed():
-        store = dist.TCPStore(
+        store = dist.TCPStore(  # type: ignore[attr-defined]
             host.strip("[]"),
             int(port),
             is_master=listener is not None,

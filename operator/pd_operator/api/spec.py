@@ -57,7 +57,7 @@ class Model(Section):
     """A Hugging Face id, or the path of a folder."""
     revision: Word | None = None
     """A branch, tag or commit. Workers are pinned to the commit that the first one loaded."""
-    served_names: list[ModelName] = Field([], max_length=64)
+    served_names: list[ModelName] = Field(default=[], max_length=64)
     """The API's model names. If empty, `model.name` and the cluster's name."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """The type of the weights and the KV cache."""
@@ -113,23 +113,23 @@ class PoolRollout(Section):
 class Pool(Section):
     replicas: Replicas | None = None
     """Workers. If set, the count is pinned. If unset, it starts at 1 and the PDPool owns it."""
-    tensor_parallel: int = Field(1, ge=1, le=128)
+    tensor_parallel: int = Field(default=1, ge=1, le=128)
     """Ranks that share each layer."""
-    pipeline_parallel: int = Field(1, ge=1, le=128)
+    pipeline_parallel: int = Field(default=1, ge=1, le=128)
     """Stages that the layers are divided into."""
-    pods_per_replica: int = Field(1, ge=1, le=256)
+    pods_per_replica: int = Field(default=1, ge=1, le=256)
     """Pods that one worker spans. It must divide `tensorParallel` × `pipelineParallel`."""
     worker_topology_key: Word | None = None
     """A node label. The pods of one worker go to nodes that share its value."""
     device: Literal["Auto", "Cpu", "Cuda"] = "Auto"
     """`Cuda` asks for one GPU a rank. `Auto` is CUDA when `resources` ask for GPUs or, on a local
     fleet, when the machine has one."""
-    gpu_resource_name: str = Field("nvidia.com/gpu", max_length=317)
+    gpu_resource_name: str = Field(default="nvidia.com/gpu", max_length=317)
     """The resource to ask for. If empty, none is asked for, and the template claims the devices."""
     kv_cache_tokens: Count | None = None
     """A worker's KV cache. If unset, sized from free GPU memory or, on a CPU, to at least one
     full context."""
-    host_cache_tokens: int = Field(0, ge=0, le=_INT32)
+    host_cache_tokens: int = Field(default=0, ge=0, le=_INT32)
     """Host memory for evicted prefixes and preempted requests."""
     max_batch_tokens: Count | None = None
     """The most tokens in one step. If unset, chosen by device."""
@@ -194,7 +194,7 @@ class Coordinator(Section):
 
 
 class KvCache(Section):
-    block_size: int = Field(16, ge=1, le=1024)
+    block_size: int = Field(default=16, ge=1, le=1024)
     """Tokens in one block."""
     transport: Literal["Auto", "Nixl", "Tcp"] = "Auto"
     """What moves KV between workers. `Auto` is NIXL wherever it is installed."""
@@ -223,7 +223,7 @@ class KvCache(Section):
 class Routing(Section):
     disaggregation: Literal["Always", "Adaptive"] = "Always"
     """`Adaptive` lets a decode worker prefill for itself when that is cheaper."""
-    max_retries: int = Field(0, ge=0, le=100)
+    max_retries: int = Field(default=0, ge=0, le=100)
     """How often a request may resume elsewhere after its worker is lost. With 0 it fails."""
 
 

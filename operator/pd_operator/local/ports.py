@@ -19,7 +19,7 @@ def port_error(host: str, port: int, option: str, error: OSError) -> StartError:
             f"port {port} on {host} is already in use; stop what listens there, or choose another "
             f"with {option} (0 takes a free one)"
         )
-    reason = os.strerror(error.errno) if (error.errno or 0) > 0 else error.strerror
+    reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
     return StartError(f"cannot listen on {host}, port {port}: {reason}; check --host and {option}")
 
 

@@ -167,12 +167,25 @@ def test_a_superseded_request_is_tokenized_again_for_the_new_model(api, stream):
     assert gateway.codes == ["ok"]
 
 
-def test_a_request_that_has_had_a_token_never_changes_model(api):
+def test_a_stream_that_has_had_a_token_never_changes_model(api):
     api.gateway.script = lambda order, sink: (
         sink.end("superseded") if order.index else sink.token(Sample(3), 0)
     )
-    assert api.complete(n=2).json()["error"]["code"] == "no_capacity"
+    assert '"code":"no_capacity"' in api.complete(n=2, stream=True).text
     assert len(api.gateway.orders) == 2
+
+
+def test_an_unstreamed_request_begins_again_even_if_one_choice_had_tokens(api):
+    def roll_out(order, sink):
+        if order.index:
+            api.gateway.says("new")
+            sink.end("superseded")
+        else:
+            sink.token(Sample(3), 0)
+
+    api.gateway.script = roll_out
+    choices = api.complete(n=2).json()["choices"]
+    assert [choice["text"] for choice in choices] == ["new", "new"]
 
 
 def test_a_request_that_is_always_superseded_ends(api):

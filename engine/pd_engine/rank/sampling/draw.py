@@ -71,4 +71,4 @@ def _waits(
         for s, position in zip(samplings, positions, strict=True)
     )
     uniform = (np.frombuffer(noise, "<u4").reshape(-1, count) + 0.5) / 2**32
-    return (-np.log(uniform)).astype(np.float32)
+    return np.asarray(-np.log(uniform), np.float32)
