@@ -125,7 +125,8 @@ class Run:
         for pid, kind in kinds.items():
             with suppress(psutil.Error):
                 process = psutil.Process(pid)
-                self.memory[process, kind].append(process.memory_info().rss)
+                if resident := process.memory_info().rss:  # one that has just died has none
+                    self.memory[process, kind].append(resident)
 
     def growth(self):
         """For each process that saw half of the faults: its memory midway and at last, in MB."""
