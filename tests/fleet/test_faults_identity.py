@@ -32,7 +32,6 @@ def fleet(shared):
 
 @pytest.mark.parametrize("role", ["prefill", "decode", "coordinator"])
 def test_a_role_restarts_under_load_with_the_same_name_and_ports(fleet, role):
-    """D1."""
 
     def serve_some():
         served = sum(answer.code == "ok" for answer in answers)
@@ -71,7 +70,6 @@ def test_a_workers_death_leaves_another_workers_requests_alone(fleet):
 
 
 def test_workers_with_different_weights_never_pair(fleet):
-    """D4."""
     stranger = fleet.start_worker("decode", model=tiny_llama(seed=1))
     fleet.wait_ready(stranger)
     for answer in fleet.complete_all([new_prompt(100) for _ in range(8)], 8):
@@ -89,7 +87,7 @@ def test_workers_with_different_weights_never_pair(fleet):
 
 @pytest.mark.parametrize("role", ["prefill", "decode"])
 def test_a_draining_worker_finishes_what_it_has_and_takes_no_more(fleet, role):
-    """SIGTERM comes in mid-transfer. Even the loss of its `Goodbye` (C1) does not keep it."""
+    """SIGTERM comes in mid-transfer. Even the loss of its `Goodbye` does not keep it."""
     worker = getattr(fleet, role)
     admitted = fleet.stall_transfer()
     goodbye = worker.tap.down.lose(m.Goodbye)

@@ -83,7 +83,6 @@ def outside_the_vocabulary(message):
 @pytest.mark.parametrize("spoil", [unreadable, outside_the_vocabulary])
 @pytest.mark.parametrize(("role", "kind"), [("decode", m.Reserve), ("prefill", m.Prefill)])
 def test_a_bad_submission_fails_alone(fleet, role, kind, spoil):
-    """A3."""
     worker = getattr(fleet, role)
     bystander = fleet.stall_transfer()
     trap = worker.tap.down.edit(kind, spoil)
@@ -95,7 +94,6 @@ def test_a_bad_submission_fails_alone(fleet, role, kind, spoil):
 
 
 def test_a_submission_for_the_other_role_gets_a_reply_and_holds_nothing(fleet):
-    """A3."""
     submission = Submission(new_prompt(50), [], Sampling(max_tokens=8))
     for worker, message in [
         (fleet.decode, m.Prefill(10**6, submission, 0)),
@@ -111,7 +109,7 @@ def test_a_submission_for_the_other_role_gets_a_reply_and_holds_nothing(fleet):
 
 @pytest.mark.parametrize("cancelled", [False, True])
 def test_messages_about_an_attempt_that_is_over_bring_nothing_back(fleet, cancelled):
-    """A5. Every message of the handoff but its submissions comes a second time."""
+    """Every message of the handoff but its submissions comes a second time."""
     call = fleet.stall_transfer()
     if cancelled:
         call.cancel()
@@ -154,7 +152,6 @@ MISMATCHES = {
 
 @pytest.mark.parametrize("mismatch", MISMATCHES)
 def test_kv_that_is_not_what_decode_reserved_is_never_committed(fleet, mismatch):
-    """A6."""
     role, kind, spoil = MISMATCHES[mismatch]
     trap = lane(fleet, role, "down").edit(kind, spoil)
     prompt = new_prompt(100)
@@ -166,7 +163,6 @@ def test_kv_that_is_not_what_decode_reserved_is_never_committed(fleet, mismatch)
 
 
 def test_a_handoff_that_leaves_out_a_cached_prefix_is_committed(fleet):
-    """A6."""
     prompt = new_prompt(100)
     assert_right(fleet, fleet.complete(prompt, 2))
     assert_right(fleet, fleet.complete(prompt + new_prompt(30), 8))
@@ -176,7 +172,6 @@ def test_a_handoff_that_leaves_out_a_cached_prefix_is_committed(fleet):
 
 @at_each_step_of_the_handoff
 def test_a_client_may_leave_at_any_step_of_the_handoff(fleet, role, direction, kind, when):
-    """B5."""
     cancelled = fleet.metric("requests_total", code="cancelled")
     trap = lane(fleet, role, direction).pause_at(kind, when)
     call = fleet.send(new_prompt(700), 8)
@@ -195,7 +190,6 @@ def test_a_client_may_leave_at_any_step_of_the_handoff(fleet, role, direction, k
 
 @at_each_step_of_the_handoff
 def test_a_lost_message_of_the_handoff_fails_its_request(fleet, role, direction, kind, when):
-    """C1."""
     lost = lane(fleet, role, direction)
     trap = lost.lose(kind, when)
     answer = fleet.send(new_prompt(300), 8).result()
@@ -250,7 +244,6 @@ def restart_coordinator_without_decode(fleet):
     ],
 )
 def test_any_other_lost_message_costs_only_its_session(fleet, role, direction, kind, provoke):
-    """C1."""
     assert_right(fleet, fleet.complete(new_prompt(20), 2))  # The two workers are introduced.
     worker = getattr(fleet, role)
     sessions_at_the_loss = []
@@ -264,7 +257,6 @@ def test_any_other_lost_message_costs_only_its_session(fleet, role, direction, k
 
 
 def test_a_connection_reset_as_a_request_is_sent_fails_that_request(fleet):
-    """C3."""
     tap = fleet.decode.tap
     trap = tap.down.edit(m.Reserve, lambda _: tap.reset())
     answer = fleet.send(new_prompt(100), 8).result()

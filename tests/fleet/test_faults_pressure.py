@@ -37,7 +37,7 @@ def fleet(shared):
 
 
 def test_blocks_are_not_given_to_an_import_while_a_queued_step_can_write_them(fleet):
-    """B4. The rank is frozen with the first request's steps in its queue."""
+    """The rank is frozen with the first request's steps in its queue."""
     tap, [rank] = fleet.decode.tap, fleet.view(fleet.decode)["rankPids"]
     commit = tap.down.pause_at(m.Commit)
     first = fleet.send(new_prompt(700), 8)
@@ -58,13 +58,11 @@ def test_blocks_are_not_given_to_an_import_while_a_queued_step_can_write_them(fl
 
 
 def test_a_storm_of_long_prompts_and_cancels_wedges_nothing(fleet):
-    """C4."""
     storm(fleet, requests=60, longest_prompt=900, max_tokens=40)
     assert fleet.health() == 200
 
 
 def test_a_client_that_stops_reading_is_aborted_and_slows_nobody(fleet):
-    """C7."""
     body = {
         "model": MODEL_NAME,
         "prompt": new_prompt(8),
@@ -90,7 +88,7 @@ def test_a_client_that_stops_reading_is_aborted_and_slows_nobody(fleet):
 
 
 def test_workers_free_everything_when_their_coordinator_is_killed(fleet):
-    """C6, with requests decoding, reading, reserved and queued."""
+    """With requests decoding, reading, reserved and queued."""
     [rank] = fleet.view(fleet.decode)["rankPids"]
     commit = fleet.decode.tap.down.pause_at(m.Commit)
     decoding = fleet.send(new_prompt(100), 50)
@@ -114,7 +112,7 @@ def test_workers_free_everything_when_their_coordinator_is_killed(fleet):
 
 
 def test_requests_that_reach_two_tiny_pools_in_opposite_orders_do_not_deadlock():
-    """F1. Two coordinators see the same room, and each pool holds one request."""
+    """Two coordinators see the same room, and each pool holds one request."""
     settings = SMALL_POOLS | {"secret": "", "transport": "Tcp"}
     with contextlib.ExitStack() as stack:
         one, two = (stack.enter_context(Fleet(**settings)) for _ in range(2))

@@ -53,7 +53,7 @@ def stall_the_second_rank(fleet):
 
 
 def test_a_commit_waits_for_the_slowest_ranks_read(fleet):
-    """A7. The worker's ranks go on stepping together in the meantime."""
+    """The worker's ranks go on stepping together in the meantime."""
     call = stall_the_second_rank(fleet)
     fleet.assert_computes(fleet.decode, new_prompt(50), 8)
     assert not fleet.decode.tap.down.seen(m.Commit)
@@ -62,7 +62,7 @@ def test_a_commit_waits_for_the_slowest_ranks_read(fleet):
 
 
 def test_one_ranks_cut_data_link_fails_the_request_on_all(fleet):
-    """E3, and A7 for a read that failed beside one that is done."""
+    """One read has failed beside one that is done."""
     call = stall_the_second_rank(fleet)
     fleet.prefill.relays[1].reset()
     assert_ended(fleet, call.result(), "kv_transfer_failed")
@@ -71,7 +71,6 @@ def test_one_ranks_cut_data_link_fails_the_request_on_all(fleet):
 
 
 def test_one_ranks_failed_read_frees_nothing_while_anothers_is_out(fleet):
-    """A7."""
     first, second = fleet.prefill.relays
     first.down.hold(after=1000)
     call = fleet.stall_transfer(rank=1, length=120)
@@ -88,7 +87,6 @@ def test_one_ranks_failed_read_frees_nothing_while_anothers_is_out(fleet):
 
 
 def test_a_restore_from_the_host_holds_its_blocks_until_every_rank_has_done_it(fleet):
-    """A7."""
     prompt = new_prompt(400)
     for each in (prompt, new_prompt(POOL_TOKENS - BLOCK)):  # The second pushes out the first.
         assert_right(fleet, fleet.complete(each, 2))
@@ -109,7 +107,6 @@ def test_a_restore_from_the_host_holds_its_blocks_until_every_rank_has_done_it(f
 
 
 def test_a_wrong_length_is_refused_before_any_rank_reads(fleet):
-    """A6."""
     assert_right(fleet, fleet.complete(new_prompt(20), 2))
     forwarded = [relay.down.forwarded for relay in fleet.prefill.relays]
     trap = fleet.decode.tap.down.edit(m.Chunk, lambda chunk: replace(chunk, end=112))
@@ -142,7 +139,6 @@ def slowed(pid):
 
 @pytest.mark.parametrize(("role", "stage"), [("decode", 0), ("decode", 1), ("prefill", 1)])
 def test_a_slow_pipeline_stage_changes_no_answer(fleet, role, stage):
-    """E2."""
     with slowed(fleet.view(getattr(fleet, role))["rankPids"][stage]) as pauses:
         answers = fleet.complete_all([new_prompt(10 + 7 * each) for each in range(24)], 24)
     assert len(pauses) > 1
@@ -151,7 +147,6 @@ def test_a_slow_pipeline_stage_changes_no_answer(fleet, role, stage):
 
 
 def test_an_abort_storm_on_a_full_pipelined_worker_leaks_nothing(fleet):
-    """E4."""
     storm(fleet, requests=36, longest_prompt=200, max_tokens=150)
     assert any(
         status.blocks.held == status.blocks.total for status in fleet.decode.tap.up.seen(m.Status)
@@ -172,7 +167,7 @@ def freeze_in_mid_stream(fleet, rank):
 
 
 def test_more_ranks_than_kv_heads_decode_rightly_until_one_freezes_in_a_collective(fleet):
-    """E1, then C5 as the watchdog sees it: `peerSeconds` is too long to notice."""
+    """With more ranks than KV heads. `peerSeconds` is long, so only the watchdog can tell."""
     wide = {"tensor_parallel": KV_HEADS + 1, "pipeline_parallel": 1, "stall_seconds": 8}
     fleet.wait_ready(fleet.restart(fleet.decode, **wide))
     for answer in fleet.complete_all([new_prompt(length) for length in (1, 16, 17, 300)], 8):
@@ -185,7 +180,7 @@ def test_more_ranks_than_kv_heads_decode_rightly_until_one_freezes_in_a_collecti
 
 
 def test_a_frozen_rank_ends_its_worker_though_the_leader_lives(fleet):
-    """C5. The rank is in another pod, which follows its leader once it thaws."""
+    """The rank is in another pod, which follows its leader once it thaws."""
     if len(fleet.decode.pods) == 1:
         fleet.wait_ready(fleet.restart(fleet.decode, peer_seconds=3, pod_count=2))
     freeze_in_mid_stream(fleet, 1)

@@ -11,6 +11,7 @@ from tests.support.fleet_faults import (
     tapped_fleet,
 )
 from tests.support.fleet_processes import freeze
+from tests.support.fleet_waiting import until
 
 MAX_TOKENS = 40
 SEEDED = {"temperature": 1, "seed": 7, "frequency_penalty": 0.5, "repetition_penalty": 1.2}
@@ -48,7 +49,7 @@ def assert_resumed(fleet, answer, after):
 
 
 def test_a_stream_outlives_its_killed_worker(fleet):
-    """And A6: the longer handoff after a resume is committed."""
+    """The longer handoff after a resume is committed."""
     call = pause_in_mid_stream(fleet, new_prompt(100))
     fleet.restart(fleet.decode)
     assert_resumed(fleet, call.result(), after=10)
@@ -66,7 +67,6 @@ def test_a_stream_outlives_its_frozen_worker(fleet):
 
 
 def test_a_seeded_sample_with_penalties_is_the_same_after_a_resume(fleet):
-    """F5."""
     prompt = new_prompt(100)
     call = pause_in_mid_stream(fleet, prompt, **SEEDED)
     fleet.decode.tap.reset()
@@ -84,6 +84,30 @@ def test_a_stream_outlives_a_failed_transfer(fleet):
     assert_right(fleet, call.result())
     [why] = events(fleet, call.answer, "retried")
     assert why.startswith("kv_transfer_failed")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("ending", ["max_tokens", "stop_token_ids", "stop"])
+def test_an_answer_that_ends_on_token_two_ends_alike_after_a_resume(fleet, ending, stream):
+    """The transfer fails after token 1, so the two tokens come from different attempts."""
+    prompts = (new_prompt(400) for _ in range(50))
+    calm = ((prompt, fleet.complete(prompt, 2, cache_salt="calm")) for prompt in prompts)
+    prompt, two = next(
+        (prompt, two) for prompt, two in calm if len(set(two.tokens)) == 2 and two.text.isascii()
+    )
+    body = {"max_tokens": 8, "stream": stream}
+    body[ending] = {"max_tokens": 2, "stop_token_ids": two.tokens[1:], "stop": two.text}[ending]
+
+    lane = fleet.prefill.relays[0].down
+    lane.hold(after=50_000)
+    call = fleet.send(prompt, **body)
+    until(lambda: lane.waiting and fleet.prefill.tap.up.seen(m.Chunk)[-1].sample)
+    fleet.prefill.relays[0].reset()
+    fleet.heal()
+    resumed, undisturbed = call.result(), fleet.complete(prompt, **body)
+    assert len(events(fleet, resumed, "retried")) == 1
+    assert (resumed.tokens, resumed.text) == (undisturbed.tokens, undisturbed.text)
+    assert resumed.usage["completion_tokens"] == undisturbed.usage["completion_tokens"] == 2
 
 
 def test_a_request_stops_at_its_retry_limit_with_its_first_error(fleet):

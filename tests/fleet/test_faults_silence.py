@@ -40,7 +40,6 @@ def can_cancel(fleet):
 
 
 def test_a_read_that_never_ends_times_out_while_others_decode(fleet):
-    """A8, and C4 for `/health`."""
     started = time.monotonic()
     call = fleet.stall_transfer()
     attempt = fleet.last_attempt()
@@ -59,7 +58,7 @@ def test_a_read_that_never_ends_times_out_while_others_decode(fleet):
 
 
 def test_prefill_that_thaws_after_every_timeout_overwrites_nothing(fleet):
-    """B2. Decode fills with another prompt, whose cached KV must still be right afterwards."""
+    """Decode fills with another prompt, whose cached KV must still be right afterwards."""
     assert_right(fleet, fleet.complete(new_prompt(20), 2))
     [relay] = fleet.prefill.relays
     relay.up.hold()
@@ -88,7 +87,7 @@ def test_prefill_that_thaws_after_every_timeout_overwrites_nothing(fleet):
 
 
 def test_decode_that_thaws_and_reads_another_prompts_kv_never_uses_it(fleet):
-    """B3. Its read reaches prefill only after the blocks have been reused."""
+    """Its read reaches prefill only after the blocks have been reused."""
     assert_right(fleet, fleet.complete(new_prompt(20), 2))
     [relay] = fleet.prefill.relays
     relay.up.hold()
@@ -111,7 +110,6 @@ def test_decode_that_thaws_and_reads_another_prompts_kv_never_uses_it(fleet):
 
 @pytest.mark.parametrize("direction", ["up", "down"])
 def test_a_cut_data_link_fails_the_transfer_and_loses_no_worker(fleet, direction):
-    """C2."""
     assert_right(fleet, fleet.complete(new_prompt(20), 2))
     [relay] = fleet.prefill.relays
     lane = getattr(relay, direction)
@@ -127,7 +125,7 @@ def test_a_cut_data_link_fails_the_transfer_and_loses_no_worker(fleet, direction
 @with_one_transport
 @pytest.mark.parametrize(("role", "direction"), [("decode", "up"), ("prefill", "down")])
 def test_a_cut_control_link_loses_the_worker_until_it_heals(fleet, role, direction):
-    """C2. The data link works throughout, and every byte of the KV crosses it."""
+    """The data link works throughout, and every byte of the KV crosses it."""
     worker = getattr(fleet, role)
     lane = getattr(worker.tap, direction)
     trap = lane.edit(m.Drained | m.Release, lambda _: lane.cut())
@@ -142,7 +140,7 @@ def test_a_cut_control_link_loses_the_worker_until_it_heals(fleet, role, directi
 
 @with_one_transport
 def test_workers_let_go_of_a_frozen_coordinators_requests(fleet):
-    """C6, with requests decoding, exported and queued. It blames nobody for its own pause."""
+    """With requests decoding, exported and queued. It blames nobody for its own pause."""
     commit = fleet.decode.tap.down.pause_at(m.Commit)
     decoding = fleet.send(new_prompt(100), 900)
     commit.wait()

@@ -47,7 +47,6 @@ def drains(fleet, attempt):
 
 
 def test_a_read_that_fails_gets_one_failed_reply(fleet):
-    """A1, and D2 for a link that is cut once."""
     call = fleet.stall_transfer()
     attempt = fleet.last_attempt()
     fleet.prefill.relays[0].reset()
@@ -60,7 +59,7 @@ def test_a_read_that_fails_gets_one_failed_reply(fleet):
 
 
 def test_a_read_from_a_dead_worker_stays_quarantined_until_it_ends(fleet):
-    """A1. Only its rank is killed, which ends the worker."""
+    """Only its rank is killed, which ends the worker."""
     call = fleet.stall_transfer()
     attempt = fleet.last_attempt()
     os.kill(fleet.view(fleet.prefill)["rankPids"][0], signal.SIGKILL)
@@ -77,7 +76,6 @@ def test_a_read_from_a_dead_worker_stays_quarantined_until_it_ends(fleet):
 
 
 def test_workers_whose_first_contact_fails_pair_later(fleet):
-    """D2."""
     fleet.wait_ready(fleet.restart(fleet.prefill))
     [relay] = fleet.prefill.relays
     relay.refuse()
@@ -91,7 +89,7 @@ def test_workers_whose_first_contact_fails_pair_later(fleet):
 
 
 def test_abort_is_acknowledged_only_after_the_last_read(fleet):
-    """A9, with a second abort that comes after the request's own state has gone."""
+    """With a second abort that comes after the request's own state has gone."""
     fleet.stall_transfer().cancel()
     attempt = fleet.last_attempt()
     assert fleet.reply_to(fleet.decode, attempt).outcome is Outcome.ABORTED
@@ -106,7 +104,7 @@ def test_abort_is_acknowledged_only_after_the_last_read(fleet):
 
 @pytest.mark.parametrize(("paused_at", "complete"), [(Prefill, False), (Release, True)])
 def test_abort_with_no_read_out_is_acknowledged_once_and_at_once(fleet, paused_at, complete):
-    """A9: before the first read, and after the last."""
+    """Before the first read, and after the last."""
     trap = fleet.prefill.tap.down.pause_at(paused_at)
     call = fleet.send(new_prompt(300), 8)
     attempt = trap.wait().attempt
@@ -120,7 +118,7 @@ def test_abort_with_no_read_out_is_acknowledged_once_and_at_once(fleet, paused_a
 
 
 def test_the_late_bytes_of_an_abandoned_transfer_hurt_nobody(fleet):
-    """B1. Other requests take every block that they can get, before the rest of the read lands."""
+    """Other requests take every block that they can get, before the rest of the read lands."""
     [relay] = fleet.prefill.relays
     fleet.stall_transfer().cancel()
     quarantined = until(lambda: fleet.blocks(fleet.decode)["quarantined"])
@@ -138,7 +136,7 @@ def test_the_late_bytes_of_an_abandoned_transfer_hurt_nobody(fleet):
 
 
 def test_clients_may_leave_at_any_byte_of_a_transfer(fleet):
-    """B5. Each is followed at once by a request that wants its blocks."""
+    """Each is followed at once by a request that wants its blocks."""
     lane = fleet.prefill.relays[0].down
     for offset in (0, 1, 100_000, 700_000, 1_500_000):
         lane.hold(after=offset)

@@ -141,7 +141,7 @@ def test_scaling_up_and_down_fails_no_request(up):
 
 
 def test_a_broken_rollout_and_then_one_to_other_weights_fail_no_request(up):
-    """G1 and G2. The new decode worker also spans two pods."""
+    """The new decode worker also spans two pods."""
     before, old_text = incarnations(up), complete(up)
     with load(up) as texts:
         up.apply({"model": {"name": "/no/such/model"}}, wait=False)

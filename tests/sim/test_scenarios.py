@@ -57,7 +57,6 @@ class Scene:
 @pytest.mark.parametrize("distort", faults.DISTORTIONS)
 @pytest.mark.parametrize("cached", [False, True])
 def test_a_wrong_length_or_seal_is_refused_before_commit(distort, cached):
-    """A6"""
     scene = Scene()
     prefix = scene.answer(9).prompt[:8] if cached else []
     commits = len(scene.told(messages.Commit))
@@ -68,7 +67,7 @@ def test_a_wrong_length_or_seal_is_refused_before_commit(distort, cached):
 
 
 def test_only_what_decode_lacks_is_read():
-    """A6, with a cached prefix: the first turn's prompt and its reply."""
+    """Decode has the first turn's prompt and its reply."""
     scene = Scene()
     first = scene.answer(10, max_tokens=8)
     second = scene.answer([*first.prompt, *first.tokens, 1, 2, 3])
@@ -80,7 +79,6 @@ def test_only_what_decode_lacks_is_read():
 
 
 def test_a_stream_resumes_elsewhere_from_its_tokens():
-    """A6 and F5, after a resume."""
     scene = Scene(decode=WIDE | {"replicas": 2}, routing={"maxRetries": 1})
     client = scene.ask(max_tokens=45, seed=3)
     scene.until(lambda: len(client.tokens) > 3)
@@ -119,7 +117,6 @@ def test_a_worker_at_its_drain_deadline_passes_its_streams_on_without_retries():
     ("other", "code"), [([], Code.KV_TRANSFER_TIMEOUT), (["fail"], Code.KV_TRANSFER_FAILED)]
 )
 def test_nothing_is_freed_while_one_ranks_read_is_out(other, code):
-    """A7 and E3"""
     scene = Scene()
     cut = scene.prefill, scene.decode.ranks[3]
     scene.fleet.network.cut_until[cut] = math.inf
@@ -152,7 +149,6 @@ def evicted_to_the_host(scene):
 
 @pytest.mark.parametrize(("mishaps", "read_from"), [([], 28), (["fail_copy"], 0)])
 def test_a_restore_counts_only_if_it_succeeded_on_every_rank(mishaps, read_from):
-    """A7"""
     scene = Scene(decode=WIDE | {"hostCacheTokens": 128})
     prompt = evicted_to_the_host(scene)
     scene.decode.ranks[2].mishaps += mishaps
@@ -163,7 +159,6 @@ def test_a_restore_counts_only_if_it_succeeded_on_every_rank(mishaps, read_from)
 
 
 def test_an_abort_frees_nothing_while_one_rank_is_still_restoring():
-    """A7 and A10"""
     scene = Scene(decode=WIDE | {"hostCacheTokens": 128})
     prompt = evicted_to_the_host(scene)
     scene.decode.ranks[2].freeze()
@@ -178,7 +173,6 @@ def test_an_abort_frees_nothing_while_one_rank_is_still_restoring():
 
 
 def test_aborting_a_preempted_request_frees_its_host_copy():
-    """A10"""
     scene = Scene(decode={"hostCacheTokens": 64}, kvCache={"prefixCaching": False})
     scene.decode.ranks[0].slowness = 3
     clients = [scene.ask(20, max_tokens=44), scene.ask(20, max_tokens=44)]
@@ -193,7 +187,6 @@ def test_aborting_a_preempted_request_frees_its_host_copy():
 @pytest.mark.parametrize("role", ["prefill", "decode"])
 @pytest.mark.parametrize(("how", "cause"), [("freeze", "RankLost"), ("stall", "StepStalled")])
 def test_one_stuck_rank_ends_its_whole_worker(role, how, cause):
-    """C5"""
     scene = Scene(timeouts={"transferSeconds": 5})
     worker = getattr(scene, role)
     if how == "freeze":
@@ -206,14 +199,12 @@ def test_one_stuck_rank_ends_its_whole_worker(role, how, cause):
 
 
 def test_decode_may_have_more_ranks_than_there_are_kv_heads():
-    """E1"""
     scene = Scene(decode={"tensorParallel": 8}, kvCache={"verifyChecksums": True})
     assert scene.answer().ending == "length"
     scene.finish()
 
 
 def test_a_slow_stage_at_high_concurrency_only_slows_things():
-    """E2"""
     pool = WIDE | {"kvCacheTokens": 256}
     scene = Scene(pool, pool, timeouts={"queueSeconds": 30})
     for rank in (*scene.prefill.ranks[2:], *scene.decode.ranks[:2]):
@@ -225,7 +216,6 @@ def test_a_slow_stage_at_high_concurrency_only_slows_things():
 
 
 def test_an_abort_storm_on_a_full_pipelined_pool_leaves_nothing():
-    """E4"""
     scene = Scene(timeouts={"queueSeconds": 30})
     clients = [scene.ask(20, max_tokens=30) for _ in range(60)]
     for client in clients[:45]:
@@ -239,7 +229,6 @@ def test_an_abort_storm_on_a_full_pipelined_pool_leaves_nothing():
 
 
 def test_two_coordinators_cannot_deadlock_pools_that_hold_one_request():
-    """F1"""
     world = World(0)
     pool = {"kvCacheTokens": 32, "replicas": 2}
     fleet = Fleet(world, spec(pool, pool), coordinators=2).start()

@@ -50,7 +50,6 @@ def test_a_crashed_worker_is_replaced_at_once_under_its_name():
 @pytest.mark.parametrize("operator_down_seconds", [0, 60])
 @pytest.mark.parametrize("fault", [World.evict, World.vanish, World.crash])
 def test_losing_one_pod_replaces_all_of_its_worker_exactly_once(fault, operator_down_seconds):
-    """G5"""
     world = World({"decode": GANG | {"replicas": 2}}).settle()
     before, victim = set(world.pods), world.pods_of("decode")[1]
     fault(world, victim)
@@ -63,7 +62,6 @@ def test_losing_one_pod_replaces_all_of_its_worker_exactly_once(fault, operator_
 
 
 def test_a_worker_that_crashes_at_every_start_is_retried_ever_more_slowly():
-    """G6"""
     world = World({"model": {"name": "crashes"}, "prefill": {"replicas": 0}})
     starts = {}
     world.run(1500, check=lambda: starts.setdefault(len(world.created), world.now))
@@ -295,7 +293,6 @@ def test_a_replacement_gets_the_commit_and_the_image_of_its_peers():
 
 
 def test_pools_that_loaded_different_weights_say_so():
-    """D4"""
     world = World()
     world.reconcile()
     world.engines[world.pods_of("decode")[0].incarnation].fingerprint = "other"

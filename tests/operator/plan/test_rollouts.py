@@ -65,7 +65,7 @@ def test_a_change_that_no_worker_depends_on_restarts_nothing(changes):
 
 
 def test_a_new_field_with_a_default_leaves_the_revision_as_it_is():
-    """G9. If the hash here has to change, every user's fleet restarts when they upgrade."""
+    """If the hash here has to change, every user's fleet restarts when they upgrade."""
 
     class LaterPool(Pool):
         novelty: int = 7
@@ -85,7 +85,6 @@ def test_a_new_field_with_a_default_leaves_the_revision_as_it_is():
 
 @pytest.mark.parametrize(("prefill", "decode"), [(1, 1), (1, 4), (4, 1), (3, 6)])
 def test_an_incompatible_revision_rolls_in_step_and_each_keeps_a_whole_pair(prefill, decode):
-    """G1"""
     world = fleet(prefill, decode)
     (old,) = world.pairs()
 
@@ -116,7 +115,6 @@ def test_a_pool_waits_for_the_other_when_the_fingerprint_changes():
 
 
 def test_ready_comes_once_after_the_last_old_worker_has_gone():
-    """G8"""
     world = fleet(2, 2)
     old, ready = set(world.pods), []
     world.edit({"model": {"dtype": "float32"}})
@@ -135,7 +133,6 @@ def test_ready_comes_once_after_the_last_old_worker_has_gone():
 @pytest.mark.parametrize("broken", [{"image": "missing"}, {"model": {"name": "crashes"}}])
 @pytest.mark.parametrize("mended", [None, "other"], ids=["put back", "corrected"])
 def test_a_broken_revision_leaves_the_old_one_serving_until_it_is_mended(rollout, broken, mended):
-    """G2"""
     world = fleet(2, 3, rollout=rollout)
     old = set(world.pods)
     world.edit(broken)
