@@ -145,7 +145,7 @@ start_control_plane() {
   daemon cp kube-controller-manager --kubeconfig "$PKI/controller-manager.kubeconfig" \
     --leader-elect=false --secure-port 0 --use-service-account-credentials \
     --service-account-private-key-file "$PKI/sa.key" --root-ca-file "$PKI/ca.crt" \
-    --kube-api-qps 200 --kube-api-burst 400 \
+    --kube-api-qps 200 --kube-api-burst 400 --pvclaimbinder-sync-period 2s \
     --flex-volume-plugin-dir /var/lib/flexvolume \
     --node-monitor-grace-period 120s # or a restart of the API server could make nodes look dead
   daemon cp kube-scheduler --kubeconfig "$PKI/scheduler.kubeconfig" --leader-elect=false --secure-port 0
