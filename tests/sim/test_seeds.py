@@ -26,6 +26,15 @@ def play(seed):
     return Run(seed).play()
 
 
+def play_on(seed):
+    """A long run names every seed that fails, not only the first."""
+    try:
+        return play(seed)
+    except Exception as error:
+        print(f"seed {seed}: {str(error)[:200]}", flush=True)
+        return Counter({f"FAILED: python -m tests.sim {seed}": 1})
+
+
 def report(reached, seeds):
     print(
         f"\nIn {seeds} seeds:",
@@ -51,7 +60,8 @@ def test_a_seed_replays_exactly():
 @pytest.mark.timeout(3600)
 def test_the_invariants_hold_on_ten_thousand_seeds():
     with multiprocessing.get_context("spawn").Pool() as pool:
-        reached = sum(pool.imap_unordered(play, range(10_000), chunksize=50), Counter())
+        reached = sum(pool.imap_unordered(play_on, range(10_000), chunksize=50), Counter())
     report(reached, 10_000)
+    assert [what for what in reached if what.startswith("FAILED")] == []
     wanted = (*ALWAYS_REACHED, *(f"lost {kind}" for kind in LOSABLE))
     assert [what for what in wanted if not reached[what]] == []

@@ -83,7 +83,7 @@ def _roll_and_resize(
             size.resize_paused(roster, pairing, budgets)
         else:
             rollout.retire_old(roster, pairing, budgets, evidence)
-            size.resize(roster, pairing, budgets[roster.role])
+            size.resize(roster, pairing, budgets)
 
 
 def _pins(spec: PDClusterSpec, observed: Observed, evidence: Evidence) -> PDClusterStatus:

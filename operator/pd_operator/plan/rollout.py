@@ -50,18 +50,33 @@ def retire_abandoned(roster: Roster) -> None:
             roster.retire(worker, f"revision {worker.revision} was abandoned")
 
 
+def must_step_back(roster: Roster, pairing: Pairing, budgets: Mapping[Role, Budget]) -> bool:
+    """A second change of model can find the peer's surge spent on the first, and both old ones needed.
+
+    A new worker here would never get a peer. One of the stable revision frees the abandoned one.
+    """
+    peer = pairing.peer(roster)
+    crowded = not peer.new and len(peer.old) >= peer.desired + max(budgets[peer.role].surge, 1)
+    unpaired = not pairing.available(roster, roster.new)
+    return crowded and unpaired and len(fingerprints(roster.old) & fingerprints(peer.old)) > 1
+
+
 def retire_old(
     roster: Roster, pairing: Pairing, budgets: Mapping[Role, Budget], evidence: Evidence
 ) -> None:
     floor = budgets[roster.role].floor
     updated = len(pairing.available(roster, roster.new))
+    spare = budgets[roster.role].surge if must_step_back(roster, pairing, budgets) else 0
     why = f"rolling out revision {roster.target.revision}"
-    for worker in pairing.least_missed_first(roster, roster.old):
+    candidates = pairing.least_missed_first(roster, roster.old)
+    # An abandoned revision goes before the stable one, of which more workers can still be made.
+    candidates.sort(key=lambda w: (w.ready, w.ready and roster.blueprint(w.revision) is not None))
+    for worker in candidates:
         if roster.desired == 0 or (updated and _is_useless(worker, roster, pairing)):
             roster.retire(worker, why)
         elif not worker.ready:
             # It is being healed, and until the new revision works, that is the better hope.
-            if len(roster.old) + updated > floor:
+            if len(roster.old) + updated > floor + spare:
                 roster.retire(worker, why)
         elif evidence.answered and _can_be_spared(worker, roster, pairing, budgets, updated):
             roster.retire(worker, why)

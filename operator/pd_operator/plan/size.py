@@ -13,11 +13,17 @@ from pd_operator.api.names import Role, other_role
 from pd_operator.api.status import Worker
 from pd_operator.plan.budget import Budget
 from pd_operator.plan.pairing import Pairing
-from pd_operator.plan.rollout import unschedulable
+from pd_operator.plan.rollout import must_step_back, unschedulable
 from pd_operator.plan.roster import Roster
 
 
-def resize(roster: Roster, pairing: Pairing, budget: Budget) -> None:
+def resize(roster: Roster, pairing: Pairing, budgets: Mapping[Role, Budget]) -> None:
+    budget, goal = budgets[roster.role], roster.target
+    if roster.fallback and must_step_back(roster, pairing, budgets):
+        goal = roster.fallback
+        for worker in roster.new:
+            roster.retire(worker, "an interrupted rollout must be undone first")
+
     updated = pairing.available(roster, roster.new)
     if roster.fallback and not updated and any(map(_failing, roster.new)):
         for _ in range(budget.floor - len(roster.old)):
@@ -32,7 +38,7 @@ def resize(roster: Roster, pairing: Pairing, budget: Budget) -> None:
     shortfall = roster.desired - len(roster.active)
     surge = 0 if roster.in_place else max(budget.surge - len(roster.leaving), 0)
     for _ in range(min(shortfall + surge, roster.desired - len(roster.new))):
-        roster.add(roster.target)
+        roster.add(goal)
 
 
 def resize_paused(roster: Roster, pairing: Pairing, budgets: Mapping[Role, Budget]) -> None:

@@ -102,6 +102,23 @@ def test_an_incompatible_revision_rolls_in_step_and_each_keeps_a_whole_pair(pref
     assert old not in world.pairs()
 
 
+@pytest.mark.parametrize(("prefill", "decode"), [(1, 2), (2, 1), (1, 4), (3, 2)])
+@pytest.mark.parametrize("seconds", [2, 6, 10, 18, 26])
+def test_a_change_of_model_that_interrupts_another_stays_within_budget(prefill, decode, seconds):
+    world = fleet(prefill, decode)
+    world.edit({"model": {"name": "b"}})
+    world.run(seconds)
+
+    def check():
+        for role, replicas in (("prefill", prefill), ("decode", decode)):
+            assert sum(e.fingerprint in world.pairs() for e in world.serving(role)) >= replicas
+            assert len(world.pods_of(role)) <= replicas + 1
+
+    world.edit({"model": {"name": "c"}})
+    world.settle(check=check)
+    assert [fingerprint[0] for fingerprint in world.pairs()] == ["c"]
+
+
 def test_a_pool_waits_for_the_other_when_the_fingerprint_changes():
     world = fleet(4, 4, slots=10)
     world.edit({"model": {"name": "b"}})
