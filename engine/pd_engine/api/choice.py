@@ -35,7 +35,7 @@ class Piece(msgspec.Struct, gc=False):
         return bool(self.sample and self.sample.prompt_logprobs)
 
 
-class Listener(Protocol):
+class Receiver(Protocol):
     def add(self, piece: Piece) -> None: ...
 
     def fail(self, failure: Failure) -> None: ...
@@ -46,11 +46,11 @@ class Listener(Protocol):
 class Choice:
     """The gateway's `Sink` for one order."""
 
-    def __init__(self, job: Job, order: Order, listener: Listener) -> None:
+    def __init__(self, job: Job, order: Order, receiver: Receiver) -> None:
         self.order = order
         self.generated = 0
         self.cached_tokens = 0
-        self._listener = listener
+        self._receiver = receiver
         self._keep_stop = job.body.include_stop_str_in_output
         self._detokenizer = Detokenizer(job.vocabulary, job.hidden)
         self._stops = StopScanner(job.body.stop, keep=self._keep_stop) if job.body.stop else None
@@ -70,9 +70,9 @@ class Choice:
         if self._finished:
             return
         if isinstance(ending, Failure):
-            self._listener.fail(ending)
+            self._receiver.fail(ending)
         elif ending == "superseded":
-            self._listener.supersede()
+            self._receiver.supersede()
         else:
             self._add(None, "", ending)
 
@@ -89,7 +89,7 @@ class Choice:
             elif finish:
                 text += self._stops.flush()
         self._finished = finish is not None
-        self._listener.add(
+        self._receiver.add(
             Piece(
                 self.order.index, sample, text, offset, self.generated, self.cached_tokens, finish
             )

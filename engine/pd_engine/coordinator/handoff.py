@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from pd_engine.coordinator.effects import Effect, Event, HandoffEnded, HandoffOutcome, Send
 from pd_engine.coordinator.membership import Membership
 from pd_engine.coordinator.request import Attempt, Request, Route, Stage
-from pd_engine.coordinator.requests import RETRIED, Requests
+from pd_engine.coordinator.requests import RETRIABLE, Requests
 from pd_engine.coordinator.routing import Claim, Placement
 from pd_engine.coordinator.worker import Pairing, Worker
 from pd_engine.protocol import messages
@@ -17,7 +17,7 @@ from pd_engine.protocol.errors import Code, Failure
 from pd_engine.protocol.messages import Outcome, Reply
 from pd_engine.protocol.sampling import Sample
 
-_TRANSFER_FAULTS = RETRIED - {Code.WORKER_LOST}
+_TRANSFER_FAULTS = RETRIABLE - {Code.WORKER_LOST}
 
 
 class Handoffs:

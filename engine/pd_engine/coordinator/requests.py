@@ -15,7 +15,7 @@ from pd_engine.settings import CoordinatorSettings
 ROUTED_BLOCKS = 2048
 """Hashing runs on the loop, so routing looks no further into a prompt than this."""
 
-RETRIED = {
+RETRIABLE = {
     Code.WORKER_LOST,
     Code.KV_TRANSFER_FAILED,
     Code.KV_TRANSFER_TIMEOUT,
@@ -63,7 +63,7 @@ class Requests:
         self._enqueue(request)
 
     def retry_or_fail(self, request: Request, failure: Failure, now: float) -> None:
-        if failure.code not in RETRIED or request.retries >= self._settings.max_retries:
+        if failure.code not in RETRIABLE or request.retries >= self._settings.max_retries:
             self.end(request, failure)
             return
         request.retries += 1

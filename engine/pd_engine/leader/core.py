@@ -121,14 +121,14 @@ class Leader:
             news = self.serving.bulletin.news(now, draining=self.drain_deadline is not None)
             outgoing += [(session, item) for session in sorted(self._sessions) for item in news]
         outgoing += self._outbox.messages
-        orders = self._outbox.commands
+        for_ranks = self._outbox.commands
         self._outbox.messages, self._outbox.commands = [], []
-        for command in orders:
+        for command in for_ranks:
             self._tally.sent(command, now)
         drained = self._is_drained(now)
         if drained and self._sickness:
             raise self._sickness
-        return Effects([item for item in outgoing if item[0] in self._sessions], orders, drained)
+        return Effects([item for item in outgoing if item[0] in self._sessions], for_ranks, drained)
 
     def _offer(self, session: int, serving: Serving) -> None:
         self._greetings += [(session, item) for item in (*serving.bulletin.so_far(), serving.offer)]

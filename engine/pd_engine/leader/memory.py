@@ -16,7 +16,7 @@ from pd_engine.protocol.topology import blocks_for
 
 
 @dataclass(slots=True)
-class _CopyOut:
+class _PendingCopy:
     saved: list[tuple[int, bytes]]
     """(slot, hash)"""
     restored: int
@@ -32,7 +32,7 @@ class Memory:
         self.host = Ledger(host_blocks)
         self._outbox = outbox
         self._prefix_caching = prefix_caching
-        self._copies: dict[int, _CopyOut] = {}
+        self._copies: dict[int, _PendingCopy] = {}
 
     def demand(self, sequence: Sequence) -> int:
         """Blocks for its tokens and, if it will decode, one more."""
@@ -142,5 +142,5 @@ class Memory:
         slots = self.host.take(number, len(saving)).blocks
         self.device.share(number, [*saving, *(block for _, block in restores)])
         saved = list(zip(slots, saving.values(), strict=True))
-        self._copies[number] = _CopyOut(saved, len(restores), waiter)
+        self._copies[number] = _PendingCopy(saved, len(restores), waiter)
         self._outbox.commands.append(Copy(number, list(zip(saving, slots, strict=True)), restores))

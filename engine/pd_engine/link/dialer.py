@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 M = TypeVar("M")
 
-_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.02, 0.5
+_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.02, 0.5
 _REFUSALS_BEFORE_WARNING = 3
 _NEVER_MILLISECONDS = 10**9
 
@@ -156,7 +156,7 @@ class Dialer(Generic[M]):
                 elif call.refused and (refusals := refusals + 1) == _REFUSALS_BEFORE_WARNING:
                     log.warning("%s keeps hanging up: does it have the same secret?", self._address)
             await asyncio.sleep(delay)
-            delay = min(2 * delay, _LAST_RETRY_SECONDS)
+            delay = min(2 * delay, _LONGEST_RETRY_SECONDS)
 
     def _place_call(self, address: Address) -> _Call[M]:
         socket = sockets.link_socket(self._context, zmq.DEALER, address.host)

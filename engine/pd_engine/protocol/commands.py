@@ -13,17 +13,17 @@ from pd_engine.protocol.sampling import Sample, Submission
 from pd_engine.protocol.topology import Geometry, Source
 
 
-class Frame(msgspec.Struct, frozen=True, tag=True):
+class Message(msgspec.Struct, frozen=True, tag=True):
     pass
 
 
-class Load(Frame, frozen=True):
+class Load(Message, frozen=True):
     """All ranks have joined: meet at rank 0's `torch.distributed` store, and load the weights."""
 
     store: str
 
 
-class Allocate(Frame, frozen=True):
+class Allocate(Message, frozen=True):
     blocks: int
     host_blocks: int
 
@@ -43,7 +43,7 @@ class Slice(msgspec.Struct, frozen=True, array_like=True):
     """Blocks to checksum once the step has run."""
 
 
-class Step(Frame, frozen=True):
+class Step(Message, frozen=True):
     number: int
     slices: list[Slice]
     admitted: dict[int, Submission] = {}
@@ -52,7 +52,7 @@ class Step(Frame, frozen=True):
     """Sequences to forget. A step may do only this, and have no slices."""
 
 
-class Copy(Frame, frozen=True):
+class Copy(Message, frozen=True):
     """Moves blocks between the device and host slots: first every offload, then every restore."""
 
     number: int
@@ -62,7 +62,7 @@ class Copy(Frame, frozen=True):
     """(slot, block)"""
 
 
-class Read(Frame, frozen=True):
+class Read(Message, frozen=True):
     """Each rank reads its own shard of whole blocks from the source's ranks."""
 
     number: int
@@ -74,21 +74,21 @@ class Read(Frame, frozen=True):
     """By block, then by source rank. If given, the bytes that landed are checked against them."""
 
 
-class AddSource(Frame, frozen=True):
+class AddSource(Message, frozen=True):
     source: Source
 
 
-class ForgetSource(Frame, frozen=True):
+class ForgetSource(Message, frozen=True):
     """Sent only while no read from that source is out."""
 
     incarnation: str
 
 
-class Exit(Frame, frozen=True):
+class Exit(Message, frozen=True):
     """The worker is ending. A rank exits at once, without destroying its transport."""
 
 
-class Joined(Frame, frozen=True):
+class Joined(Message, frozen=True):
     incarnation: str
     rank: int
     pid: int
@@ -107,7 +107,7 @@ class ModelFacts(msgspec.Struct, frozen=True):
     context_tokens: int
 
 
-class Loaded(Frame, frozen=True):
+class Loaded(Message, frozen=True):
     model: ModelFacts
     gpu: str | None
     blocks: int
@@ -116,12 +116,12 @@ class Loaded(Frame, frozen=True):
     """From rank 0."""
 
 
-class Allocated(Frame, frozen=True):
+class Allocated(Message, frozen=True):
     transport: str
     endpoint: bytes
 
 
-class StepEnded(Frame, frozen=True):
+class StepEnded(Message, frozen=True):
     """The step's KV is in memory, where another worker's read would see it."""
 
     number: int
@@ -134,23 +134,23 @@ class StepEnded(Frame, frozen=True):
     """By sequence: one for each block of its `Slice.digest`."""
 
 
-class CopyEnded(Frame, frozen=True):
+class CopyEnded(Message, frozen=True):
     number: int
     ok: bool
 
 
-class ReadEnded(Frame, frozen=True):
+class ReadEnded(Message, frozen=True):
     """Evidence: no byte of this read can land any more, whether it failed or not."""
 
     number: int
     failure: Failure | None = None
 
 
-class DrainAsked(Frame, frozen=True):
+class DrainAsked(Message, frozen=True):
     """This rank's pod got SIGTERM."""
 
 
-class Failed(Frame, frozen=True):
+class Failed(Message, frozen=True):
     """A rank's last words."""
 
     cause: Cause

@@ -19,11 +19,11 @@ VERSION = 1
 STEP_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 
 
-class Frame(msgspec.Struct, frozen=True, tag=True):
+class Message(msgspec.Struct, frozen=True, tag=True):
     pass
 
 
-class Hello(Frame, frozen=True, kw_only=True):
+class Hello(Message, frozen=True, kw_only=True):
     """A leader's first words, even while its ranks are still loading."""
 
     name: str
@@ -40,7 +40,7 @@ class Pod(msgspec.Struct, frozen=True):
     gpus: list[str]
 
 
-class Offer(Frame, frozen=True, kw_only=True):
+class Offer(Message, frozen=True, kw_only=True):
     """All ranks have loaded: this is what the worker serves."""
 
     source: Source
@@ -66,7 +66,7 @@ class Census(msgspec.Struct, frozen=True):
     quarantined: int = 0
 
 
-class Status(Frame, frozen=True, kw_only=True):
+class Status(Message, frozen=True, kw_only=True):
     """Sent whenever it changes, ahead of the replies that go with the change."""
 
     blocks: Census = Census()
@@ -81,7 +81,7 @@ class Status(Frame, frozen=True, kw_only=True):
     draining: bool = False
 
 
-class Totals(Frame, frozen=True, kw_only=True):
+class Totals(Message, frozen=True, kw_only=True):
     """Counts since the worker started, so that every coordinator reports the same."""
 
     preemptions: int = 0
@@ -94,38 +94,38 @@ class Totals(Frame, frozen=True, kw_only=True):
     """The share of the last few seconds in which a step was running."""
 
 
-class CacheNews(Frame, frozen=True):
+class CacheNews(Message, frozen=True):
     """Prefixes that the worker gained and lost, by `hashing.short`. Only a hint for routing."""
 
     gained: list[int]
     lost: list[int]
 
 
-class AssetsWanted(Frame, frozen=True):
+class AssetsWanted(Message, frozen=True):
     pass
 
 
-class AssetsGiven(Frame, frozen=True):
+class AssetsGiven(Message, frozen=True):
     assets: Assets
 
 
-class Introduce(Frame, frozen=True):
+class Introduce(Message, frozen=True):
     """Tells decode how to reach a prefill worker, before the first `Reserve` that names it."""
 
     source: Source
 
 
-class Forget(Frame, frozen=True):
+class Forget(Message, frozen=True):
     """No `Reserve` on this session will name that source again, unless it is introduced anew."""
 
     incarnation: str
 
 
-class Goodbye(Frame, frozen=True):
+class Goodbye(Message, frozen=True):
     """To a draining leader: all your replies have arrived, and no submission will follow."""
 
 
-class Reserve(Frame, frozen=True):
+class Reserve(Message, frozen=True):
     """To decode: hold blocks for the KV that `source`, an incarnation, will compute."""
 
     attempt: int
@@ -133,12 +133,12 @@ class Reserve(Frame, frozen=True):
     source: str
 
 
-class Reserved(Frame, frozen=True):
+class Reserved(Message, frozen=True):
     attempt: int
     cached_tokens: int
 
 
-class Prefill(Frame, frozen=True):
+class Prefill(Message, frozen=True):
     """To prefill: compute the submission's KV, and export it from the token `export_from` on."""
 
     attempt: int
@@ -146,14 +146,14 @@ class Prefill(Frame, frozen=True):
     export_from: int
 
 
-class Generate(Frame, frozen=True):
+class Generate(Message, frozen=True):
     """Compute the whole answer here, with no handoff. Prefill takes this for a single token."""
 
     attempt: int
     submission: Submission
 
 
-class Started(Frame, frozen=True):
+class Started(Message, frozen=True):
     """A `Prefill` or a `Generate` has its blocks, and will compute all but `cached_tokens`."""
 
     attempt: int
@@ -167,7 +167,7 @@ class Seal(msgspec.Struct, frozen=True):
     token_hash: bytes
 
 
-class Chunk(Frame, frozen=True):
+class Chunk(Message, frozen=True):
     """Tokens `start` to `end` lie in these blocks, and every rank has finished writing them."""
 
     attempt: int
@@ -180,30 +180,30 @@ class Chunk(Frame, frozen=True):
     sample: Sample | None = None
 
 
-class Drained(Frame, frozen=True):
+class Drained(Message, frozen=True):
     """No read of this attempt is out on any rank. If `complete`, all of them landed and checked out."""
 
     attempt: int
     complete: bool
 
 
-class Release(Frame, frozen=True):
+class Release(Message, frozen=True):
     attempt: int
 
 
-class Commit(Frame, frozen=True):
+class Commit(Message, frozen=True):
     """Prefill held its blocks throughout, so what was read is good. Decode from `token` on."""
 
     attempt: int
     token: int
 
 
-class Tokens(Frame, frozen=True):
+class Tokens(Message, frozen=True):
     samples: list[tuple[int, Sample]]
     """(attempt, sample)"""
 
 
-class Abort(Frame, frozen=True):
+class Abort(Message, frozen=True):
     attempt: int
 
 
@@ -216,7 +216,7 @@ class Outcome(StrEnum):
     FAILED = "failed"
 
 
-class Reply(Frame, frozen=True):
+class Reply(Message, frozen=True):
     attempt: int
     outcome: Outcome
     failure: Failure | None = None
