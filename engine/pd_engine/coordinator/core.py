@@ -114,9 +114,8 @@ class Coordinator:
 
     def tick(self, now: float) -> None:
         self.membership.sweep(now)
-        cohorts = list(self.membership.cohorts.values())
-        successor = any(cohort.can_serve(self._adaptive, now) for cohort in cohorts)
-        for cohort in cohorts:
+        successor = self.can_serve(now)
+        for cohort in list(self.membership.cohorts.values()):
             self._dispatch(cohort, now)
             superseded = successor and not cohort.is_whole(self._adaptive)
             for request in list(cohort.queue):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import accumulate
 from statistics import fmean
+from typing import get_args
 
 import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
@@ -10,6 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from pd_engine.coordinator import fleet
+from pd_engine.coordinator.effects import HandoffOutcome
 from pd_engine.coordinator.membership import Membership
 from pd_engine.coordinator.worker import State, Worker
 from pd_engine.protocol.errors import Code
@@ -33,7 +35,7 @@ class Metrics(Collector):
         codes = ("ok", "cancelled", *Code)
         self.requests = self._counters("requests", "Requests answered.", "code", codes)
         self.tokens = self._counters("tokens", "Tokens served.", "kind", ("prompt", "completion"))
-        outcomes = ("committed", "aborted", "failed")
+        outcomes = get_args(HandoffOutcome)
         self.handoffs = self._counters("handoffs", "Handoffs ended.", "outcome", outcomes)
         self.retries = self._counter("retries", "Attempts that followed a failed one.")
         self.handoff_bytes = self._counter("handoff_bytes", "KV read in committed handoffs.")
