@@ -21,10 +21,10 @@ _tasks: set[asyncio.Task[None]] = set()
 
 
 def run(program: Coroutine[Any, Any, None], settings: Settings) -> None:
-    """Runs a coordinator or a leader, and exits with it.
+    """Runs a coordinator, a leader or a rank, and exits with it.
 
-    Any exception on the loop ends the process. A core that raised may have broken its invariants,
-    and its peers are built to survive its death, not its mistakes.
+    An exception on the loop ends the process, unless it is one connection's. A core that raised may
+    have broken its invariants, and its peers are built to survive its death, not its mistakes.
     """
 
     def crash(_loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:

@@ -20,6 +20,7 @@ from pd_engine.api.run import Run, Superseded
 from pd_engine.protocol.errors import Code, RequestError
 
 _BEGINNINGS = 3
+"""How often a request may begin: it begins again when a rollout supersedes its model."""
 _DONE = b"data: [DONE]\n\n"
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),

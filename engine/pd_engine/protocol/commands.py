@@ -32,6 +32,7 @@ class Slice(msgspec.Struct, frozen=True, array_like=True):
     """One sequence's share of a step: compute the KV of `tokens`, from position `start` on."""
 
     sequence: int
+    """The number of its tenancy, so a sequence that was preempted comes back under a new one."""
     start: int
     tokens: list[int]
     """Empty means one token: the one that this sequence sampled last. The leader does not know it
