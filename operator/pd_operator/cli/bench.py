@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from pd_operator.cli.exits import exit_with_error
 from pd_operator.cli.target import (
     AdminPort,
     Context,
@@ -164,8 +165,7 @@ def bench(
         try:
             model, answers = asyncio.run(measure(url))
         except LoadError as error:
-            print(f"error: {error}", file=sys.stderr)
-            raise typer.Exit(1) from None
+            exit_with_error(str(error))
 
     objective = Objective(first_token_ms / 1000, per_token_ms / 1000)
     runs = {level: Summary(its, objective) for level, its in answers.items()}
@@ -187,12 +187,10 @@ def bench(
         try:
             plot.write_text(draw(title, {str(level): run for level, run in runs.items()}))
         except OSError as error:
-            print(f"error: cannot write {plot}: {error.strerror}", file=sys.stderr)
-            raise typer.Exit(1) from None
+            exit_with_error(f"cannot write {plot}: {error.strerror}")
     if failed := [answer for its in answers.values() for answer in its if not answer.ok]:
         first = f"{failed[0].code}: {failed[0].message}"
-        print(f"error: {len(failed)} requests failed, the first with {first}", file=sys.stderr)
-        raise typer.Exit(1)
+        exit_with_error(f"{len(failed)} requests failed, the first with {first}")
 
 
 def _lengths(text: str, option: str) -> range:

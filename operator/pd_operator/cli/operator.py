@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from pd_operator import logs
+from pd_operator.cli.exits import exit_with_error
 
 _NAMESPACE = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 
@@ -62,5 +63,4 @@ def operator(
     try:
         asyncio.run(run(options))
     except StartError as error:
-        typer.echo(f"error: {error}", err=True)
-        raise typer.Exit(1) from None
+        exit_with_error(str(error))

@@ -4,7 +4,6 @@ Either way a command gets plain HTTP addresses, so it needs no code of its own f
 """
 
 import json
-import sys
 import urllib.error
 import urllib.request
 from collections.abc import Iterator
@@ -15,6 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from pd_operator.cli.exits import exit_with_error
 from pd_operator.plan.fleet import Fleet
 
 if TYPE_CHECKING:
@@ -133,5 +133,4 @@ def connect(
             address = f"[{host}]" if ":" in host and not host.startswith("[") else host
             yield Target(f"http://{address}:{port}", f"http://{address}:{admin_port}")
     except TargetError as error:
-        print(f"error: {error}", file=sys.stderr)
-        raise typer.Exit(1) from None
+        exit_with_error(str(error))

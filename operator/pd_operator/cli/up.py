@@ -3,11 +3,11 @@
 import asyncio
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any
 
 import typer
 
-from pd_operator.cli.validate import exit_with_faults
+from pd_operator.cli.exits import exit_with_error, exit_with_faults
 
 _ENGINE_MODULES = ("torch", "fastapi", "zmq", "msgspec", "tokenizers")
 
@@ -44,7 +44,7 @@ def up(
     except ManifestError as error:
         exit_with_faults(str(file), error)
     if missing := [module for module in _ENGINE_MODULES if find_spec(module) is None]:
-        _fail(
+        exit_with_error(
             f"the engine is not installed ({missing[0]} is missing); install pdcluster again with "
             "its engine extra, as in: pip install 'pdcluster[engine]'"
         )
@@ -54,9 +54,4 @@ def up(
     try:
         asyncio.run(run(source, host, port, admin_port, dashboard_port))
     except StartError as error:
-        _fail(str(error))
-
-
-def _fail(message: str) -> NoReturn:
-    typer.echo(f"error: {message}", err=True)
-    raise typer.Exit(1)
+        exit_with_error(str(error))

@@ -2,12 +2,13 @@
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from pd_operator.cli.exits import exit_with_faults
+
 if TYPE_CHECKING:
-    from pd_operator.api.manifest import ManifestError
     from pd_operator.api.spec import PDClusterSpec, Pool
 
 
@@ -36,12 +37,6 @@ def validate(
         exit_with_faults("standard input" if piped else str(file), error)
     for manifest in manifests:
         typer.echo(f"PDCluster {manifest.name} is valid\n{_summary(manifest.spec)}")
-
-
-def exit_with_faults(source: str, error: "ManifestError") -> NoReturn:
-    for fault in error.faults:
-        typer.echo(f"{source}: {fault}", err=True)
-    raise typer.Exit(2)
 
 
 def _summary(spec: "PDClusterSpec") -> str:
