@@ -17,6 +17,7 @@ import typer
 from pd_operator.cli.exits import exit_with_error
 from pd_operator.cli.target import (
     AdminPort,
+    ApiKey,
     Context,
     Host,
     Kubeconfig,
@@ -32,9 +33,6 @@ if TYPE_CHECKING:
     from pd_operator.load.client import Answer, Client
     from pd_operator.load.summary import Latencies, Summary
 
-ApiKey = Annotated[
-    str, typer.Option(envvar="PDCLUSTER_API_KEY", show_default=False, help="The API's key.")
-]
 _LOAD, _REPORT = "Load", "Report"
 
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pd_operator.cli.bench import ApiKey
 from pd_operator.cli.target import (
     AdminPort,
+    ApiKey,
     Context,
     Host,
     Kubeconfig,

@@ -14,8 +14,18 @@ from rich.text import Text
 
 from pd_operator.api.names import ROLES
 from pd_operator.api.status import PDClusterStatus
-from pd_operator.cli import target as find
 from pd_operator.cli.display import Format, Output, open_console, plain, table
+from pd_operator.cli.target import (
+    AdminPort,
+    Context,
+    Host,
+    Kubeconfig,
+    Name,
+    Namespace,
+    Target,
+    TargetError,
+    connect,
+)
 from pd_operator.dashboard.overview import Health, Row, health, rows
 from pd_operator.plan.fleet import Fleet, combine
 
@@ -24,14 +34,14 @@ _STYLES = dict.fromkeys(("Lost", "Failed", "Degraded", "Unavailable"), "red") | 
 
 
 def status(
-    name: find.Name = None,
+    name: Name = None,
     watch: Annotated[bool, typer.Option("--watch", "-w", help="Follow it until Ctrl-C.")] = False,
     output: Output = Format.TEXT,
-    namespace: find.Namespace = None,
-    context: find.Context = None,
-    kubeconfig: find.Kubeconfig = None,
-    host: find.Host = "127.0.0.1",
-    admin_port: find.AdminPort = 8001,
+    namespace: Namespace = None,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
+    host: Host = "127.0.0.1",
+    admin_port: AdminPort = 8001,
 ) -> None:
     """Show a fleet's workers, their load and their KV memory.
 
@@ -41,7 +51,7 @@ def status(
       pdcluster status chat -n serving --watch
       pdcluster status chat -o json | jq '.workers[].state'
     """
-    with find.connect(
+    with connect(
         name,
         namespace=namespace,
         context=context,
@@ -116,7 +126,7 @@ class _Report:
             yield plain(f"Warning:  {self.silence}", "yellow")
 
 
-def _look(target: find.Target) -> _Report:
+def _look(target: Target) -> _Report:
     cluster = target.cluster
     if cluster is None:
         fleet = combine(target.fleets())
@@ -125,13 +135,13 @@ def _look(target: find.Target) -> _Report:
     try:
         fleet = combine(target.fleets())
         silence = f"no answer from {', '.join(target.silent)}" if target.silent else None
-    except find.TargetError as error:
+    except TargetError as error:
         # The operator's half of the story matters most when the coordinators are down.
         fleet, silence = combine([]), str(error)
     return _Report(cluster.name, cluster.namespace, known, fleet, silence)
 
 
-def _changes(target: find.Target, first: _Report) -> Iterator[_Report]:
+def _changes(target: Target, first: _Report) -> Iterator[_Report]:
     """A watch outlives a coordinator's restart."""
     report, shown = first, None
     while True:
@@ -141,7 +151,7 @@ def _changes(target: find.Target, first: _Report) -> Iterator[_Report]:
         time.sleep(_WATCH_SECONDS)
         try:
             report = _look(target)
-        except find.TargetError as error:
+        except TargetError as error:
             report = _Report(first.name, first.namespace, None, combine([]), str(error))
 
 

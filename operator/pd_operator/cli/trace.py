@@ -8,8 +8,17 @@ import typer
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from pd_operator.cli import target as find
 from pd_operator.cli.display import Format, Output, duration, open_console, plain, table
+from pd_operator.cli.target import (
+    AdminPort,
+    Context,
+    Host,
+    Kubeconfig,
+    Namespace,
+    Target,
+    TargetError,
+    connect,
+)
 from pd_operator.dashboard.timeline import Step, Timeline, request_path, slowest_path
 
 _BAR_CELLS = 20
@@ -29,11 +38,11 @@ def trace(
         typer.Option(min=1, max=100, metavar="N", help="The N slowest recent requests instead."),
     ] = None,
     output: Output = Format.TEXT,
-    namespace: find.Namespace = None,
-    context: find.Context = None,
-    kubeconfig: find.Kubeconfig = None,
-    host: find.Host = "127.0.0.1",
-    admin_port: find.AdminPort = 8001,
+    namespace: Namespace = None,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
+    host: Host = "127.0.0.1",
+    admin_port: AdminPort = 8001,
 ) -> None:
     """Show where a request's time went, from the queue to its last token.
 
@@ -47,7 +56,7 @@ def trace(
     request_id = names.pop() if names and slowest is None else ""
     if len(names) > 1 or not (request_id or slowest):
         raise typer.BadParameter("give either a REQUEST_ID or --slowest N, after at most one NAME")
-    with find.connect(
+    with connect(
         names[0] if names else None,
         namespace=namespace,
         context=context,
@@ -69,16 +78,16 @@ def trace(
             console.print("No requests yet.")
 
 
-def _one(target: find.Target, request_id: str) -> Timeline:
+def _one(target: Target, request_id: str) -> Timeline:
     if answers := target.ask(request_path(request_id)):
         return Timeline.model_validate(answers[0])
     unasked = f", and {', '.join(target.silent)} did not answer" if target.silent else ""
-    raise find.TargetError(
+    raise TargetError(
         f"no request {request_id!r}: a coordinator keeps only its most recent requests{unasked}"
     )
 
 
-def _slowest(target: find.Target, count: int) -> list[Timeline]:
+def _slowest(target: Target, count: int) -> list[Timeline]:
     answers = target.ask(slowest_path(count))
     timelines = [Timeline.model_validate(each) for answer in answers for each in answer]
     return sorted(timelines, key=lambda timeline: -timeline.seconds)[:count]
