@@ -23,10 +23,8 @@ def _cgroups(root: Path) -> Iterator[Path]:
     for line in _read(root / "proc/self/cgroup"):
         controllers, _, path = line.partition(":")[2].partition(":")
         if not controllers or "cpu" in controllers.split(","):
-            mount, own = (
-                root / "sys/fs/cgroup" / ("cpu" if controllers else ""),
-                Path(path.lstrip("/")),
-            )
+            mount = root / "sys/fs/cgroup" / ("cpu" if controllers else "")
+            own = Path(path.lstrip("/"))
             yield from (mount / group for group in (own, *own.parents))
 
 

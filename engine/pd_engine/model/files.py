@@ -44,7 +44,7 @@ class ModelFiles:
         return self._object("config.json")
 
     def end_tokens(self) -> list[int]:
-        """The end-of-sequence tokens of `generation_config.json`, or else of `config.json`."""
+        """The end-of-sequence tokens of `generation_config.json` or, without it, `config.json`."""
         generation = "generation_config.json"
         config = (self.folder / generation).exists() and self._object(generation)
         tokens = (config or self.config()).get("eos_token_id")

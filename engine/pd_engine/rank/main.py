@@ -40,6 +40,7 @@ from pd_engine.transport.interface import Transport
 log = logging.getLogger("pd_engine.rank")
 
 _PATIENCE_SECONDS = 5
+"""How long after start-up the leader's silence is still excused, unless a command comes first."""
 _LAST_WORDS_SECONDS = 1
 
 

@@ -62,9 +62,8 @@ class _Line:
                 self._hang_up()
                 doomed = self.fetches.qsize()  # Or each would wait out the same silence in turn.
                 self._time_out(fetch)
-            except (
-                Exception
-            ) as error:  # The network's or the device's: either fails only this read.
+            except Exception as error:
+                # From the network or from the device: either fails only this read.
                 self._hang_up()
                 fetch.fail(error)
             else:

@@ -1,1 +1,1 @@
-"""Load for any OpenAI-compatible server: seeded requests, their timing, and a report of it."""
+"""Load for any OpenAI-compatible server, and what `bench` and `drill` make of its answers."""

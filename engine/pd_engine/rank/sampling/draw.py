@@ -32,9 +32,8 @@ def draw(gaps: Tensor, samplings: Sequence[Sampling], positions: Sequence[int]) 
         (max(s.temperature, _COLDEST), min(s.top_k or vocab_size, vocab_size), s.top_p, s.min_p)
         for s in samplings
     ]
-    temperature, top_k, top_p, floor = upload(np.array(settings, np.float32), gaps.device).split(
-        1, 1
-    )
+    columns = upload(np.array(settings, np.float32), gaps.device)
+    temperature, top_k, top_p, floor = columns.split(1, dim=1)
     weights = gaps.div_(temperature).exp_()  # the likeliest token weighs 1, so `min_p` is a weight
     if any(s.top_k > 0 or s.top_p < 1 for s in samplings):
         floor = torch.maximum(floor, _lightest_kept(weights, top_k.long(), top_p))
