@@ -54,7 +54,7 @@ def describe(error: ValidationError, model: type[BaseModel], prefix: Location = 
     return faults
 
 
-def closest(word: str, words: Iterable[str]) -> str | None:
+def _closest(word: str, words: Iterable[str]) -> str | None:
     """Disregards case, hyphens and underscores."""
 
     def plain(text: str) -> str:
@@ -101,7 +101,7 @@ def _hint(
 def _guess(model: type[BaseModel], location: Location) -> Location | None:
     """A field of that spelling here, or else one of that name nearby, as after a wrong indent."""
     *parent, word = location
-    if field := closest(str(word), _fields(model, parent)):
+    if field := _closest(str(word), _fields(model, parent)):
         return (*parent, field)
     namesakes = [path for path in _walk(model, ()) if path[-1] == word]
     return max(namesakes, key=lambda path: len(set(path) & set(parent)), default=None)

@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 GATHER_SECONDS = 0.05
 """Between rounds, so that a burst of events makes one round."""
 IDLE_SECONDS = 30
-MAX_BACK_OFF_SECONDS = 15
+MAX_BACKOFF_SECONDS = 15
 UPGRADE_SECONDS = 120
 """A newer CRD fills in defaults that this operator does not know. Its successor is on its way."""
 
@@ -84,7 +84,7 @@ class Reconciler:
                 seconds = await self._guarded_round()
                 failures = failures + 1 if seconds is None else 0
                 await asyncio.sleep(
-                    min(GATHER_SECONDS * 2 ** min(failures, 10), MAX_BACK_OFF_SECONDS)
+                    min(GATHER_SECONDS * 2 ** min(failures, 10), MAX_BACKOFF_SECONDS)
                 )
                 if seconds is not None and not await self._woken_within(seconds):
                     # Only time has passed, so the next round may as well wait for fresh answers.
@@ -138,7 +138,7 @@ class Reconciler:
             self._publish(None, status)
             unedited = cluster["metadata"]["generation"] == status.observed_generation
             if unedited and time.monotonic() - self._understood_at < UPGRADE_SECONDS:
-                return MAX_BACK_OFF_SECONDS
+                return MAX_BACKOFF_SECONDS
             return await self._refuse(writer, cluster, status, str(error))
         self._understood_at = time.monotonic()
         self._publish(spec, status)
@@ -171,7 +171,7 @@ class Reconciler:
                 self._observe(cluster, status, Coordinators()), message, time.time()
             )
             await self._executor.carry_out(writer, plan, status, pods=[], key_id="")
-        return MAX_BACK_OFF_SECONDS
+        return MAX_BACKOFF_SECONDS
 
     def _observe(
         self, cluster: Object, status: PDClusterStatus, coordinators: Coordinators

@@ -15,7 +15,7 @@ import kopf
 
 from pd_operator.api.names import CLUSTER_LABEL
 from pd_operator.kube import kinds, labels
-from pd_operator.kube.client import ApiError, Client
+from pd_operator.kube.client import PAGE_OBJECTS, ApiError, Client
 from pd_operator.kube.kinds import Kind, Object
 from pd_operator.kube.store import Key, Store, version
 
@@ -58,7 +58,7 @@ class Watcher:
         settings.posting.enabled = False
         settings.scanning.disabled = True  # it would need the right to list CRDs and namespaces
         settings.queueing.idle_timeout = 1
-        settings.watching.chunk_size = 250
+        settings.watching.chunk_size = PAGE_OBJECTS
         settings.watching.server_timeout = WATCH_SECONDS
         settings.watching.client_timeout = WATCH_SECONDS + 10
         settings.watching.reconnect_backoff = 0.5

@@ -48,11 +48,11 @@ class _Instance:
 
 class Coordinator:
     def __init__(
-        self, launcher: Launcher, api: socket.socket, admin: socket.socket, listing: Path
+        self, launcher: Launcher, api: socket.socket, admin: socket.socket, coordinator_list: Path
     ) -> None:
         self._launcher = launcher
         self._api, self._admin = api, admin
-        self._listing = listing
+        self._coordinator_list = coordinator_list
         self.api_url, self.admin_url = url_of(api), url_of(admin)
         self._current: _Instance | None = None
         self._former: list[_Instance] = []
@@ -146,6 +146,6 @@ class Coordinator:
             "coordinator", {**environment, **ours}, [self._api, self._admin]
         )
         self._current = _Instance(process, environment, link_port)
-        draft = self._listing.with_suffix(".new")
+        draft = self._coordinator_list.with_suffix(".new")
         draft.write_text("".join(f"{LOOPBACK}:{each.link_port}\n" for each in self._instances))
-        draft.replace(self._listing)
+        draft.replace(self._coordinator_list)

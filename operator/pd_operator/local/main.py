@@ -51,8 +51,9 @@ async def run(source: Source, host: str, port: int, admin_port: int, dashboard_p
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="pdcluster-")))
         launcher = Launcher(folder, on_exit=wake.set)
         stack.callback(launcher.close)
-        coordinator = Coordinator(launcher, api, admin, folder / "coordinators")
-        workers = Workers(source.name, launcher, folder / "coordinators")
+        coordinator_list = folder / "coordinators"
+        coordinator = Coordinator(launcher, api, admin, coordinator_list)
+        workers = Workers(source.name, launcher, coordinator_list)
         shell = Shell(source, coordinator, workers, board, partial(_invite, source, coordinator))
         print(
             f"Starting {source.name}: {source.spec.model.name}\n"
