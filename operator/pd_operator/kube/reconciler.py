@@ -1,7 +1,7 @@
 """The reconciliation of one PDCluster: read what exists, plan, store the status, then act.
 
-Events only wake it. Whatever it remembers between rounds saves a read or a write, and nothing that it
-decides depends on that.
+Events only wake it. The planner's memory is the status. What is kept here between rounds (the
+coordinators' last answers, refused creations, the Secret's key) does not outlive the process.
 """
 
 import asyncio

@@ -1,7 +1,8 @@
 """The Secret that a fleet's processes authenticate each other with.
 
 It is read by name now and then, not watched. If it is deleted, it comes back with the same key. Only
-if the operator restarted in between is there a new key, and then pods are told apart by its id.
+if the operator restarted or failed over in between is there a new key, and then pods are told apart
+by its id.
 """
 
 import base64
