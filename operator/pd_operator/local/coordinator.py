@@ -15,8 +15,8 @@ import aiohttp
 
 from pd_operator.api.spec import Timeouts
 from pd_operator.api.status import Problem
-from pd_operator.local.ports import url_of
-from pd_operator.local.process import LOOPBACK, Launcher, Process, free_port
+from pd_operator.local.ports import LOOPBACK, free_port, url_of
+from pd_operator.local.process import Launcher, Process
 from pd_operator.plan.blueprint import EXIT_SECONDS
 from pd_operator.plan.causes import explain
 from pd_operator.plan.environment import variables

@@ -1,12 +1,16 @@
-"""The ports that users connect to. We hold them, so that they outlast any one coordinator."""
+"""The ports that users connect to, which we hold so that they outlast any one coordinator, and the
+private ones between a fleet's processes."""
 
+import contextlib
 import errno
 import os
+import random
 import socket
 
-from pd_operator.local.process import LOOPBACK
-
 _BACKLOG = 4096
+LOOPBACK = "127.0.0.1"
+_PRIVATE_PORTS = range(20000, 32768)
+"""Below those that the kernel hands out, so that none is taken between our choice and its use."""
 
 
 class StartError(Exception):
@@ -38,3 +42,11 @@ def url(host: str, port: int) -> str:
 
 def url_of(listening: socket.socket) -> str:
     return url(*listening.getsockname()[:2])
+
+
+def free_port() -> int:
+    for port in random.sample(_PRIVATE_PORTS, 100):
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind((LOOPBACK, port))
+            return port
+    raise OSError(f"no port is free on {LOOPBACK}")

@@ -10,7 +10,6 @@ import asyncio
 import contextlib
 import itertools
 import os
-import random
 import secrets
 import signal
 import socket
@@ -20,20 +19,9 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from pd_operator.local.ports import LOOPBACK
 from pd_operator.plan.environment import variables
 from pd_operator.plan.observed import Exit
-
-LOOPBACK = "127.0.0.1"
-_PRIVATE_PORTS = range(20000, 32768)
-"""Below those that the kernel hands out, so that none is taken between our choice and its use."""
-
-
-def free_port() -> int:
-    for port in random.sample(_PRIVATE_PORTS, 100):
-        with contextlib.suppress(OSError), socket.socket() as probe:
-            probe.bind((LOOPBACK, port))
-            return port
-    raise OSError(f"no port is free on {LOOPBACK}")
 
 
 class Process:

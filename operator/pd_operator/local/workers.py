@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pd_operator.local.gpus import SHARED_KV_CACHE_TOKENS, least_used, visible_gpus
-from pd_operator.local.process import LOOPBACK, Launcher, Process, free_port
+from pd_operator.local.ports import LOOPBACK, free_port
+from pd_operator.local.process import Launcher, Process
 from pd_operator.plan.actions import CreateWorker, DeletePod
 from pd_operator.plan.environment import variables, worker_environment
 from pd_operator.plan.fleet import Fleet
