@@ -14,6 +14,7 @@ install: .venv/dev.stamp ## Set up .venv for development
 
 generate: install ## Rewrite the CRDs and the references that come from the code
 	$(BIN)/python -m pd_operator.api.generate
+	$(BIN)/python -m tests.support.http_reference
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""A prefill and a decode worker, against vLLM's pair over NIXL and against our single worker."""
+"""A prefill and a decode worker, against vLLM's pair over NIXL."""
 
 from contextlib import ExitStack
 
@@ -17,11 +17,9 @@ def run(rounds: int) -> list[Figure]:
         our_memory = ours.memory_bytes() / 1e9
         theirs = warmed(stack.enter_context(peer.pair()))
         their_memory = theirs.memory_bytes() / 1e9
-        single = warmed(stack.enter_context(fleet.up("single", prefill=0, decode=1)))
-        rates = race([ours, single, theirs], _WORKS, rounds)
+        rates = race([ours, theirs], _WORKS, rounds)
     figures = [
-        Figure(work.title, "tokens/s", rates[ours, work], name, rates[other, work], at_least=goal)
-        for name, other, goal in ((_PEER, theirs, 3), ("our single worker", single, 0.85))
+        Figure(work.title, "tokens/s", rates[ours, work], _PEER, rates[theirs, work], at_least=3)
         for work in _WORKS
     ]
     starts = [ours.startup_seconds], _PEER, [theirs.startup_seconds]

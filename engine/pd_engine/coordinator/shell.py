@@ -189,6 +189,7 @@ class Shell:
         elif isinstance(effect, End):
             self._clients.pop(effect.order.key)[0].end(effect.ending)
         elif isinstance(effect, Close):
+            log.warning("ending a session: %s", effect.reason)
             if peer := self._peers.pop(effect.session, None):
                 peer.close(effect.reason)
         else:
@@ -201,8 +202,8 @@ class Shell:
         self._clients[note.order.key][1].noted(note, now)
         if note.event is Event.CANCELLED:
             del self._clients[note.order.key]
-        elif note.event in (Event.FAILED, Event.RETRIED) and Code.OVERLOADED not in str(
-            note.detail
-        ):
+        elif note.event in (Event.FAILED, Event.RETRIED):
+            if str(note.detail).startswith(Code.OVERLOADED):
+                return  # a flood of refusals must not become a flood of lines
             facts = {"request_id": note.order.request_id}
             log.warning("a request %s: %s", note.event, note.detail, extra=facts)

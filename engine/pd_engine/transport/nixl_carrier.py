@@ -85,7 +85,7 @@ class NixlCarrier:
         self.endpoint = NixlEndpoint(self._agent.getLocalMD(), memory.address, memory.gpu)
         self._peers: dict[Origin, _Peer] = {}
         self._asked: queue.SimpleQueue[Fetch | Origin] = queue.SimpleQueue()
-        threading.Thread(target=self._run, name="nixl", daemon=True).start()
+        threading.Thread(target=self._run_or_exit, name="nixl", daemon=True).start()
 
     def fetch(self, fetch: Fetch) -> None:
         self._asked.put(fetch)
@@ -105,6 +105,14 @@ class NixlCarrier:
         region = (memory.address, memory.size, memory.gpu or 0, "")
         agent.registerMem(self._nixl.nixlRegDList(self._segment(memory.gpu), [region]), [backend])
         return agent
+
+    def _run_or_exit(self) -> None:
+        """Without this thread no read would ever end, while the rank's heartbeats went on."""
+        try:
+            self._run()
+        except Exception:
+            log.exception("NIXL failed")
+            os._exit(1)
 
     def _run(self) -> None:
         """Polls often just after a post, ever less while nothing ends, and not at all when idle."""

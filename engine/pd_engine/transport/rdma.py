@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 _CAP_IPC_LOCK = 14
-_RDMA_PREFIXES = ("rc", "dc", "ud", "srd", "ib", "all")
+_RDMA_PREFIXES = ("rc", "dc", "ud", "srd", "ib")
 
 
 def missing(root: Path, environment: Mapping[str, str]) -> list[str]:
@@ -27,12 +27,16 @@ def missing(root: Path, environment: Mapping[str, str]) -> list[str]:
             f"locked memory is limited to {limit // 1024} KiB "
             "(make memlock unlimited in the container runtime, or run as root with IPC_LOCK)"
         )
-    chosen = environment.get("UCX_TLS", "all")
-    if not chosen.startswith("^") and not any(
-        n.startswith(_RDMA_PREFIXES) for n in chosen.split(",")
-    ):
-        lacks.append(f"UCX_TLS={chosen} names no RDMA transport (unset it)")
+    if not _only_rdma(chosen := environment.get("UCX_TLS", "^tcp")):
+        lacks.append(f"UCX_TLS={chosen} allows TCP, or no RDMA transport (unset it)")
     return lacks
+
+
+def _only_rdma(transports: str) -> bool:
+    names = transports.removeprefix("^").split(",")
+    if transports.startswith("^"):
+        return "tcp" in names
+    return {"tcp", "all"}.isdisjoint(names) and any(n.startswith(_RDMA_PREFIXES) for n in names)
 
 
 def _may_lock_memory(root: Path) -> bool:

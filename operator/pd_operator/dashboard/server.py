@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib import resources
 from typing import Any
@@ -34,14 +34,12 @@ _PATIENCE_SECONDS = 0.5
 
 
 @asynccontextmanager
-async def serve(
-    board: Board, host: str, port: int, healthy: Callable[[], bool] = lambda: True
-) -> AsyncIterator[int]:
+async def serve(board: Board, host: str, port: int) -> AsyncIterator[int]:
     """Yields the port that it listens on. Raises `OSError` if it cannot."""
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
         scraper = Scraper(board, session)
         runner = web.AppRunner(
-            _Routes(board, scraper, healthy).application(), access_log=None, shutdown_timeout=1
+            _Routes(board, scraper).application(), access_log=None, shutdown_timeout=1
         )
         await runner.setup()
         scraping = asyncio.create_task(scraper.run())
@@ -54,10 +52,9 @@ async def serve(
 
 
 class _Routes:
-    def __init__(self, board: Board, scraper: Scraper, healthy: Callable[[], bool]) -> None:
+    def __init__(self, board: Board, scraper: Scraper) -> None:
         self._board = board
         self._scraper = scraper
-        self._healthy = healthy
         folder = resources.files("pd_operator.dashboard") / "static"
         self._files = {file.name: file for file in folder.iterdir()}
 
@@ -88,8 +85,7 @@ class _Routes:
         return web.Response(text=self._files[name].read_text("utf-8"), content_type=content_type)
 
     async def _healthz(self, _: web.Request) -> web.Response:
-        if not self._healthy():
-            raise web.HTTPServiceUnavailable
+        """It shares the reconcilers' loop, so an answer shows that nothing is blocking them."""
         return web.Response(text="ok\n")
 
     async def _metrics(self, _: web.Request) -> web.Response:

@@ -124,7 +124,7 @@ class Children:
         except ApiError as error:
             if not error.refused:
                 raise
-            problem = Problem(reason="FailedCreate", message=f"{kind.name} {slot[1]}: {error}")
+            problem = Problem(reason="CreateFailed", message=f"{kind.name} {slot[1]}: {error}")
         else:
             return None
         self._failed[slot] = (time.monotonic() + RETRY_SECONDS, wanted, problem)

@@ -139,7 +139,7 @@ class Reconciler:
             unedited = cluster["metadata"]["generation"] == status.observed_generation
             if unedited and time.monotonic() - self._understood_at < UPGRADE_SECONDS:
                 return MAX_BACKOFF_SECONDS
-            return await self._refuse(writer, cluster, status, str(error))
+            return await self._refuse(writer, cluster, status, "InvalidSpec", str(error))
         self._understood_at = time.monotonic()
         self._publish(spec, status)
         if not context.leading():
@@ -149,7 +149,8 @@ class Reconciler:
         except (ChildError, ApiError) as error:
             if isinstance(error, ApiError) and not error.refused:
                 raise
-            return await self._refuse(writer, cluster, status, str(error))
+            reason = error.problem.reason if isinstance(error, ChildError) else "CreateFailed"
+            return await self._refuse(writer, cluster, status, reason, str(error))
 
         await self._executor.claim(writer, self._pods(), key_id)
         observed = self._observe(cluster, status, self._coordinators(spec, key_id))
@@ -164,11 +165,11 @@ class Reconciler:
         return plan.wake_seconds - self._census.age()
 
     async def _refuse(
-        self, writer: Writer, cluster: Object, status: PDClusterStatus, message: str
+        self, writer: Writer, cluster: Object, status: PDClusterStatus, reason: str, message: str
     ) -> float:
         if self._context.leading():
             plan = planner.refuse(
-                self._observe(cluster, status, Coordinators()), message, time.time()
+                self._observe(cluster, status, Coordinators()), message, time.time(), reason
             )
             await self._executor.carry_out(writer, plan, status, pods=[], key_id="")
         return MAX_BACKOFF_SECONDS

@@ -45,20 +45,18 @@ def plan(spec: PDClusterSpec, observed: Observed, now: float) -> Plan:
     return Plan(status, actions, events, _wake_seconds(spec, pools, now))
 
 
-def refuse(observed: Observed, message: str, now: float) -> Plan:
-    """For a spec that cannot be read: says so, and leaves the fleet as it is."""
+def refuse(observed: Observed, message: str, now: float, reason: str = "InvalidSpec") -> Plan:
+    """For a spec that cannot be read or met: says so, and leaves the fleet as it is."""
     before = observed.status
     said = {
-        kind: conditions.record(
-            kind, conditions.Verdict(holds, "InvalidSpec", message), observed, now
-        )
+        kind: conditions.record(kind, conditions.Verdict(holds, reason, message), observed, now)
         for kind, holds in _REFUSED.items()
     }
     kept = [condition for condition in before.conditions if condition.type not in said]
     status = before.model_copy(
         update={"observed_generation": observed.generation, "conditions": [*kept, *said.values()]}
     )
-    events = [] if status == before else [Event("Warning", "InvalidSpec", message)]
+    events = [] if status == before else [Event("Warning", reason, message)]
     return Plan(status, [], events, SETTLED_WAKE_SECONDS)
 
 

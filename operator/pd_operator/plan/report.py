@@ -96,7 +96,9 @@ def announce(observed: Observed, status: PDClusterStatus, actions: list[Action])
                 f"because spec.{action.role}.replicas pins it; remove that field to scale the PDPool",
             )
     said = {condition.reason for condition in before.conditions}
+    problem = observed.coordinators.problem
+    alarms = (*_ALARMS, problem.reason) if problem else _ALARMS
     for condition in status.conditions:
-        if condition.reason in _ALARMS and condition.reason not in said:
+        if condition.reason in alarms and condition.reason not in said:
             said.add(condition.reason)
             yield Event("Warning", condition.reason, condition.message)

@@ -54,6 +54,9 @@ UNLIMITED = resource.RLIM_INFINITY
         ({STATUS: "CapEff:\t0000000000004000\n"}, 65536, {}, []),
         ({}, UNLIMITED, {"UCX_TLS": "tcp,cuda_copy"}, ["UCX_TLS=tcp,cuda_copy"]),
         ({}, UNLIMITED, {"UCX_TLS": "cuda_copy,rc_x"}, []),
+        ({}, UNLIMITED, {"UCX_TLS": "rc_x,tcp"}, ["UCX_TLS=rc_x,tcp"]),
+        ({}, UNLIMITED, {"UCX_TLS": "^ib"}, ["UCX_TLS=^ib"]),
+        ({}, UNLIMITED, {"UCX_TLS": "^sm,tcp"}, []),
     ],
 )
 def test_each_thing_that_rdma_lacks_is_named(

@@ -23,10 +23,10 @@ def board_with(**coordinators):
     return board
 
 
-def fetch(board, path, method="GET", **options):
+def fetch(board, path, method="GET"):
     async def run():
         async with (
-            serve(board, "127.0.0.1", 0, **options) as port,
+            serve(board, "127.0.0.1", 0) as port,
             aiohttp.ClientSession() as session,
         ):
             url = URL(f"http://127.0.0.1:{port}{path}", encoded=True)
@@ -76,8 +76,8 @@ def test_routes(method, path, status):
     assert fetch(board_with(), path, method)[0] == status
 
 
-def test_healthz_follows_the_shell():
-    assert fetch(Board(), "/healthz", healthy=lambda: False)[0] == 503
+def test_healthz_answers_before_any_cluster_is_known():
+    assert fetch(Board(), "/healthz")[0] == 200
 
 
 def test_a_taken_port_raises():

@@ -3,7 +3,7 @@ import itertools
 
 import pytest
 
-from pd_operator.api.status import PDClusterStatus, WorkerState
+from pd_operator.api.status import PDClusterStatus, Problem, WorkerState
 from pd_operator.plan import health
 from pd_operator.plan.fleet import Fleet
 from pd_operator.plan.observed import Coordinators
@@ -299,3 +299,20 @@ def test_pools_that_loaded_different_weights_say_so():
     world.run(20)
     assert world.reason("Available") == world.reason("Degraded") == "FingerprintMismatch"
     assert [event.reason for event in world.events].count("FingerprintMismatch") == 1
+
+
+def test_a_fault_of_the_coordinators_is_an_event_once():
+    world = World().settle()
+    problem = Problem(reason="ErrImagePull", message="no such image")
+    observed = world.observe()
+    observed = dataclasses.replace(
+        observed, coordinators=dataclasses.replace(observed.coordinators, problem=problem)
+    )
+    first = plan(world.stored.spec, observed, world.now)
+    assert [(event.type, event.reason) for event in first.events] == [("Warning", "ErrImagePull")]
+    assert (
+        plan(
+            world.stored.spec, dataclasses.replace(observed, status=first.status), world.now + 5
+        ).events
+        == []
+    )
