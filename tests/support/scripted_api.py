@@ -77,6 +77,9 @@ class ScriptedGateway:
     def model_names(self):
         return ["tiny", "org/tiny"]
 
+    def require_room(self):
+        pass
+
     async def model(self, name):
         if name not in (None, *self.model_names()):
             raise RequestError(Code.MODEL_NOT_FOUND, "no such model", "model")

@@ -16,6 +16,8 @@ T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
 _THREADS = 4
+_SMALL_BYTES = 2048
+"""Parsing this much takes less than handing it to a thread."""
 
 
 class Backend:
@@ -29,7 +31,7 @@ class Backend:
 
     async def body(self, request: Request, parse: Callable[[bytes], T]) -> T:
         async with self._uploads.read(request) as raw:
-            return await self.off_loop(parse, raw)
+            return parse(raw) if len(raw) <= _SMALL_BYTES else await self.off_loop(parse, raw)
 
     async def model(self, name: str | None) -> tuple[Served, Model]:
         served = await self.gateway.model(name or None)

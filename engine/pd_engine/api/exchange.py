@@ -67,6 +67,7 @@ class Exchange(Response):
     async def _answer(self, request: Request, send: Send) -> bytes:
         """Returns what is left to send: a whole answer, or a stream's last event."""
         backend = self._backend
+        backend.gateway.require_room()
         body = await backend.body(request, partial(intake.parse, self._kind))
         assert isinstance(body, CompletionBody | ChatBody)
         for _ in range(_BEGINNINGS):

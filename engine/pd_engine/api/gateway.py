@@ -31,9 +31,11 @@ class Sink(Protocol):
 class Gateway(Protocol):
     def model_names(self) -> list[str]: ...
 
+    def require_room(self) -> None:
+        """Raises `overloaded` if the queue is full. Asked first, so that a refusal costs little."""
+
     async def model(self, name: str | None) -> Served:
-        """Raises `RequestError`: `model_not_found`; `overloaded`, if the queue is full; or
-        `no_capacity`, after waiting in vain for any worker."""
+        """Raises `RequestError`: `model_not_found`, or `no_capacity` after waiting in vain."""
 
     def submit(self, order: Order, sink: Sink) -> None:
         """Never raises. A refusal goes to the sink, perhaps before this returns."""

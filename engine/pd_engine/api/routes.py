@@ -44,13 +44,15 @@ def api_app(backend: Backend, api_key: str, stop: asyncio.Event) -> FastAPI:
 
     app = edge.new_app(stop, require_key if api_key else None)
 
-    @app.post(_COMPLETIONS)
-    async def completions() -> Response:
+    async def completions(_: Request) -> Response:
         return Exchange(backend, CompletionBody)
 
-    @app.post(_CHAT)
-    async def chat_completions() -> Response:
+    async def chat_completions(_: Request) -> Response:
         return Exchange(backend, ChatBody)
+
+    # Plain routes, which skip FastAPI's solving of dependencies: under overload that adds up.
+    app.add_route(_COMPLETIONS, completions, ["POST"])
+    app.add_route(_CHAT, chat_completions, ["POST"])
 
     @app.get("/v1/models")
     async def models() -> Response:

@@ -1,6 +1,7 @@
 """`pd-engine coordinator`: serves until SIGTERM, then drains."""
 
 import asyncio
+import gc
 
 from pd_engine.api.server import serve
 from pd_engine.coordinator.shell import Shell
@@ -23,6 +24,7 @@ async def run(settings: CoordinatorSettings) -> None:
         peer_seconds=settings.peer_seconds,
     )
     spawn(shell.keep_time())
+    gc.freeze()  # or every full collection would walk the libraries, and pause all streams
     await serve(shell, settings, stop)
     listener.close()
     await listener.wait_closed()

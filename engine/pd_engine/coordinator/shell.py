@@ -88,9 +88,11 @@ class Shell:
     def model_names(self) -> list[str]:
         return list(dict.fromkeys(name for c in self._core.open_cohorts() for name in c.names))
 
-    async def model(self, name: str | None) -> Served:
+    def require_room(self) -> None:
         if self._queued() >= max(1, self._settings.max_queued_requests):
             raise RequestError(Code.OVERLOADED, self._core.overload().message)
+
+    async def model(self, name: str | None) -> Served:
         await self._await_any_model()
         cohorts = [
             c for c in reversed(self._core.open_cohorts()) if name is None or name in c.names
@@ -159,6 +161,9 @@ class Shell:
 
     async def _await_any_model(self) -> None:
         """Until a worker has brought a tokenizer, a request cannot even be read."""
+        if self._core.open_cohorts():
+            return
+        self.require_room()
         membership, seconds = self._core.membership, self._settings.queue_seconds
         deadline = time.monotonic() + seconds
         membership.awaiting_model += 1
