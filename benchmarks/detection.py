@@ -10,7 +10,7 @@ from benchmarks import fleet
 from benchmarks.figure import Figure
 from benchmarks.server import BenchmarkError
 from benchmarks.works import Work, drive, turns
-from pd_operator.load import census
+from pd_operator.load import snapshot
 from pd_operator.load.arrivals import concurrently
 from pd_operator.load.client import Answer, Client
 from pd_operator.load.faults import Fault, Victim, strike_here
@@ -50,12 +50,12 @@ async def _harm(
     async with Client(admin_url) as admin:
         load = asyncio.create_task(concurrently(client.stream, _LOAD.bodies(seed), _LOAD.streams))
 
-        def busy(now: census.Census) -> bool:
+        def busy(now: snapshot.Snapshot) -> bool:
             prefilled = not any(worker["routes"] for worker in now.ready("prefill"))
             working = any(worker["routes"] for worker in now.ready(role))
             return working and (role == "prefill" or prefilled)
 
-        now = await census.wait_for([admin], busy, _PATIENCE_SECONDS)
+        now = await snapshot.wait_for([admin], busy, _PATIENCE_SECONDS)
         if now is None:
             raise BenchmarkError(f"no {role} worker was seen at work")
         victim = Victim.worker(now.ready(role)[0])

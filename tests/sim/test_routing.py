@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from pd_engine.coordinator.pool import Choice, Pool
+from pd_engine.coordinator.pool import Candidate, Pool
 from pd_engine.protocol import messages
 from pd_engine.protocol.sampling import Sampling
 from tests.sim.coordinator import Client
@@ -64,7 +64,7 @@ def converse(workers):
 
 def round_robin(pool, prefixes, suits):
     pool.workers.append(pool.workers.pop(0))
-    return next((Choice(worker, 0) for worker in filter(suits, pool.workers)), None)
+    return next((Candidate(worker, 0) for worker in filter(suits, pool.workers)), None)
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from pd_operator.load import census
+from pd_operator.load import snapshot
 from pd_operator.load.client import Client
 from tests.support import reference
 from tests.support.checkpoints import tiny_llama
@@ -75,8 +75,8 @@ class Subject:
         self._admin = admin
 
     async def until(self, condition, what):
-        found = await census.wait_for([self._admin], condition, PATIENCE_SECONDS)
-        assert found, f"waited in vain until {what}: {await census.take([self._admin])}"
+        found = await snapshot.wait_for([self._admin], condition, PATIENCE_SECONDS)
+        assert found, f"waited in vain until {what}: {await snapshot.take([self._admin])}"
         return found
 
     async def whole(self):

@@ -24,7 +24,7 @@ RECENT_ROUTES = 64
 """For each worker: how many routes "lately" spans."""
 
 
-class Choice(NamedTuple):
+class Candidate(NamedTuple):
     worker: Worker
     cached_blocks: int
 
@@ -68,7 +68,7 @@ class Pool:
             worker.prefixes.add(prefix)
             self._holders.setdefault(prefix, {})[worker] = None
 
-    def choose(self, prefixes: list[int], suits: Callable[[Worker], bool]) -> Choice | None:
+    def choose(self, prefixes: list[int], suits: Callable[[Worker], bool]) -> Candidate | None:
         known = _leading(prefixes, self._holders.__contains__)
         holders = self._holders[prefixes[known - 1]] if known else {}
         count = len(self.workers)
@@ -89,15 +89,15 @@ class Pool:
 
     def _best(
         self, workers: list[Worker], prefixes: list[int], suits: Callable[[Worker], bool]
-    ) -> Choice | None:
+    ) -> Candidate | None:
         suitable = filter(suits, workers)
-        choices = (Choice(w, _leading(prefixes, w.prefixes.__contains__)) for w in suitable)
-        return min(choices, key=self._cost, default=None)
+        candidates = (Candidate(w, _leading(prefixes, w.prefixes.__contains__)) for w in suitable)
+        return min(candidates, key=self._cost, default=None)
 
-    def _cost(self, choice: Choice) -> tuple[int, float]:
-        worker = choice.worker
+    def _cost(self, candidate: Candidate) -> tuple[int, float]:
+        worker = candidate.worker
         cost = worker.backlog + SEQUENCE_TOKENS * worker.occupancy
         # The slack lets a young pool, whose counts are all small, keep a conversation together.
         if worker.recent <= FAIR_SHARE * self._recent / len(self.workers) + 4:
-            cost -= CACHE_WEIGHT * choice.cached_blocks * worker.serves.block_size
+            cost -= CACHE_WEIGHT * candidate.cached_blocks * worker.serves.block_size
         return cost, worker.recent

@@ -57,8 +57,8 @@ def place(cohort: Cohort, request: Request, adaptive: bool, now: float) -> Place
             welcome = worker.has_room(blocks) or (impatient and worker.is_contested)
             return welcome and grows_to <= worker.capacity and reaches(worker)
 
-        choice = pool.choose(request.prefixes, suits)
-        return choice and Claim(choice.worker, blocks, length - choice.cached_blocks * size)
+        best = pool.choose(request.prefixes, suits)
+        return best and Claim(best.worker, blocks, length - best.cached_blocks * size)
 
     if longest == length + 1 and longest <= cohort.prefill.capacity:
         if alone := claim(cohort.prefill, longest, longest):

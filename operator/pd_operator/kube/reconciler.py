@@ -22,11 +22,11 @@ from pd_operator.dashboard.board import Board
 from pd_operator.kube import kinds, labels, readings
 from pd_operator.kube.build.coordinator import coordinator_revision
 from pd_operator.kube.build.owner import Owner, controller_uid
-from pd_operator.kube.census import Census, admin_url
 from pd_operator.kube.children import ChildError, Children
 from pd_operator.kube.client import ApiError, Client, in_cluster
 from pd_operator.kube.executor import Executor
 from pd_operator.kube.kinds import Object
+from pd_operator.kube.poll import Poll, admin_url
 from pd_operator.kube.secret import LinkSecret
 from pd_operator.kube.store import Store
 from pd_operator.kube.watch import Watcher
@@ -65,7 +65,7 @@ class Reconciler:
         self._key = (owner.namespace, owner.name)
         self._facts = {"namespace": owner.namespace, "cluster": owner.name}
         self._woken = asyncio.Event()
-        self._census = Census(context.client, context.http, self.wake)
+        self._poll = Poll(context.client, context.http, self.wake)
         self._secret = LinkSecret(context.client, owner)
         self._children = Children(context.client, context.store, owner, context.operator_namespace)
         self._executor = Executor(owner, self._children, context.board.metrics, self.wake)
@@ -78,7 +78,7 @@ class Reconciler:
 
     async def run(self) -> None:
         failures = 0
-        with contextlib.closing(self._census):
+        with contextlib.closing(self._poll):
             while True:
                 self._woken.clear()
                 seconds = await self._guarded_round()
@@ -98,7 +98,7 @@ class Reconciler:
 
     def _ask_coordinators(self) -> None:
         if self._context.leading():
-            self._census.refresh(self._running_coordinators())
+            self._poll.refresh(self._running_coordinators())
 
     async def _guarded_round(self) -> float | None:
         """Seconds until the next round is due, or None if this one failed."""
@@ -125,8 +125,8 @@ class Reconciler:
         if self._in_doubt:
             await context.watcher.list_one(self._key)
             self._in_doubt = False
-        if context.leading() and self._census.age() > IDLE_SECONDS * 2:
-            await self._census.take(self._running_coordinators())  # do not begin from silence
+        if context.leading() and self._poll.age() > IDLE_SECONDS * 2:
+            await self._poll.take(self._running_coordinators())  # do not begin from silence
         cluster = context.store.get(self._key, kinds.CLUSTER, self.owner.name)
         if cluster is None or Owner.of(cluster) != self.owner or readings.is_terminating(cluster):
             return IDLE_SECONDS
@@ -160,9 +160,9 @@ class Reconciler:
         await self._children.sync(writer, spec, plan.status, key_id)
         if self._children.problem != problem:
             self.wake()
-        if self._census.age() >= plan.wake_seconds:  # events have kept the timer from firing
+        if self._poll.age() >= plan.wake_seconds:  # events have kept the timer from firing
             self._ask_coordinators()
-        return plan.wake_seconds - self._census.age()
+        return plan.wake_seconds - self._poll.age()
 
     async def _refuse(
         self, writer: Writer, cluster: Object, status: PDClusterStatus, reason: str, message: str
@@ -203,7 +203,7 @@ class Reconciler:
                 deployment, pods, spec.coordinator.replicas, revision
             ),
             problem=problem or readings.coordinators_problem(deployment, pods),
-            answers=self._census.answers(self._running_coordinators()),
+            answers=self._poll.answers(self._running_coordinators()),
         )
 
     def _publish(self, spec: PDClusterSpec | None, status: PDClusterStatus) -> None:

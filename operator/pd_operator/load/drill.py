@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 
-from pd_operator.load import census, judge
+from pd_operator.load import judge, snapshot
 from pd_operator.load.arrivals import concurrently
-from pd_operator.load.census import Census, Worker
 from pd_operator.load.client import DISCONNECTED, HANG, MALFORMED, OK, SECOND_ENDING, Answer, Client
 from pd_operator.load.errors import LoadError
 from pd_operator.load.faults import Fault, Strike, Victim
+from pd_operator.load.snapshot import Snapshot, Worker
 from pd_operator.load.workload import Body
 
 COORDINATOR = "coordinator"
@@ -62,8 +62,8 @@ class Drill:
 
     async def stages(self, roles: Sequence[str], faults: Sequence[Fault]) -> list[Stage]:
         """What this fleet can be put through. Refuses, before any harm, one that is not fit."""
-        await census.take(self.admins)
-        fleet = await census.wait_for(self.admins, lambda now: now.idle, _IDLE_SECONDS)
+        await snapshot.take(self.admins)
+        fleet = await snapshot.wait_for(self.admins, lambda now: now.idle, _IDLE_SECONDS)
         if fleet is None:
             raise LoadError("the fleet is busy; the drill needs it idle, to count leaked blocks")
         if not all(one["canServe"] for one in fleet.fleets):
@@ -111,7 +111,7 @@ class Drill:
             load.cancel()
 
     async def _harm(self, stage: Stage) -> None:
-        before = await census.take(self.admins)
+        before = await snapshot.take(self.admins)
         worker = None if stage.role == COORDINATOR else await self._busiest(stage.role)
         if worker:
             victim = Victim.worker(worker, in_pod=self.in_pods)
@@ -127,11 +127,11 @@ class Drill:
                 await asyncio.sleep(since + self.freeze_seconds - time.monotonic())
                 since = time.monotonic()
 
-        def whole(now: Census) -> bool:
+        def whole(now: Snapshot) -> bool:
             served = any(answer.ok and answer.sent_at > since for answer in stage.answers)
             return served and len(now.ready()) >= len(before.ready())
 
-        if await census.wait_for(self.admins, whole, self.recover_seconds):
+        if await snapshot.wait_for(self.admins, whole, self.recover_seconds):
             stage.recover_seconds = time.monotonic() - since
         else:
             stage.breaches.append(
@@ -139,18 +139,18 @@ class Drill:
             )
 
     async def _busiest(self, role: str) -> Worker:
-        def at_work(now: Census) -> bool:
+        def at_work(now: Snapshot) -> bool:
             return any(worker["routes"] for worker in now.ready(role))
 
-        fleet = await census.wait_for(self.admins, at_work, _BUSY_SECONDS)
-        workers = (fleet or await census.take(self.admins)).ready(role)
+        fleet = await snapshot.wait_for(self.admins, at_work, _BUSY_SECONDS)
+        workers = (fleet or await snapshot.take(self.admins)).ready(role)
         if not workers:
             raise LoadError(f"no {role} worker is ready any more; see `pdcluster status`")
         return workers[0]
 
     async def _time_detection(self, stage: Stage, worker: Worker, since: float) -> None:
         seconds = self.patience_seconds
-        if await census.wait_for(self.admins, lambda now: now.gave_up_on(worker), seconds):
+        if await snapshot.wait_for(self.admins, lambda now: now.gave_up_on(worker), seconds):
             stage.detect_seconds = time.monotonic() - since
         else:
             stage.breaches.append(f"{worker['name']} still counted as ready after {seconds:g} s")
@@ -167,9 +167,9 @@ class Drill:
                 stage.breaches.append(f"{count} ended in {code}: {_named(first)}{first.message}")
 
     async def _check_leaks(self, stage: Stage) -> None:
-        if await census.wait_for(self.admins, lambda now: now.idle, self.patience_seconds):
+        if await snapshot.wait_for(self.admins, lambda now: now.idle, self.patience_seconds):
             return
-        fleet = await census.take(self.admins)
+        fleet = await snapshot.take(self.admins)
         stage.leaked_blocks = fleet.busy_blocks
         stage.breaches.append(f"{fleet.busy_blocks} blocks and {fleet.routes} routes leaked")
 

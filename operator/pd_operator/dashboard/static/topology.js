@@ -14,7 +14,7 @@ export function topology(cluster, now) {
       html("h2", {}, "Coordinators"),
       cluster.coordinators.length
         ? html("ul", {}, cluster.coordinators.map(coordinator))
-        : html("span.quiet", {}, "None is running."),
+        : html("span.quiet", {}, "None is within the operator's reach."),
     ),
     pool("prefill", cluster, now),
     html("div.handoff", { "aria-hidden": "true" }, "KV"),

@@ -16,7 +16,7 @@ Worker = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Census:
+class Snapshot:
     fleets: list[dict[str, Any]]
     """Each coordinator's `/admin/fleet`."""
 
@@ -62,22 +62,22 @@ class Census:
         return [entry for fleet in self.fleets for entry in fleet["workers"]]
 
 
-async def take(admins: Sequence[Client]) -> Census:
+async def take(admins: Sequence[Client]) -> Snapshot:
     """Raises `LoadError` if a coordinator does not answer."""
-    return Census(await asyncio.gather(*(admin.call("/admin/fleet") for admin in admins)))
+    return Snapshot(await asyncio.gather(*(admin.call("/admin/fleet") for admin in admins)))
 
 
 async def wait_for(
-    admins: Sequence[Client], condition: Callable[[Census], object], seconds: float
-) -> Census | None:
-    """The first census that meets the condition, or None if none does in time."""
+    admins: Sequence[Client], condition: Callable[[Snapshot], object], seconds: float
+) -> Snapshot | None:
+    """The first snapshot that meets the condition, or None if none does in time."""
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         try:
-            census = await take(admins)
+            snapshot = await take(admins)
         except LoadError:
-            census = None  # a coordinator may be on its way back
-        if census and condition(census):
-            return census
+            snapshot = None  # a coordinator may be on its way back
+        if snapshot and condition(snapshot):
+            return snapshot
         await asyncio.sleep(_POLL_SECONDS)
     return None

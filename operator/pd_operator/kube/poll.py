@@ -23,7 +23,7 @@ def admin_url(pod: Object) -> str:
     return f"http://{pod['status']['podIP']}:{ADMIN_PORT}"
 
 
-class Census:
+class Poll:
     def __init__(
         self, client: Client, http: aiohttp.ClientSession, taken: Callable[[], None]
     ) -> None:
