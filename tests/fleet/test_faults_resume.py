@@ -86,15 +86,21 @@ def test_a_stream_outlives_a_failed_transfer(fleet):
     assert why.startswith("kv_transfer_failed")
 
 
+def two_telling_tokens(fleet):
+    """A prompt and its answer, whose second token differs from the first and adds whole text."""
+    for _ in range(50):
+        prompt = new_prompt(400)
+        one, two = (fleet.complete(prompt, count, cache_salt="calm") for count in (1, 2))
+        if len(set(two.tokens)) == 2 and two.text.isascii() and two.text != one.text:
+            return prompt, two
+    pytest.fail("no prompt has such an answer")
+
+
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("ending", ["max_tokens", "stop_token_ids", "stop"])
 def test_an_answer_that_ends_on_token_two_ends_alike_after_a_resume(fleet, ending, stream):
     """The transfer fails after token 1, so the two tokens come from different attempts."""
-    prompts = (new_prompt(400) for _ in range(50))
-    calm = ((prompt, fleet.complete(prompt, 2, cache_salt="calm")) for prompt in prompts)
-    prompt, two = next(
-        (prompt, two) for prompt, two in calm if len(set(two.tokens)) == 2 and two.text.isascii()
-    )
+    prompt, two = two_telling_tokens(fleet)
     body = {"max_tokens": 8, "stream": stream}
     body[ending] = {"max_tokens": 2, "stop_token_ids": two.tokens[1:], "stop": two.text}[ending]
 

@@ -7,8 +7,10 @@ died, and a request that nearly fills the pool gets the reference's answer.
 
 import contextlib
 import itertools
+import os
 import random
 import threading
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 from msgspec.structs import replace
@@ -31,13 +33,17 @@ SMALL_POOLS = {
     "queue_seconds": 240,
 }
 
-_seeds = itertools.count()
+_seeds = defaultdict(itertools.count)
 _injected_attempts = itertools.count(10**9)
 
 
 def new_prompt(length):
-    """It shares no block with any other, so no cache can hide a fault."""
-    return reference.random_prompt(length, seed=f"faults {next(_seeds)}")
+    """It shares no block with any other, so no cache can hide a fault.
+
+    Each test counts its own, so that it gets the same prompts whatever ran before it.
+    """
+    test = os.environ.get("PYTEST_CURRENT_TEST")
+    return reference.random_prompt(length, seed=f"{test} {next(_seeds[test])}")
 
 
 class TappedFleet(Fleet):
