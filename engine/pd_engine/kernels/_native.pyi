@@ -1,5 +1,7 @@
 from torch import Tensor
 
+from pd_engine.kernels.native_arguments import AttentionJob
+
 def variant(instructions: str, bfloat16: bool, /) -> tuple[object, int] | None: ...
 def grow_pool(threads: int, /) -> int: ...
 def pack(
@@ -11,6 +13,7 @@ def linear(
     packed: Tensor,
     bias: Tensor | None,
     out: Tensor,
+    scratch: Tensor,
     tokens: int,
     outputs: int,
     inputs: int,
@@ -28,14 +31,19 @@ def norm(
     eps: float,
     /,
 ) -> None: ...
-def attention(
+def attention(variant: object, job: AttentionJob, /) -> None: ...
+def layers(
     variant: object,
-    qkv: Tensor,
-    rope: Tensor,
-    out: Tensor,
-    heads: int,
-    rope_positions: int,
-    cache: tuple[Tensor, int, int, int, int, int, int, int],
-    batch: tuple[Tensor, Tensor, Tensor, Tensor, Tensor, int, int, int],
+    table: Tensor,
+    count: int,
+    width: int,
+    inner_width: int,
+    cache_stride: int,
+    eps: float,
+    residual: Tensor,
+    x: Tensor,
+    inner: Tensor,
+    scratch: Tensor,
+    attention: AttentionJob,
     /,
 ) -> None: ...

@@ -6,6 +6,7 @@ once, in the warm-up, and never under a request.
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +14,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from pd_engine.kernels import triton_attention, triton_pointwise
-from pd_engine.kernels.interface import Batch
+from pd_engine.kernels.interface import Batch, Layer
 
 MAX_SPLITS = 32
 _ACTIVATION_TILE = 1024
@@ -117,6 +118,9 @@ class TritonKernels:
                 *context, batch.query_starts, out, decodes, ROWS=rows, num_warps=8, **shared
             )
         return out
+
+    def fuse(self, layers: Sequence[Layer], eps: float) -> None:
+        """A CUDA graph does that."""
 
 
 def _norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> Tensor:

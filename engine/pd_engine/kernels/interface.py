@@ -1,5 +1,6 @@
 """The operations that a model is written in. Activations are `[tokens, features]`, one flat batch."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -32,6 +33,24 @@ class Batch:
     max_query: int
     max_length: int
     """No less than any of `lengths`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Layer:
+    attention_norm: Tensor
+    qkv: Packed
+    qkv_bias: Tensor | None
+    qk_norms: tuple[Tensor, Tensor] | None
+    output: Packed
+    output_bias: Tensor | None
+    mlp_norm: Tensor
+    gate_up: Packed
+    down: Packed
+
+
+Fused = Callable[[Tensor, Tensor, Tensor, Batch], Tensor]
+"""Takes the residual, which it updates, the rope table, the cache of all its layers and the batch.
+Returns what the last layer has yet to add to the residual."""
 
 
 class Kernels(Protocol):
@@ -68,3 +87,6 @@ class Kernels(Protocol):
         float32 `[positions, head size]`: cosines, then sines, for rotating the two halves of a head.
         Returns `[tokens, heads * head size]`.
         """
+
+    def fuse(self, layers: Sequence[Layer], eps: float) -> Fused | None:
+        """One call for all of `layers`, with the bits of the operations above, if there is one."""

@@ -1,33 +1,28 @@
-"""The CPU kernels in `csrc/`. C sees only addresses, so every shape and dtype is checked here."""
+"""The CPU kernels in `csrc/`."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from pd_engine.kernels import _native
-from pd_engine.kernels.interface import Batch
+from pd_engine.kernels.interface import Batch, Layer
+from pd_engine.kernels.native_arguments import (
+    BatchFields,
+    Panels,
+    attention_job,
+    batch_fields,
+    dense,
+)
+from pd_engine.kernels.native_layers import NativeLayers
 
 DTYPES = (torch.bfloat16, torch.float32)
-
-_BatchFields = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, int, int, int]
 
 
 def instruction_sets() -> list[str]:
     """Those that this CPU can run, fastest first."""
     return [name for name in ("avx512", "avx2") if _native.variant(name, True)]
-
-
-@dataclass(frozen=True, slots=True)
-class Panels:
-    """A weight in the layout of `csrc/panel.h`, which differs between kernels."""
-
-    data: Tensor
-    outputs: int
-    inputs: int
-    gated: bool
-    kernels: str
 
 
 class NativeKernels:
@@ -43,17 +38,17 @@ class NativeKernels:
         self._dtype = dtype
         self._per_word = 4 // dtype.itemsize
         self._layout = f"{self.name} {dtype}"
-        self._checked: tuple[Batch, _BatchFields] | None = None
+        self._checked: tuple[Batch, BatchFields] | None = None
 
     def pack(self, weight: Tensor) -> Panels:
         return self._pack(weight, None)
 
     def pack_gated(self, gate: Tensor, up: Tensor) -> Panels:
-        return self._pack(gate, _dense(up, self._dtype, gate.shape))
+        return self._pack(gate, dense(up, self._dtype, gate.shape))
 
     def linear(self, x: Tensor, weight: Panels, bias: Tensor | None = None) -> Tensor:
         if bias is not None:
-            bias = _dense(bias, self._dtype, (weight.outputs,))
+            bias = dense(bias, self._dtype, (weight.outputs,))
         return self._multiply(x, weight, bias)
 
     def gated_linear(self, x: Tensor, weight: Panels) -> Tensor:
@@ -63,47 +58,25 @@ class NativeKernels:
         return self._norm(x, None, weight, eps)
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-        dense = _dense(residual, self._dtype, x.shape)
-        out = self._norm(x, dense, weight, eps)
-        if dense is not residual:
-            residual.copy_(dense)
+        total = dense(residual, self._dtype, x.shape)
+        out = self._norm(x, total, weight, eps)
+        if total is not residual:
+            residual.copy_(total)
         return out
 
     def attention(self, qkv: Tensor, rope: Tensor, cache: Tensor, batch: Batch) -> Tensor:
         # Every layer of a step passes the same batch.
         checked = self._checked
         if checked is None or checked[0] is not batch:
-            checked = self._checked = batch, _batch_fields(batch)
-        fields = checked[1]
+            checked = self._checked = batch, batch_fields(batch)
+        job = attention_job(self._dtype, qkv, rope, cache, checked[1])
+        _native.attention(self._variant, job)
+        return job.out
 
-        blocks, kv_heads, pair, block_size, head_size = cache.shape
-        block_stride, head_stride, value_offset, token_stride, stride = cache.stride()
-        dense = stride == 1 and (token_stride == head_size or block_size == 1)
-        if not (dense and pair == 2 and cache.dtype is self._dtype and cache.is_cpu):
-            raise ValueError(f"the cache must be {self._dtype} on the CPU, with dense blocks")
-        tokens, all_heads, positions = fields[5], qkv.shape[1] // head_size, rope.shape[0]
-        heads = all_heads - 2 * kv_heads
-        out = torch.empty(tokens, heads * head_size, dtype=self._dtype)
-        _native.attention(
-            self._variant,
-            _dense(qkv, self._dtype, (tokens, all_heads * head_size)),
-            _dense(rope, torch.float32, (positions, head_size)),
-            out,
-            heads,
-            positions,
-            (
-                cache,
-                blocks,
-                kv_heads,
-                block_size,
-                head_size,
-                block_stride,
-                head_stride,
-                value_offset,
-            ),
-            fields,
-        )
-        return out
+    def fuse(self, layers: Sequence[Layer], eps: float) -> NativeLayers | None:
+        if any(weight.inputs % self._per_word for weight in (layers[0].qkv, layers[0].down)):
+            return None  # rows that end in half a word must be padded for each product
+        return NativeLayers(self._variant, self._layout, self._dtype, layers, eps)
 
     def _pack(self, weight: Tensor, up: Tensor | None) -> Panels:
         outputs, inputs = weight.shape
@@ -111,46 +84,29 @@ class NativeKernels:
         shape = rows + -rows % self._panel_rows, inputs + inputs % self._per_word
         data = torch.empty(shape, dtype=self._dtype)
         _native.pack(
-            self._variant, _dense(weight, self._dtype, weight.shape), up, data, outputs, inputs
+            self._variant, dense(weight, self._dtype, weight.shape), up, data, outputs, inputs
         )
         return Panels(data, outputs, inputs, up is not None, self._layout)
 
     def _multiply(self, x: Tensor, weight: Panels, bias: Tensor | None) -> Tensor:
-        if weight.kernels != self._layout:
-            raise ValueError(f"a weight packed for {weight.kernels} was given to {self._layout}")
+        if weight.layout != self._layout:
+            raise ValueError(f"a weight packed for {weight.layout} was given to {self._layout}")
         tokens, outputs, inputs = x.shape[0], weight.outputs, weight.inputs
-        x = _dense(x, self._dtype, (tokens, inputs))
+        x = dense(x, self._dtype, (tokens, inputs))
         if inputs % self._per_word:
             x, inputs = F.pad(x, (0, 1)), inputs + 1
         out = torch.empty(tokens, outputs, dtype=self._dtype)
+        scratch = torch.empty(tokens, inputs, dtype=torch.float32)
         _native.linear(
-            self._variant, x, weight.data, bias, out, tokens, outputs, inputs, weight.gated
+            self._variant, x, weight.data, bias, out, scratch, tokens, outputs, inputs, weight.gated
         )
         return out
 
     def _norm(self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         shape = x.shape
-        x, weight = _dense(x, self._dtype, shape), _dense(weight, self._dtype, (shape[-1],))
+        x, weight = dense(x, self._dtype, shape), dense(weight, self._dtype, (shape[-1],))
         out = torch.empty_like(x)
         _native.norm(
             self._variant, x, residual, weight, out, x.numel() // shape[-1], shape[-1], eps
         )
         return out
-
-
-def _dense(tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
-    if tensor.dtype is not dtype or tensor.shape != shape or not tensor.is_cpu:
-        found = f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}"
-        raise ValueError(f"expected {dtype} {list(shape)} on the CPU, not {found}")
-    return tensor.contiguous()
-
-
-def _batch_fields(batch: Batch) -> _BatchFields:
-    tokens, (sequences, width) = len(batch.positions), batch.block_tables.shape
-    tensors = batch.positions, batch.slots, batch.query_starts, batch.lengths, batch.block_tables
-    shapes = (tokens,), (tokens,), (sequences + 1,), (sequences,), (sequences, width)
-    for tensor, shape in zip(tensors, shapes, strict=True):
-        # A copy would go stale when the caller refills its buffers.
-        if _dense(tensor, torch.int32, shape) is not tensor:
-            raise ValueError("a batch's tensors must be contiguous")
-    return *tensors, tokens, sequences, width

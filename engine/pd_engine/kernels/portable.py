@@ -1,10 +1,12 @@
 """The kernels in plain torch: they run anywhere, and the tuned ones are tested against them."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pd_engine.kernels.interface import Batch
+from pd_engine.kernels.interface import Batch, Layer
 
 
 class TorchKernels:
@@ -55,6 +57,9 @@ class TorchKernels:
         if decodes < len(batch.lengths):
             parts.append(_attend_chunks(queries, cache, batch))
         return torch.cat(parts).flatten(1)
+
+    def fuse(self, layers: Sequence[Layer], eps: float) -> None:
+        return None
 
 
 def _suits_onednn(weight: Tensor) -> bool:

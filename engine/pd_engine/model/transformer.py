@@ -1,6 +1,6 @@
 """The forward pass of one rank's share of a decoder, over one flat batch of tokens."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -35,16 +35,29 @@ class Transformer:
         self._weights = weights
         self._summed = summed
         self._rope = rope_table(config, self.positions).to(device)
+        # A sum across ranks comes in the middle of a layer.
+        alone = len(share.heads) == config.heads
+        self._fused = kernels.fuse(weights.layers, config.norm_eps) if alone else None
 
-    def forward(self, inputs: Tensor, batch: Batch, caches: Sequence[Tensor]) -> Tensor:
+    def forward(self, inputs: Tensor, batch: Batch, cache: Tensor) -> Tensor:
         """Returns the hidden states after this stage's layers, and may overwrite `inputs`.
 
         The first stage takes token ids; every other takes what the stage before it returned.
+        `cache` is `[blocks, kv heads, layers, 2, block size, head size]`.
         """
-        kernels, summed, eps = self.kernels, self._summed, self.config.norm_eps
         residual = self._embed(inputs) if self.share.embeds else inputs
+        return residual.add_((self._fused or self._layers)(residual, self._rope, cache, batch))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """For this rank's part of the vocabulary."""
+        norm, head = self._weights.norm, self._weights.head
+        assert norm is not None
+        return self.kernels.linear(self.kernels.rms_norm(hidden, norm, self.config.norm_eps), head)
+
+    def _layers(self, residual: Tensor, rope: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+        kernels, summed, eps = self.kernels, self._summed, self.config.norm_eps
         x = None
-        for layer, cache in zip(self._weights.layers, caches, strict=True):
+        for layer, kv in zip(self._weights.layers, cache.unbind(2), strict=True):
             if x is None:
                 x = kernels.rms_norm(residual, layer.attention_norm, eps)
             else:
@@ -52,18 +65,12 @@ class Transformer:
             qkv = kernels.linear(x, layer.qkv, layer.qkv_bias)
             if layer.qk_norms:
                 self._normalize_heads(qkv, layer.qk_norms)
-            x = kernels.attention(qkv, self._rope, cache, batch)
+            x = kernels.attention(qkv, rope, kv, batch)
             x = summed(kernels.linear(x, layer.output, layer.output_bias))
             x = kernels.add_rms_norm(x, residual, layer.mlp_norm, eps)
             x = summed(kernels.linear(kernels.gated_linear(x, layer.gate_up), layer.down))
         assert x is not None
-        return residual.add_(x)
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        """For this rank's part of the vocabulary."""
-        norm, head = self._weights.norm, self._weights.head
-        assert norm is not None
-        return self.kernels.linear(self.kernels.rms_norm(hidden, norm, self.config.norm_eps), head)
+        return x
 
     def _embed(self, tokens: Tensor) -> Tensor:
         embedding, vocab = self._weights.embedding, self.share.vocab

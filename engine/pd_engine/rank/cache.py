@@ -23,7 +23,6 @@ class Cache:
         block = _block_shape(model, block_size)
         self.block_size = block_size
         self.blocks = torch.empty(blocks, *block, dtype=model.dtype, device=model.device)
-        self.layers = self.blocks.unbind(2)
         self.slots = torch.empty(slots, *block, dtype=model.dtype)
         if slots and self.blocks.is_cuda:
             _pin(self.slots, self)

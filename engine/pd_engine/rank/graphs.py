@@ -91,4 +91,4 @@ class DecodeGraphs:
             max_length=self._model.positions,
         )
         inputs = self._tokens[:size] if self._model.share.embeds else self._hidden[:size].clone()
-        self._hidden[:size] = self._model.forward(inputs, batch, self._cache.layers)
+        self._hidden[:size] = self._model.forward(inputs, batch, self._cache.blocks)

@@ -113,7 +113,7 @@ class Runner:
         if self._graphs and tokens == len(spans) <= self._graphs.largest:
             return self._graphs.forward(spans, hidden)
         ids, batch = lay_out(spans, self._cache.block_size, model.device)
-        return model.forward(ids if hidden is None else hidden, batch, self._cache.layers)
+        return model.forward(ids if hidden is None else hidden, batch, self._cache.blocks)
 
     def _predict(self, slices: list[Slice], ends: list[int], hidden: Tensor) -> Outcomes:
         scores = [

@@ -66,7 +66,7 @@ def test_bfloat16_stays_as_close_to_float32_as_that_of_transformers(model, promp
         return float((logits.float().log_softmax(1) - exact).abs().mean())
 
     with torch.inference_mode():
-        our_error = error(ours.logits(ours.forward(tokens, batch, cache.layers)))
+        our_error = error(ours.logits(ours.forward(tokens, batch, cache.blocks)))
         their_error = error(reference.load(str(model), "bfloat16")(tokens[None].long()).logits[0])
     print(f"mean error of a logprob: ours {our_error:.4f}, transformers {their_error:.4f}")
     # Both are rounding noise, which varies by some percent with the CPU's instructions.

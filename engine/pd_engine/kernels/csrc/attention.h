@@ -16,9 +16,9 @@ enum { SPAN = 128, TASK_ROWS = 16 * TILE, STORE_TASK_TOKENS = 8 };
 
 static const element ZEROS[MAX_HEAD_SIZE];
 
-INLINE const element *qkv_head(const struct attention_job *job, long token, long head) {
+INLINE element *qkv_head(const struct attention_job *job, long token, long head) {
     long heads = job->heads + 2 * job->cache.kv_heads;
-    return (const element *)job->qkv + (token * heads + head) * job->cache.head_size;
+    return (element *)job->qkv + (token * heads + head) * job->cache.head_size;
 }
 
 INLINE element *key_at(const struct cache *cache, long block, long kv_head, long offset) {
@@ -117,7 +117,7 @@ struct softmax {
 // Turns `count` scores, of which the row may see the first `visible`, into weights. Returns the
 // factor by which the weights of earlier spans shrink.
 INLINE floats weigh(struct softmax *s, floats *scores, long count, long visible, float scale,
-                    element *weights) {
+                    operand *weights) {
     long vectors = ceil_div(count, LANES);
     for (long i = max(visible, 0) / LANES; i < vectors; i++) {
         words seen = (words)(LANE_NUMBERS < (float)(visible - i * LANES));
@@ -129,7 +129,7 @@ INLINE floats weigh(struct softmax *s, floats *scores, long count, long visible,
     floats shrink = exponential(splat((s->peak - peak) * scale)), total = splat(0);
     for (long i = 0; i < vectors; i++) {
         floats weight = exponential((scores[i] - peak) * scale);
-        store(weights + i * LANES, LANES, weight);
+        store_operands(weights + i * LANES, weight);
         total += weight;
     }
     *s = (struct softmax){s->total * shrink + total, peak};
@@ -137,13 +137,13 @@ INLINE floats weigh(struct softmax *s, floats *scores, long count, long visible,
 }
 
 // `visible` rises with the row, and is where each one's view of the context ends.
-INLINE void attend(const struct context *c, long size, long rows, const element *queries,
+INLINE void attend(const struct context *c, long size, long rows, const operand *queries,
                    const long *visible, element **outs) {
     long depth = size / PER_WORD, vectors = 2 * ceil_div(size, PANEL);
     float scale = 1 / sqrtf(size);
     slice key_panels[SPAN / PANEL * depth], value_panels[vectors / 2 * SPAN / PER_WORD];
     floats sums[rows][vectors], scores[TILE][SPAN / LANES];
-    _Alignas(64) element weights[TILE][SPAN];
+    _Alignas(64) operand weights[TILE][SPAN];
     struct softmax softmax[rows];
     memset(sums, 0, sizeof sums);
     for (long row = 0; row < rows; row++) softmax[row] = (struct softmax){splat(0), -INFINITY};
@@ -203,12 +203,14 @@ static void attention_task(const void *argument, long task) {
     long rows = min(TASK_ROWS, end_token * group - first);
     if (rows <= 0) return;
 
-    _Alignas(64) element queries[rows * size];
+    _Alignas(64) operand queries[rows * size];
+    element rotated[size];
     element *outs[TASK_ROWS];
     long visible[TASK_ROWS];
     for (long row = 0; row < rows; row++) {
         long token = (first + row) / group, head = kv_head * group + (first + row) % group;
-        rotate(job, token, head, queries + row * size);
+        rotate(job, token, head, rotated);
+        to_operands(rotated, queries + row * size, size);
         outs[row] = (element *)job->out + (token * job->heads + head) * size;
         visible[row] = batch->lengths[sequence] - (end_token - 1 - token);
     }

@@ -2,7 +2,8 @@
 #include "kernels.h"
 
 #include "attention.h"
+#include "layers.h"
 #include "linear.h"
 #include "norm.h"
 
-const struct kernels VARIANT = {PANEL, pack, linear, norm, attention};
+const struct kernels VARIANT = {PANEL, pack, linear, norm, attention, layers};

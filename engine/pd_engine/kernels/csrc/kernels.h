@@ -19,6 +19,7 @@ struct linear_job {
     const void *packed;
     const void *bias;  // or NULL
     void *out;
+    float *scratch;  // [tokens, inputs]
     long tokens, outputs, inputs;
     int gated;
 };
@@ -45,12 +46,28 @@ struct cache {
 };
 
 struct attention_job {
-    const void *qkv;
+    void *qkv;
     const float *rope;
     void *out;
     long heads, rope_positions;
     struct cache cache;
     struct batch batch;
+};
+
+// The fields of interface.py's `Layer`. What it lacks is NULL.
+struct layer {
+    const void *attention_norm, *qkv, *qkv_bias, *query_norm, *key_norm, *output, *output_bias;
+    const void *mlp_norm, *gate_up, *down;
+};
+
+struct layers_job {
+    const struct layer *layers;
+    long count, width, inner_width, cache_stride;
+    float eps;
+    void *residual, *x;              // [tokens, width]
+    void *inner;                     // [tokens, inner_width]
+    float *scratch;                  // [tokens, the most inputs of any weight]
+    struct attention_job attention;  // the first layer's
 };
 
 struct kernels {
@@ -59,6 +76,7 @@ struct kernels {
     void (*linear)(const struct linear_job *);
     void (*norm)(const struct norm_job *);
     void (*attention)(const struct attention_job *);
+    void (*layers)(const struct layers_job *);
 };
 
 extern const struct kernels avx512_bfloat16, avx512_float32, avx2_bfloat16, avx2_float32;

@@ -11,6 +11,7 @@ enum {
     PREFETCH_BYTES = 4 << 10,
     // Less than this is done sooner than a helper can be told of it.
     SHARED_PRODUCTS = 64 << 10,
+    WIDEN_TASK_ELEMENTS = 32 << 10,
 };
 
 INLINE long panel_outputs(bool gated) { return gated ? LANES : PANEL; }
@@ -47,8 +48,16 @@ INLINE void store_sums(const struct linear_job *job, long token, long output, fl
     store(out + LANES, left - LANES, high);
 }
 
+static void widen_task(const void *argument, long task) {
+    const struct linear_job *job = argument;
+    long start = task * WIDEN_TASK_ELEMENTS;
+    to_operands((const element *)job->x + start, (operand *)job->scratch + start,
+                min(WIDEN_TASK_ELEMENTS, job->tokens * job->inputs - start));
+}
+
 struct linear_plan {
     struct linear_job job;
+    const operand *x;
     long panels, band_tokens;
 };
 
@@ -70,7 +79,7 @@ static void linear_task(const void *argument, long task) {
 
     for (; tiles; tiles--) {
         long rows = ceil_div(end - token, tiles);
-        p.x = (const element *)job->x + token * job->inputs;
+        p.x = plan->x + token * job->inputs;
         multiply(&p, rows);
         p.ahead += p.depth * p.ahead_step;
         for (long row = 0; row < rows; row++, token++)
@@ -81,9 +90,12 @@ static void linear_task(const void *argument, long task) {
 
 static void linear(const struct linear_job *job) {
     if (!job->tokens) return;
-    long fitting = max(BAND_BYTES / (max(job->inputs, 1) * sizeof(element)), 4 * TILE);
+    if (PASSES > 1)
+        pool_run(widen_task, job, ceil_div(job->tokens * job->inputs, WIDEN_TASK_ELEMENTS), true);
+    long fitting = max(BAND_BYTES / (max(job->inputs, 1) * sizeof(operand)), 4 * TILE);
     long even = ceil_div(job->tokens, ceil_div(job->tokens, fitting));
-    struct linear_plan plan = {*job, ceil_div(job->outputs, panel_outputs(job->gated)),
+    struct linear_plan plan = {*job, PASSES > 1 ? job->scratch : job->x,
+                               ceil_div(job->outputs, panel_outputs(job->gated)),
                                ceil_div(even, TILE) * TILE};
     long tasks = plan.panels * ceil_div(job->tokens, plan.band_tokens);
     pool_run(linear_task, &plan, tasks,

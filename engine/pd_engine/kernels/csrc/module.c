@@ -63,9 +63,10 @@ static PyObject *pack(PyObject *module, PyObject *args) {
 static PyObject *linear(PyObject *module, PyObject *args) {
     const struct kernels *kernels;
     struct linear_job job;
-    if (!PyArg_ParseTuple(args, "O&O&O&O&O&lllp", as_kernels, &kernels, as_address, &job.x,
+    if (!PyArg_ParseTuple(args, "O&O&O&O&O&O&lllp", as_kernels, &kernels, as_address, &job.x,
                           as_address, &job.packed, as_address, &job.bias, as_address, &job.out,
-                          &job.tokens, &job.outputs, &job.inputs, &job.gated))
+                          as_address, &job.scratch, &job.tokens, &job.outputs, &job.inputs,
+                          &job.gated))
         return NULL;
     RETURN_WITHOUT_GIL(kernels->linear(&job));
 }
@@ -111,33 +112,47 @@ static const char *find_fault(const struct attention_job *job) {
     return NULL;
 }
 
+static int as_attention_job(PyObject *fields, void *to) {
+    struct attention_job *job = to;
+    struct cache *cache = &job->cache;
+    struct batch *batch = &job->batch;
+    if (!PyArg_ParseTuple(
+            fields, "O&O&O&ll(O&lllllll)(O&O&O&O&O&lll)", as_address, &job->qkv, as_address,
+            &job->rope, as_address, &job->out, &job->heads, &job->rope_positions, as_address,
+            &cache->data, &cache->blocks, &cache->kv_heads, &cache->block_size, &cache->head_size,
+            &cache->block_stride, &cache->head_stride, &cache->value_offset, as_address,
+            &batch->positions, as_address, &batch->slots, as_address, &batch->query_starts,
+            as_address, &batch->lengths, as_address, &batch->block_tables, &batch->tokens,
+            &batch->sequences, &batch->table_width))
+        return 0;
+    const char *fault = find_fault(job);
+    if (fault) PyErr_Format(PyExc_ValueError, "attention: %s", fault);
+    return !fault;
+}
+
 static PyObject *attention(PyObject *module, PyObject *args) {
     const struct kernels *kernels;
     struct attention_job job;
-    struct cache *cache = &job.cache;
-    struct batch *batch = &job.batch;
-    if (!PyArg_ParseTuple(
-            args, "O&O&O&O&ll(O&lllllll)(O&O&O&O&O&lll)", as_kernels, &kernels, as_address,
-            &job.qkv, as_address, &job.rope, as_address, &job.out, &job.heads, &job.rope_positions,
-            as_address, &cache->data, &cache->blocks, &cache->kv_heads, &cache->block_size,
-            &cache->head_size, &cache->block_stride, &cache->head_stride, &cache->value_offset,
-            as_address, &batch->positions, as_address, &batch->slots, as_address,
-            &batch->query_starts, as_address, &batch->lengths, as_address, &batch->block_tables,
-            &batch->tokens, &batch->sequences, &batch->table_width))
-        return NULL;
-    const char *fault = find_fault(&job);
-    if (fault) return PyErr_Format(PyExc_ValueError, "attention: %s", fault);
+    if (!PyArg_ParseTuple(args, "O&O&", as_kernels, &kernels, as_attention_job, &job)) return NULL;
     RETURN_WITHOUT_GIL(kernels->attention(&job));
 }
 
+static PyObject *layers(PyObject *module, PyObject *args) {
+    const struct kernels *kernels;
+    struct layers_job job;
+    if (!PyArg_ParseTuple(args, "O&O&llllfO&O&O&O&O&", as_kernels, &kernels, as_address,
+                          &job.layers, &job.count, &job.width, &job.inner_width, &job.cache_stride,
+                          &job.eps, as_address, &job.residual, as_address, &job.x, as_address,
+                          &job.inner, as_address, &job.scratch, as_attention_job, &job.attention))
+        return NULL;
+    RETURN_WITHOUT_GIL(kernels->layers(&job));
+}
+
 static PyMethodDef methods[] = {
-    {"variant", variant, METH_VARARGS},
-    {"grow_pool", grow_pool, METH_VARARGS},
-    {"pack", pack, METH_VARARGS},
-    {"linear", linear, METH_VARARGS},
-    {"norm", norm, METH_VARARGS},
-    {"attention", attention, METH_VARARGS},
-    {NULL},
+    {"variant", variant, METH_VARARGS}, {"grow_pool", grow_pool, METH_VARARGS},
+    {"pack", pack, METH_VARARGS},       {"linear", linear, METH_VARARGS},
+    {"norm", norm, METH_VARARGS},       {"attention", attention, METH_VARARGS},
+    {"layers", layers, METH_VARARGS},   {NULL},
 };
 
 PyMODINIT_FUNC PyInit__native(void) {

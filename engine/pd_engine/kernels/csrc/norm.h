@@ -9,9 +9,21 @@
 
 enum { NORM_TASK_ROWS = 16 };
 
+// `out` may be `x`.
+INLINE void normalize(const element *x, const element *weight, element *out, long width,
+                      float eps) {
+    floats squares = splat(0);
+    for (long i = 0; i < width; i += LANES) {
+        floats v = load(x + i, width - i);
+        squares += v * v;
+    }
+    float scale = 1 / sqrtf(lane_sum(squares) / width + eps);
+    for (long i = 0; i < width; i += LANES)
+        store(out + i, width - i, load(x + i, width - i) * scale * load(weight + i, width - i));
+}
+
 static void norm_task(const void *argument, long task) {
     const struct norm_job *job = argument;
-    const element *weight = job->weight;
     long width = job->width;
     for (long row = task * NORM_TASK_ROWS; row < min((task + 1) * NORM_TASK_ROWS, job->rows);
          row++) {
@@ -22,15 +34,7 @@ static void norm_task(const void *argument, long task) {
                 store(sum + i, width - i, load(sum + i, width - i) + load(x + i, width - i));
             x = sum;
         }
-        floats squares = splat(0);
-        for (long i = 0; i < width; i += LANES) {
-            floats v = load(x + i, width - i);
-            squares += v * v;
-        }
-        float scale = 1 / sqrtf(lane_sum(squares) / width + job->eps);
-        element *out = (element *)job->out + row * width;
-        for (long i = 0; i < width; i += LANES)
-            store(out + i, width - i, load(x + i, width - i) * scale * load(weight + i, width - i));
+        normalize(x, job->weight, (element *)job->out + row * width, width, job->eps);
     }
 }
 

@@ -12,10 +12,8 @@
 enum { PANEL = 2 * LANES };
 
 // The rows of `x` whose sums fit in registers at once.
-#if defined(AVX512)
+#ifdef AVX512
 #define TILE 12
-#elif defined(BFLOAT16)
-#define TILE 4
 #else
 #define TILE 6
 #endif
@@ -41,7 +39,7 @@ INLINE void pack_panel(const element *const rows[PANEL], long width, slice *pane
 
 // `sums[row * sums_stride + {0, 1}]` becomes, or grows by, that row of `x` times the panel.
 struct product {
-    const element *x;
+    const operand *x;
     long x_stride;
     const slice *panel;
     long depth;  // in words
@@ -59,16 +57,19 @@ INLINE void multiply_rows(const struct product *p, const int rows) {
         low[row] = p->accumulate ? p->sums[row * p->sums_stride] : splat(0);
         high[row] = p->accumulate ? p->sums[row * p->sums_stride + 1] : splat(0);
     }
-    const element *x = p->x;
+    const operand *x = p->x;
     const char *ahead = p->ahead;
     for (const slice *at = p->panel, *end = at + p->depth; at < end; at++, x += PER_WORD) {
         _mm_prefetch(ahead, _MM_HINT_T1);
         if (sizeof(slice) > 64) _mm_prefetch(ahead + 64, _MM_HINT_T1);
         ahead += p->ahead_step;
-        UNROLLED_FOR (int row = 0; row < rows; row++) {
-            words word = splat_word(x + row * p->x_stride);
-            low[row] = dot(low[row], at->low, word);
-            high[row] = dot(high[row], at->high, word);
+        UNROLLED_FOR (int pass = 0; pass < PASSES; pass++) {
+            slice right = {operands_of(at->low, pass), operands_of(at->high, pass)};
+            UNROLLED_FOR (int row = 0; row < rows; row++) {
+                words left = splat_operands(x + row * p->x_stride + pass);
+                low[row] = dot(low[row], right.low, left);
+                high[row] = dot(high[row], right.high, left);
+            }
         }
     }
     floats *sums = p->sums;

@@ -24,7 +24,15 @@ typedef uint16_t element;
 typedef float element;
 #endif
 
-enum { PER_WORD = 4 / sizeof(element) };
+// What the left side of a product is made of. AVX2 cannot multiply bfloat16, so that side is
+// widened beforehand, and each word of the right side is multiplied in two *passes*.
+#ifdef AVX512
+typedef element operand;
+#else
+typedef float operand;
+#endif
+
+enum { PER_WORD = 4 / sizeof(element), PASSES = sizeof(operand) / sizeof(element) };
 
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
@@ -78,22 +86,15 @@ INLINE void zip(words a, words b, words *low, words *high) {
 
 #endif
 
-// `dot` adds to each lane of `sum` the products of the elements in that lane's words.
 #if !defined(BFLOAT16)
 
 INLINE floats widen(elements v) { return v; }
 INLINE elements narrow(floats v) { return v; }
-INLINE floats dot(floats sum, words a, words b) {
-    return INTRINSIC(fmadd_ps)((floats)a, (floats)b, sum);
-}
 
 #elif defined(AVX512)
 
 INLINE floats widen(elements v) { return (floats)((words)_mm512_cvtepu16_epi32((__m256i)v) << 16); }
 INLINE elements narrow(floats v) { return (elements)_mm512_cvtneps_pbh(v); }
-INLINE floats dot(floats sum, words a, words b) {
-    return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
-}
 
 #else
 
@@ -106,12 +107,21 @@ INLINE elements narrow(floats v) {
                                       _mm256_extracti128_si256(rounded, 1));
 }
 
-INLINE floats dot(floats sum, words a, words b) {
-    sum = _mm256_fmadd_ps((floats)(a & 0xffff0000), (floats)(b & 0xffff0000), sum);
-    return _mm256_fmadd_ps((floats)(a << 16), (floats)(b << 16), sum);
+#endif
+
+// The operands that one pass takes from each word.
+INLINE words operands_of(words v, int pass) {
+    return PASSES == 1 ? v : pass ? v & 0xffff0000 : v << 16;
 }
 
+// Adds to each lane of `sum` the products of the operands in that lane.
+INLINE floats dot(floats sum, words a, words b) {
+#if defined(AVX512) && defined(BFLOAT16)
+    return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+#else
+    return INTRINSIC(fmadd_ps)((floats)a, (floats)b, sum);
 #endif
+}
 
 // Defines a load that touches only the `count` values that exist, and reads the rest as zero.
 #define DEFINE_LOAD(name, vector, scalar)                                            \
@@ -138,7 +148,21 @@ INLINE void store(element *to, long count, floats v) {
     else if (count > 0) memcpy(to, &part, count * sizeof *to);
 }
 
-INLINE words splat_word(const element *from) {
+INLINE void store_operands(operand *to, floats v) {
+    if (PASSES == 1) store((element *)to, LANES, v);
+    else memcpy(to, &v, sizeof v);
+}
+
+INLINE void to_operands(const element *from, operand *to, long count) {
+    for (long i = 0; i < count; i++) {
+        uint32_t bits = 0;
+        memcpy(&bits, from + i, sizeof *from);
+        bits <<= 16 * (PASSES - 1);
+        memcpy(to + i, &bits, sizeof *to);
+    }
+}
+
+INLINE words splat_operands(const operand *from) {
     int32_t word;
     memcpy(&word, from, sizeof word);
     return (words)INTRINSIC(set1_epi32)(word);
