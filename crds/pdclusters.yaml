@@ -614,11 +614,11 @@ spec:
                     minimum: 0
                 default: {}
               rollout:
-                description: Controls the rollouts of both pools.
+                description: Controls the rollouts of both pools and of the coordinators.
                 type: object
                 properties:
                   paused:
-                    description: Holds a rollout where it is. Healing and scaling go on.
+                    description: Holds the pools' and the coordinators' rollouts where they are. Healing and scaling go on.
                     type: boolean
                     default: false
                   progressDeadlineSeconds:

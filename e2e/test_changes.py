@@ -151,13 +151,21 @@ def test_a_bad_image_leaves_the_old_workers_serving_until_it_is_corrected(fleet)
     assert len(fleet.pods("decode")) == 1 and not old & fleet.lives("decode")
 
 
-def test_coordinators_roll_and_workers_stay(fleet):
-    old = fleet.lives("coordinator")
-    workers = fleet.lives() - old
+def test_coordinators_roll_once_a_pause_ends_and_workers_stay(fleet):
+    def revisions():
+        return [label(pod, "revision") for pod in fleet.pods("coordinator")]
+
+    lives, (revision, _) = fleet.lives(), revisions()
+    workers = lives - fleet.lives("coordinator")
     with constant_load(fleet):
-        fleet.patch(coordinator={"maxQueuedRequests": 512})
+        fleet.patch(rollout={"paused": True}, coordinator={"maxQueuedRequests": 512, "replicas": 3})
+        fleet.wait_for("Progressing", "False", "Paused")
+        until(lambda: len(revisions()) == 3, "a third coordinator")
+        assert set(revisions()) == {revision} and lives < fleet.lives()
+
+        fleet.patch(rollout={"paused": False}, coordinator={"replicas": 2})
         fleet.wait_for("Ready")
-    assert not old & fleet.lives() and workers < fleet.lives()
+    assert revision not in revisions() and workers < fleet.lives()
 
 
 @pytest.mark.node_access

@@ -130,6 +130,22 @@ def test_a_change_of_routing_rolls_the_coordinator_alone_and_fails_no_request(up
     assert incarnations(up) == workers
 
 
+def test_a_pause_holds_the_coordinator_and_a_dead_one_comes_back_as_it_was(up):
+    def retries():
+        return psutil.Process(up.fleet()["pid"]).environ()["PDCLUSTER_MAX_RETRIES"]
+
+    held = psutil.Process(up.fleet()["pid"])
+    up.apply({"rollout": {"paused": True}, "routing": {"maxRetries": 1}}, wait=False)
+    up.wait_for_output("held by rollout.paused")
+    assert up.fleet()["pid"] == held.pid
+    held.kill()
+    up.wait_until(lambda: held not in up.descendants(), "the coordinator's end")
+    assert retries() == "0"
+    up.apply({"rollout": {"paused": False}})
+    assert retries() == "1"
+    up.apply({"routing": {"maxRetries": 0}})  # or it would hide failures from the other tests
+
+
 def test_scaling_up_and_down_fails_no_request(up):
     before = incarnations(up)
     with load(up) as texts:

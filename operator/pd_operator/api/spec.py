@@ -246,7 +246,7 @@ class Timeouts(Section):
 
 class Rollout(Section):
     paused: bool = False
-    """Holds a rollout where it is. Healing and scaling go on."""
+    """Holds the pools' and the coordinators' rollouts where they are. Healing and scaling go on."""
     progress_deadline_seconds: Seconds = 3600
     """With no worker becoming ready for this long, `Progressing` says `ProgressDeadlineExceeded`."""
 
@@ -271,7 +271,7 @@ class PDClusterSpec(Section):
     timeouts: Timeouts = Field(default_factory=Timeouts)
     """Deadlines. Fractions of a second are allowed."""
     rollout: Rollout = Field(default_factory=Rollout)
-    """Controls the rollouts of both pools."""
+    """Controls the rollouts of both pools and of the coordinators."""
 
     def pool(self, role: Role) -> Pool:
         return self.prefill if role == "prefill" else self.decode

@@ -9,16 +9,12 @@ from pd_operator.api.spec import PDClusterSpec
 from pd_operator.api.status import PDClusterStatus, Problem
 from pd_operator.kube import kinds, labels
 from pd_operator.kube.build import network, pools
-from pd_operator.kube.build.coordinator import (
-    coordinator_deployment,
-    coordinator_revision,
-    deployed_revision,
-)
+from pd_operator.kube.build.coordinator import wanted_deployment
 from pd_operator.kube.build.merge import TemplateError
 from pd_operator.kube.build.owner import Owner, controller_uid
 from pd_operator.kube.client import ApiError, Client
 from pd_operator.kube.kinds import Kind, Object
-from pd_operator.kube.readings import is_terminating
+from pd_operator.kube.readings import has_ended, is_overdue, is_terminating
 from pd_operator.kube.store import Store
 from pd_operator.kube.writer import Writer
 
@@ -72,6 +68,15 @@ class Children:
     def pool(self, role: Role) -> Object | None:
         return self.get(kinds.POOL, names.pool_name(self._owner.name, role))
 
+    def coordinator_pods(self) -> list[Object]:
+        return [
+            pod
+            for pod in self._store.all((self._owner.namespace, self._owner.name), kinds.POD)
+            if pod["metadata"]["labels"].get(names.ROLE_LABEL) == labels.COORDINATOR
+            and not has_ended(pod)
+            and not is_overdue(pod, time.time())
+        ]
+
     async def scale(self, writer: Writer, role: Role, replicas: int) -> None:
         if live := self.pool(role):
             await writer.replace(kinds.POOL, {**live, "spec": {"replicas": replicas}})
@@ -103,12 +108,8 @@ class Children:
             yield kinds.POOL, {**pool, "spec": {}} if self.pool(role) else pool
             yield kinds.BUDGET, pools.pool_budget(owner, role, spec, status, time.time())
         live = self.get(kinds.DEPLOYMENT, owner.coordinator)
-        if live and deployed_revision(live) == coordinator_revision(spec, key_id):
-            metadata = owner.metadata(owner.coordinator, labels.COORDINATOR)
-            wanted = {"metadata": metadata, "spec": {"replicas": spec.coordinator.replicas}}
-        else:
-            wanted = coordinator_deployment(owner, spec, status.engine_images.get("Cpu"), key_id)
-        yield kinds.DEPLOYMENT, wanted
+        image, pods = status.engine_images.get("Cpu"), self.coordinator_pods()
+        yield kinds.DEPLOYMENT, wanted_deployment(owner, spec, image, key_id, live, pods)
 
     async def _attempt(self, writer: Writer, kind: Kind, wanted: Object) -> Problem | None:
         slot = (kind, wanted["metadata"]["name"])

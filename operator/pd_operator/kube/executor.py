@@ -5,9 +5,10 @@ from collections.abc import Callable
 
 from pd_operator.api import names
 from pd_operator.api.status import PDClusterStatus
-from pd_operator.kube import kinds, labels
+from pd_operator.kube import kinds
 from pd_operator.kube.build.merge import TemplateError
 from pd_operator.kube.build.owner import Owner, controller_uid
+from pd_operator.kube.build.pod import has_key
 from pd_operator.kube.build.worker import worker_pods
 from pd_operator.kube.children import Children
 from pd_operator.kube.client import ApiError
@@ -38,7 +39,7 @@ class Executor:
             metadata = pod["metadata"]
             if metadata["labels"].get(names.ROLE_LABEL) not in names.ROLES or is_terminating(pod):
                 continue
-            if metadata.get("annotations", {}).get(labels.KEY_ID_ANNOTATION, key_id) != key_id:
+            if not has_key(pod, key_id):
                 await writer.delete_pod(metadata["name"], metadata["uid"], force=False)
             elif controller_uid(pod) is None:
                 adopted = {**metadata, "ownerReferences": self._owner.references}

@@ -76,14 +76,15 @@ def coordinators_settled(
     """Old pods count until they have gone, which a Deployment's own status does not wait for."""
     return (
         deployment is not None
-        and deployed_revision(deployment) == revision
+        and not coordinators_outdated(deployment, pods, revision)
         and len(pods) == replicas
-        and all(
-            is_ready(pod)
-            and not is_terminating(pod)
-            and pod["metadata"]["labels"].get(names.REVISION_LABEL) == revision
-            for pod in pods
-        )
+        and all(is_ready(pod) and not is_terminating(pod) for pod in pods)
+    )
+
+
+def coordinators_outdated(deployment: Object | None, pods: Sequence[Object], revision: str) -> bool:
+    return (deployment is not None and deployed_revision(deployment) != revision) or any(
+        pod["metadata"]["labels"].get(names.REVISION_LABEL) != revision for pod in pods
     )
 
 

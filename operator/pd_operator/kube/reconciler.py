@@ -19,7 +19,7 @@ from pd_operator.api.manifest import ManifestError, parse_spec
 from pd_operator.api.spec import PDClusterSpec
 from pd_operator.api.status import PDClusterStatus
 from pd_operator.dashboard.board import Board
-from pd_operator.kube import kinds, labels, readings
+from pd_operator.kube import kinds, readings
 from pd_operator.kube.build.coordinator import coordinator_revision
 from pd_operator.kube.build.owner import Owner, controller_uid
 from pd_operator.kube.children import ChildError, Children
@@ -194,7 +194,7 @@ class Reconciler:
 
     def _coordinators(self, spec: PDClusterSpec, key_id: str) -> Coordinators:
         deployment = self._children.get(kinds.DEPLOYMENT, self.owner.coordinator)
-        pods, revision = self._coordinator_pods(), coordinator_revision(spec, key_id)
+        pods, revision = self._children.coordinator_pods(), coordinator_revision(spec, key_id)
         problem = self._children.problem
         return Coordinators(
             ready=sum(readings.is_ready(pod) and not readings.is_terminating(pod) for pod in pods),
@@ -202,6 +202,7 @@ class Reconciler:
             and readings.coordinators_settled(
                 deployment, pods, spec.coordinator.replicas, revision
             ),
+            outdated=readings.coordinators_outdated(deployment, pods, revision),
             problem=problem or readings.coordinators_problem(deployment, pods),
             answers=self._poll.answers(self._running_coordinators()),
         )
@@ -218,14 +219,5 @@ class Reconciler:
     def _pods(self) -> list[Object]:
         return self._context.store.all(self._key, kinds.POD)
 
-    def _coordinator_pods(self) -> list[Object]:
-        return [
-            pod
-            for pod in self._pods()
-            if pod["metadata"]["labels"].get(names.ROLE_LABEL) == labels.COORDINATOR
-            and not readings.has_ended(pod)
-            and not readings.is_overdue(pod, time.time())
-        ]
-
     def _running_coordinators(self) -> list[Object]:
-        return list(filter(readings.is_running, self._coordinator_pods()))
+        return list(filter(readings.is_running, self._children.coordinator_pods()))

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import aiohttp
 
-from pd_operator.api.spec import Timeouts
+from pd_operator.api.spec import PDClusterSpec
 from pd_operator.api.status import Problem
 from pd_operator.local.ports import LOOPBACK, free_port, url_of
 from pd_operator.local.process import Launcher, Process
@@ -56,6 +56,8 @@ class Coordinator:
         self.api_url, self.admin_url = url_of(api), url_of(admin)
         self._current: _Instance | None = None
         self._former: list[_Instance] = []
+        self._environment: Mapping[str, str] = {}
+        """What the next one starts with. It stays behind the spec while the rollout is paused."""
         self._retry_at = 0.0
         self.failures = 0
         """Of coordinators in a row that never answered."""
@@ -96,12 +98,15 @@ class Coordinator:
         return Coordinators(
             ready=len(ready),
             settled=ready == living and [each.environment for each in ready] == [wanted],
+            outdated=bool(self._environment) and self._environment != wanted,
             problem=self.problem,
             answers=[answer],
         )
 
-    async def keep(self, environment: Mapping[str, str], timeouts: Timeouts) -> None:
-        now = time.monotonic()
+    async def keep(self, wanted: Mapping[str, str], spec: PDClusterSpec) -> None:
+        if not (spec.rollout.paused and self._environment):
+            self._environment = wanted
+        now, environment, timeouts = time.monotonic(), self._environment, spec.timeouts
         if self._current:
             self._check(self._current, environment, timeouts.replace_seconds)
         self._former = [instance for instance in self._former if instance.process.exit is None]

@@ -81,13 +81,14 @@ class Shell:
         self._report(decided)
         self._status, self._refusals = decided.status, {}
 
-        await self._coordinator.keep(environment, spec.timeouts)
+        await self._coordinator.keep(environment, spec)
         for action in decided.actions:
             if isinstance(action, CreateWorker):
                 await self._create(action)
             elif isinstance(action, DeletePod):
                 self._workers.delete(action)
-        busy = decided.actions or self._workers.loading or not coordinators.settled
+        held = spec.rollout.paused and coordinators.outdated and coordinators.ready == 1
+        busy = decided.actions or self._workers.loading or not (coordinators.settled or held)
         return min(decided.wake_seconds, _BUSY_SECONDS) if busy else decided.wake_seconds
 
     async def _create(self, worker: CreateWorker) -> None:

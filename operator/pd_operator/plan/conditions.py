@@ -50,7 +50,9 @@ def judge(
         work = Problem(
             reason=work.reason, message=f"{work.message}; no coordinator answers the operator"
         )
-    rolling = any(roster.rolling for roster in rosters)
+    rolling = any(roster.rolling for roster in rosters) or (
+        observed.coordinators.outdated and all(map(_is_at_size, rosters))
+    )
 
     if work is None:
         progressing = Verdict(False, "Complete", "Every worker is up to date")

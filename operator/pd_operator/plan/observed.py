@@ -49,6 +49,8 @@ class Coordinators:
     ready: int = 0
     settled: bool = False
     """All that are wanted are ready and up to date, and no old one is left."""
+    outdated: bool = False
+    """Some run, or would start, with other settings than the spec's."""
     problem: Problem | None = None
     answers: Sequence[Fleet | None] = ()
     """Each one's /admin/fleet, or None for its silence."""

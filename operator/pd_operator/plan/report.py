@@ -102,3 +102,5 @@ def announce(observed: Observed, status: PDClusterStatus, actions: list[Action])
         if condition.reason in alarms and condition.reason not in said:
             said.add(condition.reason)
             yield Event("Warning", condition.reason, condition.message)
+        elif condition.reason == "Paused" and condition.reason not in said:
+            yield Event("Normal", condition.reason, condition.message)

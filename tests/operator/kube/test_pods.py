@@ -5,10 +5,15 @@ import pytest
 from pd_engine.settings import CoordinatorSettings, WorkerSettings, from_environment
 from pd_operator.api.manifest import parse_spec
 from pd_operator.api.status import PDClusterStatus
-from pd_operator.kube.build.coordinator import coordinator_deployment, coordinator_revision
+from pd_operator.kube.build.coordinator import (
+    coordinator_deployment,
+    coordinator_revision,
+    wanted_deployment,
+)
 from pd_operator.kube.build.merge import TemplateError
 from pd_operator.kube.build.owner import Owner
 from pd_operator.kube.build.worker import worker_pods
+from pd_operator.kube.children import covers
 from pd_operator.plan.actions import CreateWorker
 from pd_operator.plan.blueprint import Blueprint
 
@@ -198,3 +203,45 @@ def test_coordinators_roll_exactly_when_their_pods_would_differ(fields):
 
 def test_the_coordinators_revision_is_the_same_in_every_release():
     assert coordinator_revision(spec_of(routing={"maxRetries": 1}), "key") == "f8c9df"
+
+
+PAUSED = {"rollout": {"paused": True}}
+
+
+def deployed(key_id="key", replica_set=True):
+    """As the API server gives it back, with no null in it."""
+    live = coordinator_deployment(OWNER, spec_of(), "engine:cpu", key_id)
+    del live["spec"]["paused"]
+    if replica_set:
+        live["metadata"]["annotations"] = {"deployment.kubernetes.io/revision": "1"}
+    return live
+
+
+def wanted(live, pods=(), **fields):
+    return wanted_deployment(OWNER, spec_of(**fields), "engine:cpu", "key", live, pods)["spec"]
+
+
+def test_a_pause_keeps_the_coordinators_template_and_lets_them_scale():
+    changes = {"image": "other", "coordinator": {"replicas": 5}}
+    live = deployed()
+    assert wanted(live, **changes, **PAUSED) == {"replicas": 5, "paused": True}
+    live["spec"]["paused"] = True
+    resumed = wanted(live, **changes)
+    assert resumed["paused"] is None and engine(resumed["template"])["image"] == "other"
+
+
+def test_resuming_with_no_change_is_written_once():
+    live = deployed()
+    assert not covers(live["spec"] | {"paused": True}, wanted(live))
+    assert covers(live["spec"], wanted(live))
+
+
+def test_a_cluster_that_is_created_paused_gets_its_coordinators():
+    assert wanted(None, **PAUSED) == wanted(None)
+    assert not wanted(deployed(replica_set=False), **PAUSED)["paused"]
+
+
+def test_a_pause_lets_every_coordinator_with_a_lost_key_be_replaced():
+    stale = deployed("lost")
+    assert wanted(stale, **PAUSED) == wanted(None)
+    assert not wanted(deployed(), [stale["spec"]["template"]], **PAUSED)["paused"]

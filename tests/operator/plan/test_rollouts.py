@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 
 from pd_operator.api.names import ROLES
@@ -5,7 +7,8 @@ from pd_operator.api.spec import Pool, PoolRollout
 from pd_operator.api.status import PDClusterStatus
 from pd_operator.plan.blueprint import Blueprint
 from pd_operator.plan.budget import Budget
-from pd_operator.plan.planner import refuse
+from pd_operator.plan.observed import Coordinators
+from pd_operator.plan.planner import plan, refuse
 from tests.support.world import World
 
 IN_PLACE = {"maxSurge": 0, "maxUnavailable": 1}
@@ -220,7 +223,26 @@ def test_pausing_holds_a_rollout_where_it_is():
     assert revisions(world, "decode") == held
     assert len(set(held)) == 2
     assert world.reason("Progressing") == "Paused"
+    assert [event.reason for event in world.events].count("Paused") == 1
     roll(world, {"rollout": {"paused": False}})
+
+
+@pytest.mark.parametrize(
+    ("paused", "outdated", "replicas", "reason"),
+    [
+        (True, True, 1, "Paused"),
+        (True, True, 2, "Scaling"),
+        (True, False, 1, "RollingOut"),
+        (False, True, 1, "RollingOut"),
+    ],
+)
+def test_coordinators_that_a_pause_holds_are_reported(paused, outdated, replicas, reason):
+    world = fleet(1, 1)
+    world.edit({"rollout": {"paused": paused}, "decode": {"replicas": replicas}})
+    coordinators = Coordinators(ready=2, outdated=outdated, answers=[world.fleet()])
+    observed = dataclasses.replace(world.observe(), coordinators=coordinators)
+    status = plan(world.stored.spec, observed, world.now).status
+    assert (status.condition("Progressing").reason, status.holds("Ready")) == (reason, False)
 
 
 @pytest.mark.parametrize("changes", [{"model": {"name": "b"}}, {"image": "other"}])

@@ -4,6 +4,8 @@ Its revision hashes the spec fields that coordinators depend on, not the built p
 is written only when the revision changes. So a new operator restarts no coordinator.
 """
 
+from collections.abc import Sequence
+
 from pd_operator.api import names
 from pd_operator.api.spec import PDClusterSpec
 from pd_operator.kube import labels
@@ -17,6 +19,8 @@ LINGER_SECONDS = 5
 """For every node's proxy to stop sending connections to a pod that is leaving."""
 LOST_NODE_SECONDS = 30
 """In place of five minutes: a coordinator is cheap to start elsewhere."""
+
+_HAS_REPLICA_SET = "deployment.kubernetes.io/revision"
 
 
 def coordinator_revision(spec: PDClusterSpec, key_id: str) -> str:
@@ -40,6 +44,30 @@ def deployed_revision(deployment: Object) -> str | None:
     return revision
 
 
+def wanted_deployment(
+    owner: Owner,
+    spec: PDClusterSpec,
+    pinned_image: str | None,
+    key_id: str,
+    live: Object | None,
+    pods: Sequence[Object],
+) -> Object:
+    """The fields to lay over the `live` one, which has these `pods`. Raises TemplateError."""
+    if live:
+        # Coordinators with an old key can reach no new worker, so replacing them is healing.
+        held = spec.rollout.paused and all(
+            pod.has_key(body, key_id) for body in (live["spec"]["template"], *pods)
+        )
+        if held or deployed_revision(live) == coordinator_revision(spec, key_id):
+            # Paused before it has a ReplicaSet, a Deployment would never start a pod.
+            paused = held and _HAS_REPLICA_SET in live["metadata"].get("annotations", {})
+            return {
+                "metadata": owner.metadata(owner.coordinator, labels.COORDINATOR),
+                "spec": {"replicas": spec.coordinator.replicas, "paused": paused or None},
+            }
+    return coordinator_deployment(owner, spec, pinned_image, key_id)
+
+
 def coordinator_deployment(
     owner: Owner, spec: PDClusterSpec, pinned_image: str | None, key_id: str
 ) -> Object:
@@ -51,6 +79,7 @@ def coordinator_deployment(
         "metadata": metadata,
         "spec": {
             "replicas": spec.coordinator.replicas,
+            "paused": None,
             "selector": {"matchLabels": labels.matching(owner.name, labels.COORDINATOR)},
             "strategy": {
                 "type": "RollingUpdate",

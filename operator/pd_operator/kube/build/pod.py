@@ -86,3 +86,9 @@ def identify(pod: Object, own_labels: Mapping[str, str], key_id: str) -> Object:
     """Sets what the operator finds its pods by, whatever the template said."""
     annotations = {labels.KEY_ID_ANNOTATION: key_id}
     return merge(pod, {"metadata": {"labels": dict(own_labels), "annotations": annotations}}, "")
+
+
+def has_key(pod: Object, key_id: str) -> bool:
+    """One that does not say is taken to have it."""
+    annotations = pod["metadata"].get("annotations", {})
+    return bool(annotations.get(labels.KEY_ID_ANNOTATION, key_id) == key_id)
