@@ -1,5 +1,6 @@
-"""A worker's node is powered off or cut off, while the coordinator is on the other one."""
+"""A node is powered off or cut off, and what ran there goes to the other one."""
 
+import json
 import time
 from contextlib import contextmanager
 
@@ -95,17 +96,64 @@ def assert_recovers(fleet, role, lost, struck_at):
     assert_serves(fleet, models.LONG_TINY)
 
 
-@pytest.mark.parametrize("fault", [partitioned, powered_off])
-def test_a_stream_fails_in_time_and_a_replacement_serves(fleet, cluster, fault):
+@contextmanager
+def decode_lost_in_mid_stream(fleet, fault):
+    """Its stream fails in time, and a replacement serves. The fault lasts through the block."""
     place(fleet, prefill=SAFE, decode=DOOMED)
     lost, others = fleet.lives("decode"), fleet.lives() - fleet.lives("decode")
     stream = Stream(fleet.url, new_prompt(), LONG).wait_for_tokens(3)
-    with fault(cluster):
+    with fault(fleet.cluster):
         struck_at = time.monotonic()
         assert stream.end().errors == ["worker_lost"]
         assert stream.ended_at - stream.last_token_at < PEER_SECONDS + 1
         assert_recovers(fleet, "decode", lost, struck_at)
+        yield
     assert others < fleet.lives()
+
+
+def nodes_of(fleet):
+    staying = (pod for pod in fleet.pods() if "deletionTimestamp" not in pod["metadata"])
+    return [pod["spec"].get("nodeName") for pod in staying]
+
+
+def start_loading(fleet, node):
+    """A coordinator, and a worker whose download never ends, so that no coordinator knows of it."""
+    restricted = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+    download = {"name": "download", "image": fleet.cluster.cpu_image(), "command": ["sleep", "1h"]}
+    template = {"spec": {"initContainers": [download | {"securityContext": restricted}]}}
+    with fleet.cluster.cordoned(DOOMED if node == SAFE else SAFE):
+        fleet.apply(
+            timeouts={"drainSeconds": 1},
+            prefill={"replicas": 0},
+            decode={"template": template},
+            coordinator={"replicas": 1},
+        )
+        until(lambda: nodes_of(fleet) == [node, node], "a node for both pods")
+    until(lambda: all("podIP" in pod["status"] for pod in fleet.pods()), "both pods to start")
+
+
+def declare_unreachable(node):
+    """As the node controller does after its grace period, which is two minutes in this cluster."""
+    unknown = {"type": "Ready", "status": "Unknown", "reason": "NodeStatusUnknown"}
+    patch = json.dumps({"status": {"conditions": [unknown]}})
+    run("kubectl", "patch", "node", node, "--subresource=status", "--patch", patch)
+
+
+def test_a_stream_from_a_node_that_is_cut_off_fails_in_time_and_a_replacement_serves(fleet):
+    with decode_lost_in_mid_stream(fleet, partitioned):
+        assert nodes_of(fleet) == [SAFE] * 3
+
+
+def test_a_dead_node_loses_a_serving_worker_then_a_loading_one_and_a_coordinator(fleet, fresh):
+    start_loading(fresh, DOOMED)
+    stranded = fresh.lives()
+    with decode_lost_in_mid_stream(fleet, powered_off):
+        declare_unreachable(DOOMED)
+        until(
+            lambda: nodes_of(fresh) == [SAFE, SAFE] and not stranded & fresh.lives(),
+            "both pods to be replaced, and the old ones to go",
+            seconds=EVICTION_SECONDS / 2,
+        )
 
 
 def test_a_read_from_a_node_that_is_cut_off_leaves_no_block_quarantined(fleet, cluster):

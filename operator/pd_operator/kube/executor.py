@@ -1,11 +1,12 @@
 """Does what a plan says: first the status, then the actions, then the Events."""
 
 import logging
+import time
 from collections.abc import Callable
 
 from pd_operator.api import names
 from pd_operator.api.status import PDClusterStatus
-from pd_operator.kube import kinds
+from pd_operator.kube import kinds, labels
 from pd_operator.kube.build.merge import TemplateError
 from pd_operator.kube.build.owner import Owner, controller_uid
 from pd_operator.kube.build.pod import has_key
@@ -13,7 +14,7 @@ from pd_operator.kube.build.worker import worker_pods
 from pd_operator.kube.children import Children
 from pd_operator.kube.client import ApiError
 from pd_operator.kube.kinds import Object
-from pd_operator.kube.readings import is_terminating
+from pd_operator.kube.readings import is_overdue, is_terminating
 from pd_operator.kube.writer import Writer
 from pd_operator.metrics import Metrics
 from pd_operator.plan.actions import Action, CreateWorker, DeletePod, Event, Plan, ScalePool
@@ -44,6 +45,14 @@ class Executor:
             elif controller_uid(pod) is None:
                 adopted = {**metadata, "ownerReferences": self._owner.references}
                 await writer.replace(kinds.POD, {**pod, "metadata": adopted})
+
+    async def clear_away(self, writer: Writer, pods: list[Object]) -> None:
+        """An evicted coordinator on a dead node would stay in the workers' DNS until it returned."""
+        for pod in pods:
+            metadata = pod["metadata"]
+            ours = metadata["labels"].get(names.ROLE_LABEL) == labels.COORDINATOR
+            if ours and metadata.get("deletionGracePeriodSeconds") and is_overdue(pod, time.time()):
+                await writer.delete_pod(metadata["name"], metadata["uid"], force=True)
 
     async def carry_out(
         self, writer: Writer, plan: Plan, before: PDClusterStatus, pods: list[Object], key_id: str

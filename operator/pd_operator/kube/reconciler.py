@@ -160,6 +160,7 @@ class Reconciler:
         await self._children.sync(writer, spec, plan.status, key_id)
         if self._children.problem != problem:
             self.wake()
+        await self._executor.clear_away(writer, self._pods())
         if self._poll.age() >= plan.wake_seconds:  # events have kept the timer from firing
             self._ask_coordinators()
         return plan.wake_seconds - self._poll.age()

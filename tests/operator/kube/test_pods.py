@@ -20,6 +20,7 @@ from pd_operator.plan.blueprint import Blueprint
 OWNER = Owner("team", "chat", "uid-1")
 PINS = PDClusterStatus(engine_images={"Cpu": "engine:cpu", "Cuda": "engine:cuda"})
 GPU = "nvidia.com/gpu"
+NOT_READY, UNREACHABLE = "node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable"
 
 
 def spec_of(model=None, **fields):
@@ -157,11 +158,30 @@ def test_a_template_cannot_change_what_a_pod_is_found_by():
         {"spec": {"containers": "engine"}},
         {"spec": {"$patch": "replace", "containers": 3}},
         {"metadata": {"labels": ["a"]}},
+        {"spec": {"tolerations": {"key": "a"}}},
+        {"spec": {"tolerations": ["a"]}},
     ],
 )
 def test_a_template_of_the_wrong_shape_is_refused_by_its_path(template):
     with pytest.raises(TemplateError, match=r"^spec\.decode\.template"):
         pods_of({"template": template})
+
+
+@pytest.mark.parametrize(
+    ("theirs", "added"),
+    [
+        ([], [NOT_READY, UNREACHABLE]),
+        ([{"key": "dedicated", "operator": "Exists"}], [NOT_READY, UNREACHABLE]),
+        ([{"operator": "Exists", "effect": "NoSchedule"}], [NOT_READY, UNREACHABLE]),
+        ([{"key": NOT_READY, "effect": "NoExecute", "tolerationSeconds": 600}], [UNREACHABLE]),
+        ([{"operator": "Exists"}], []),
+    ],
+)
+def test_a_pod_soon_leaves_a_dead_node_unless_its_template_says_otherwise(theirs, added):
+    section = {"template": {"spec": {"tolerations": theirs}} if theirs else {}}
+    brief = {"operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 30}
+    for pod in (pods_of(section)[0], coordinator_of(coordinator=section)):
+        assert pod["spec"]["tolerations"] == theirs + [{"key": key, **brief} for key in added]
 
 
 def test_a_replacement_prefers_other_nodes_and_keeps_the_users_preferences():

@@ -17,8 +17,6 @@ from pd_operator.plan.environment import coordinator_environment, variables
 
 LINGER_SECONDS = 5
 """For every node's proxy to stop sending connections to a pod that is leaving."""
-LOST_NODE_SECONDS = 30
-"""In place of five minutes: a coordinator is cheap to start elsewhere."""
 
 _HAS_REPLICA_SET = "deployment.kubernetes.io/revision"
 
@@ -134,12 +132,5 @@ def _pod(owner: Owner, spec: PDClusterSpec, pinned_image: str | None) -> Object:
         "matchLabelKeys": ["pod-template-hash"],
         "labelSelector": {"matchLabels": labels.matching(owner.name, labels.COORDINATOR)},
     }
-    tolerations = [
-        {"key": f"node.kubernetes.io/{taint}", "operator": "Exists", "effect": "NoExecute"}
-        | {"tolerationSeconds": LOST_NODE_SECONDS}
-        for taint in ("not-ready", "unreachable")
-    ]
-    built = pod.extend(
-        built, container, topologySpreadConstraints=[spread], tolerations=tolerations
-    )
+    built = pod.extend(built, container, topologySpreadConstraints=[spread])
     return pod.customize(built, coordinator.template, coordinator.resources, "spec.coordinator")

@@ -11,6 +11,11 @@ from pd_operator.kube.kinds import Object
 from pd_operator.plan.environment import variables
 
 CONTAINER = "engine"
+LOST_NODE_SECONDS = 30
+"""In place of five minutes. Nothing else tells a dead node from a slow one while a pod is starting:
+its status stays as it was, and the operator may not read nodes."""
+
+_LOST_NODE_TAINTS = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
 
 
 def literals(values: Mapping[str, str]) -> list[Object]:
@@ -79,7 +84,20 @@ def customize(pod: Object, template: Object, resources: Resources, path: str) ->
     containers = pod.get("spec", {}).get("containers", [])
     if not any(container["name"] == CONTAINER for container in containers):
         raise TemplateError(f"{path}.template: it must keep the container named {CONTAINER}")
-    return extend(pod, {"resources": resources.model_dump(exclude_defaults=True)})
+    container = {"resources": resources.model_dump(exclude_defaults=True)}
+    return extend(pod, container, tolerations=_tolerations(pod, path))
+
+
+def _tolerations(pod: Object, path: str) -> list[Object]:
+    """Ours come after the template, whose list would replace them, for the taints that it leaves."""
+    given = pod["spec"].get("tolerations", [])
+    if not isinstance(given, list) or not all(isinstance(item, dict) for item in given):
+        raise TemplateError(f"{path}.template.spec.tolerations: {given!r} must be a list of maps")
+    keys = [item.get("key") for item in given if item.get("effect") in (None, "", "NoExecute")]
+    brief = {"operator": "Exists", "effect": "NoExecute", "tolerationSeconds": LOST_NODE_SECONDS}
+    # A toleration with no key is for every taint.
+    taints = [taint for taint in _LOST_NODE_TAINTS if taint not in keys and all(keys)]
+    return [*given, *({"key": taint, **brief} for taint in taints)]
 
 
 def identify(pod: Object, own_labels: Mapping[str, str], key_id: str) -> Object:
