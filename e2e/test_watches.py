@@ -73,6 +73,34 @@ def test_a_settled_fleet_causes_no_writes(tapped):
     assert tap.writes() == writes
 
 
+def test_watches_outlive_an_expired_version_and_what_was_deleted_meanwhile_is_noticed(tapped):
+    fleet, tap = tapped
+    pools = {"event": f"{NAME}-prefill", "status": f"{NAME}-decode"}
+
+    def expire(form):
+        watches, tap.expiry = tap.count("/pdpools", watches=True), form
+        fleet.kubectl("delete", "pdpool", pools[form])
+        until(lambda: tap.expiry is None, "the watch to be refused")
+        until(lambda: tap.count("/pdpools", watches=True) > watches + 1, "another watch", 60)
+
+    def wait_for_the_pools():
+        """The operator makes one again only once it has left the store."""
+        until(lambda: len(fleet.all(kinds.POOL)) == 2, "the PDPools to come back")
+
+    expire("event")
+    expire("status")
+    assert [(r["code"], r["reason"]) for r in tap.refusals] == [(410, "Expired")] * 2
+    wait_for_the_pools()
+
+    until(lambda: all("status" in pool for pool in fleet.all(kinds.POOL)), "their status")
+    tap.refusing_listings = True  # so that only a watch can tell
+    try:
+        fleet.kubectl("delete", "pdpool", pools["event"])
+        wait_for_the_pools()
+    finally:
+        tap.refusing_listings = False
+
+
 def test_changes_are_applied_though_every_watch_has_gone_silent(tapped):
     fleet, tap = tapped
     policy = fleet.get(kinds.POLICY, NAME)

@@ -1,4 +1,4 @@
-"""An operator outside the cluster, behind a proxy that records its calls and can mute its watches."""
+"""An operator outside the cluster, behind a proxy that records its calls and can spoil its watches."""
 
 import asyncio
 import json
@@ -18,9 +18,15 @@ class Tap:
         """Method, path and whether it is a watch."""
         self.muted = False
         self.swallowed = 0
+        self.refusing_listings = False
+        self.expiry = None
+        """`event` or `status`. A watch is then cut just before a deletion, and resumed from a
+        version so old that the server refuses it. The refusal is passed on in this form."""
+        self.refusals = []
+        self._behind = set()
 
-    def count(self, suffix):
-        return sum(path.endswith(suffix) and not watch for _, path, watch in self.calls)
+    def count(self, suffix, watches=False):
+        return sum(path.endswith(suffix) and watch == watches for _, path, watch in self.calls)
 
     def writes(self):
         return [(method, path) for method, path, _ in self.calls if method != "GET"]
@@ -28,6 +34,11 @@ class Tap:
     async def forward(self, request):
         watch = "watch" in request.query
         self.calls.append((request.method, request.path, watch))
+        if self.refusing_listings and "limit" in request.query:
+            return web.json_response({"message": "no listings"}, status=503)
+        if watch and request.path in self._behind:
+            self._behind.remove(request.path)
+            return await self._resume_too_late(request)
         headers = {"Content-Type": "application/json", "Accept": "application/json"}
         url, body = f"{self._upstream}{request.path_qs}", await request.read()
         async with aiohttp.request(
@@ -39,11 +50,25 @@ class Tap:
             async for chunk in answer.content.iter_any():
                 if watch and self.muted:
                     self.swallowed += 1
+                elif watch and self.expiry and b'"DELETED"' in chunk:
+                    self._behind.add(request.path)
+                    break
                 else:
                     await response.write(chunk)
         if watch and self.muted:
             await asyncio.Event().wait()  # silent, and never closed
         return response
+
+    async def _resume_too_late(self, request):
+        url = f"{self._upstream}{request.rel_url.update_query(resourceVersion=1)}"
+        async with aiohttp.request("GET", url) as answer:
+            line = await answer.content.readline()
+        status = json.loads(line)["object"]
+        form, self.expiry = self.expiry, None
+        self.refusals.append(status)
+        if form == "event":
+            return web.Response(body=line, content_type="application/json")
+        return web.json_response(status, status=status["code"])
 
 
 @contextmanager

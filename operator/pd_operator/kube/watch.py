@@ -3,11 +3,16 @@
 A watch can go silent without closing, and one that restarts never reports what was deleted in the
 meantime. So everything is also listed every `RELIST_SECONDS`, which bounds how long the operator can
 be wrong, whatever becomes of its watches.
+
+kopf gives up on a watch that is answered with HTTP 410, or with an error event of any other code,
+and then cancels every task in its loop. So it has a thread and a loop of its own, and is run again.
 """
 
 import asyncio
 import itertools
 import logging
+import signal
+import threading
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
@@ -25,6 +30,14 @@ RELIST_SECONDS = 30
 RETRY_SECONDS = 2
 WATCH_SECONDS = 60
 WATCHED = (kinds.CLUSTER, *kinds.CHILDREN)
+
+Deliver = Callable[[Kind, str | None, Object], None]
+"""Takes an event's kind, type and object out of kopf's thread."""
+
+# kopf warns that it gets no signals in a thread. `Watcher.watch` takes them.
+logging.getLogger("kopf._core.reactor.running").addFilter(
+    lambda record: not record.getMessage().startswith("OS signals are ignored")
+)
 
 
 def _selector(kind: Kind) -> str:
@@ -46,50 +59,34 @@ class Watcher:
         self._namespaces = namespaces
 
     async def watch(self, stopping: Callable[[], Awaitable[None]]) -> None:
-        """Runs kopf until SIGINT or SIGTERM. On its way out it waits for every task begun since its
-        start, so `stopping` must end them."""
-        registry = kopf.OperatorRegistry()
+        """Until SIGINT or SIGTERM. `stopping` is awaited first, since kopf takes a while to end."""
+        ours, signalled = asyncio.get_running_loop(), asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            ours.add_signal_handler(number, signalled.set)
+        theirs, stop = asyncio.new_event_loop(), asyncio.Event()
 
-        @kopf.on.cleanup(registry=registry)
-        async def clean_up(**_: Any) -> None:
+        def deliver(kind: Kind, change: str | None, body: Object) -> None:
+            ours.call_soon_threadsafe(self._record, kind, change, body)
+
+        watching = _keep_watching(self._namespaces, deliver, stop)
+        thread = threading.Thread(target=theirs.run_until_complete, args=[watching], name="kopf")
+        thread.start()
+        try:
+            await signalled.wait()
             await stopping()
+        finally:
+            theirs.call_soon_threadsafe(stop.set)
+            await asyncio.to_thread(thread.join)
+            theirs.close()
 
-        settings = kopf.OperatorSettings()
-        settings.posting.enabled = False
-        settings.scanning.disabled = True  # it would need the right to list CRDs and namespaces
-        settings.queueing.idle_timeout = 1
-        settings.watching.chunk_size = PAGE_OBJECTS
-        settings.watching.server_timeout = WATCH_SECONDS
-        settings.watching.client_timeout = WATCH_SECONDS + 10
-        settings.watching.reconnect_backoff = 0.5
-        settings.networking.connect_timeout = 10
-        settings.networking.request_timeout = 30
-        # Once its retries run out, kopf ends that watch and carries on without it.
-        settings.networking.error_backoffs = itertools.repeat(RETRY_SECONDS)
-        kopf.on.login(registry=registry)(kopf.login_via_client)
-        for kind in (*WATCHED, kinds.EVENT):
-            if selector := _selector(kind):
-                settings.watching.label_selectors[kind.group, kind.version, kind.plural] = selector
-            self._register(registry, kind)
-        await kopf.operator(
-            registry=registry,
-            settings=settings,
-            standalone=True,
-            clusterwide=not self._namespaces,
-            namespaces=self._namespaces,
-        )
-
-    def _register(self, registry: kopf.OperatorRegistry, kind: Kind) -> None:
-        @kopf.on.event(kind.group, kind.version, kind.plural, id=kind.plural, registry=registry)
-        async def record(event: kopf.RawEvent, **_: Any) -> None:
-            body = dict(event["object"])
-            if kind is kinds.EVENT:
-                if event["type"] == "ADDED":
-                    self._recorded(body)
-            elif event["type"] == "DELETED":
-                self._store.remove(kind, body)
-            else:
-                self._store.put(kind, body)
+    def _record(self, kind: Kind, change: str | None, body: Object) -> None:
+        if kind is kinds.EVENT:
+            if change == "ADDED":
+                self._recorded(body)
+        elif change == "DELETED":
+            self._store.remove(kind, body)
+        else:
+            self._store.put(kind, body)
 
     async def list_all(self) -> None:
         scopes: list[str | None] = [*self._namespaces] or [None]
@@ -127,3 +124,54 @@ class Watcher:
         self._store.retain(
             kind, uids, as_of, lambda key: namespace in (None, key[0]) and cluster in (None, key[1])
         )
+
+
+async def _keep_watching(namespaces: Sequence[str], deliver: Deliver, stop: asyncio.Event) -> None:
+    while not stop.is_set():
+        try:
+            await kopf.operator(
+                registry=_registry(deliver),
+                settings=_settings(),
+                standalone=True,
+                clusterwide=not namespaces,
+                namespaces=namespaces,
+                stop_flag=stop,
+            )
+        except Exception as error:
+            log.warning("Starting the watches again, after: %s", error)
+            await asyncio.sleep(RETRY_SECONDS)
+
+
+def _registry(deliver: Deliver) -> kopf.OperatorRegistry:
+    registry = kopf.OperatorRegistry()
+
+    def register(kind: Kind) -> None:
+        @kopf.on.event(kind.group, kind.version, kind.plural, id=kind.plural, registry=registry)
+        async def record(event: kopf.RawEvent, **_: Any) -> None:
+            body = event["object"]  # kopf goes on reading it, and the store edits its metadata
+            deliver(kind, event["type"], {**body, "metadata": dict(body["metadata"])})
+
+    kopf.on.login(registry=registry)(kopf.login_via_client)
+    for kind in (*WATCHED, kinds.EVENT):
+        register(kind)
+    return registry
+
+
+def _settings() -> kopf.OperatorSettings:
+    settings = kopf.OperatorSettings()
+    settings.posting.enabled = False
+    settings.scanning.disabled = True  # it would need the right to list CRDs and namespaces
+    settings.queueing.idle_timeout = 1
+    settings.watching.chunk_size = PAGE_OBJECTS
+    settings.watching.server_timeout = WATCH_SECONDS
+    settings.watching.client_timeout = WATCH_SECONDS + 10
+    settings.watching.reconnect_backoff = 0.5
+    settings.networking.connect_timeout = 10
+    settings.networking.request_timeout = 30
+    # Once its retries run out, kopf gives up.
+    settings.networking.error_backoffs = itertools.repeat(RETRY_SECONDS)
+    settings.process.ultimate_exiting_timeout = None  # or a SIGKILL would follow each failure
+    for kind in (*WATCHED, kinds.EVENT):
+        if selector := _selector(kind):
+            settings.watching.label_selectors[kind.group, kind.version, kind.plural] = selector
+    return settings
