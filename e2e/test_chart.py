@@ -7,7 +7,7 @@ import yaml
 
 from e2e.support.cluster import CHART, CHECKOUT, run
 from pd_operator.api.manifest import parse_spec
-from pd_operator.kube import kinds
+from pd_operator.kube import kinds, labels
 from tests.support.specs import ACCEPTED, REFUSED
 
 
@@ -65,7 +65,27 @@ def test_monitoring_is_added_on_request():
     assert sorted(added) == ["ConfigMap", "PodMonitor", "PodMonitor", "PrometheusRule"]
 
 
-@pytest.mark.parametrize("value", ["watchNamespace=a", "replicas=two", "image.digest=1234"])
+def test_on_request_a_policy_closes_the_operators_port_to_all_but_the_named():
+    assert not of_kind(render(), "NetworkPolicy")
+    readers = {"namespaceSelector": {"matchLabels": labels.ADMIN_ACCESS}}
+    for more in ([], [{"ipBlock": {"cidr": "10.0.0.0/28"}}, {"podSelector": {}}]):
+        values = json.dumps({"enabled": True, "from": more})
+        documents = render(f"--set-json=networkPolicy={values}")
+        (policy,), (deployment,) = (of_kind(documents, k) for k in ("NetworkPolicy", "Deployment"))
+        (port,) = deployment["spec"]["template"]["spec"]["containers"][0]["ports"]
+        ports = [{"protocol": "TCP", "port": port["containerPort"]}]
+        assert policy["spec"] == {
+            "podSelector": deployment["spec"]["selector"],
+            "policyTypes": ["Ingress"],
+            "ingress": [{"ports": ports, "from": [readers, *more]}],
+        }
+        run("kubectl", "create", "--dry-run=server", "--filename=-", stdin=json.dumps(policy))
+
+
+@pytest.mark.parametrize(
+    "value",
+    ["watchNamespace=a", "replicas=two", "image.digest=1234", "networkPolicy.from[0].cidr=a"],
+)
 def test_a_bad_value_is_refused_by_name(value):
     refusal = run("helm", "template", CHART, f"--set={value}", check=False)
     assert refusal.returncode and value.partition("=")[0].split(".")[-1] in refusal.stderr

@@ -38,6 +38,13 @@ nodeSelector: {}
 tolerations: []
 affinity: {}
 
+# Closes the operator's port, which shows every fleet and has no login, to all but the namespaces
+# labelled pdcluster.dev/admin-access=true. Probes and `kubectl port-forward` go on working.
+networkPolicy:
+  enabled: false
+  # More peers to admit, as in a NetworkPolicy. The API server's proxy needs an ipBlock.
+  from: []
+
 # These two need the Prometheus Operator's CRDs.
 podMonitor:
   enabled: false
