@@ -6,6 +6,7 @@ Invariants:
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from pd_operator.api.spec import PDClusterSpec
@@ -133,6 +134,10 @@ def _problems(observed: Observed, rosters: Sequence[Roster]) -> Iterator[Problem
             for worker in roster.new:
                 if worker.ready and worker.fingerprint not in offered:
                     yield _mismatch(worker, peer.new[0])
+    for roster in rosters:  # each may have a peer, and then two models answer under one name
+        for worker, other in pairwise(w for w in roster.new if w.ready and w.fingerprint):
+            if worker.fingerprint != other.fingerprint:
+                yield _mismatch(worker, other)
     if observed.coordinators.problem:
         yield observed.coordinators.problem
 
@@ -151,6 +156,7 @@ def _trouble(worker: Worker) -> Problem | None:
 def _mismatch(worker: Worker, peer: Worker) -> Problem:
     return Problem(
         reason="FingerprintMismatch",
-        message=f"{worker.name} ({worker.fingerprint}) cannot pair with {peer.name} "
-        f"({peer.fingerprint}): their weights, tokenizer, dtype, block size or engine version differ",
+        message=f"{worker.name} ({worker.fingerprint}) does not match {peer.name} "
+        f"({peer.fingerprint}): their weights, tokenizer, dtype, block size or engine version differ; "
+        "if the model's files have changed, delete the workers that loaded the unwanted ones",
     )
