@@ -12,7 +12,13 @@
 #include "panel.h"
 #include "pool.h"
 
-enum { SPAN = 128, TASK_ROWS = 16 * TILE, STORE_TASK_TOKENS = 8 };
+enum {
+    SPAN = 128,
+    TASK_ROWS = 16 * TILE,
+    STORE_TASK_TOKENS = 8,
+    // Positions to fetch before each of the four things that are done to a panel.
+    BURST = PANEL / 4,
+};
 
 static const element ZEROS[MAX_HEAD_SIZE];
 
@@ -60,51 +66,69 @@ struct context {
     long kv_head, length;
 };
 
-// Finds the keys and values of `count` positions. Past the context they are zeros, never whatever
-// the block holds, since a weight of zero does not hide a NaN.
-static void locate(const struct context *c, long start, long count, const element **keys,
-                   const element **values) {
-    long block = start / c->cache->block_size, offset = start % c->cache->block_size;
-    for (long i = 0; i < count; i++) {
-        if (start + i >= c->length) {
-            keys[i] = values[i] = ZEROS;
-            continue;
+// Finds the keys of `count` positions, and returns how many of them the context has.
+static long locate(const struct context *c, long start, long count, const element **keys) {
+    const struct cache *cache = c->cache;
+    long size = cache->head_size, block = start / cache->block_size;
+    long offset = start % cache->block_size, found = max(0, min(count, c->length - start));
+    for (long i = 0; i < found; block++, offset = 0) {
+        const element *key = key_at(cache, c->table[block], c->kv_head, offset);
+        for (long end = min(found, i + cache->block_size - offset); i < end; i++, key += size)
+            keys[i] = key;
+    }
+    return found;
+}
+
+// Blocks are scattered, so the hardware cannot guess the next one. While a span is worked on, the
+// following one is fetched: a few positions at a time, since a long burst stalls the core.
+struct lookahead {
+    const element *keys[SPAN];
+    long value_offset, count, fetched;
+};
+
+// Past the end of a context follows the `next` task's.
+INLINE void look_ahead(struct lookahead *a, const struct context *c, const struct context *next,
+                       long start) {
+    long count = min(SPAN, c->length - start), own = locate(c, start + SPAN, count, a->keys);
+    a->count = own + locate(next, max(0, start + SPAN - c->length), count - own, a->keys + own);
+    a->value_offset = c->cache->value_offset;
+    a->fetched = 0;
+}
+
+INLINE void fetch(struct lookahead *a, long positions, long size) {
+    for (long end = min(a->fetched + positions, a->count); a->fetched < end; a->fetched++) {
+        for (long i = 0; i < size; i += 64 / sizeof(element)) {
+            _mm_prefetch(a->keys[a->fetched] + i, _MM_HINT_T1);
+            _mm_prefetch(a->keys[a->fetched] + a->value_offset + i, _MM_HINT_T1);
         }
-        keys[i] = key_at(c->cache, c->table[block], c->kv_head, offset);
-        values[i] = keys[i] + c->cache->value_offset;
-        if (++offset == c->cache->block_size) block++, offset = 0;
     }
 }
 
-// Blocks are scattered, so the hardware cannot guess the next one.
-INLINE void prefetch_heads(const element *const *heads, long count, long size) {
-    for (long head = 0; head < count; head++)
-        for (long i = 0; i < size; i += 64 / sizeof(element))
-            _mm_prefetch(heads[head] + i, _MM_HINT_T0);
-}
-
 // Values are summed over positions, so here a word holds PER_WORD consecutive positions.
-INLINE words value_words(const element *const *values, long at, long size) {
-    words word = (words)load(values[PER_WORD - 1] + at, size - at);
-    return PER_WORD == 1 ? word : word | (words)load(values[0] + at, size - at) >> 16;
+INLINE slice value_slice(const element *const *values, long at, long size) {
+    slice s = {load_words(values[0] + at, size - at)};
+    if (PER_WORD == 1) s.high = load_words(values[0] + at + LANES, size - at - LANES);
+    else zip_halves(s.low, load_words(values[1] + at, size - at), &s.low, &s.high);
+    return s;
 }
 
 // Keys become panels of PANEL positions, and values panels of PANEL features.
 INLINE void pack_span(const struct context *c, long size, long start, slice *key_panels,
-                      slice *value_panels) {
-    long count = min(SPAN, c->length - start);
-    const element *keys[SPAN + PANEL], *values[SPAN + PANEL];
-    locate(c, start, (ceil_div(count, PANEL) + 1) * PANEL, keys, values);
-    if (start == 0) prefetch_heads(values, PANEL, size);
+                      slice *value_panels, struct lookahead *ahead) {
+    const element *keys[SPAN], *values[SPAN];
+    long count = locate(c, start, SPAN, keys);
+    for (long i = 0; i < count; i++) values[i] = keys[i] + c->cache->value_offset;
+    // Never whatever the block holds past the context, since a weight of zero does not hide a NaN.
+    for (long i = count; i % PANEL; i++) keys[i] = values[i] = ZEROS;
+
     for (long first = 0; first < count; first += PANEL) {
-        prefetch_heads(keys + first + PANEL, PANEL, size);
+        fetch(ahead, BURST, size);
         pack_panel(keys + first, size, key_panels + first / PANEL * (size / PER_WORD));
-        for (long i = first; i < first + PANEL; i += PER_WORD) {
-            prefetch_heads(values + i + PANEL, PER_WORD, size);
+        fetch(ahead, BURST, size);
+        for (long i = first; i < first + PANEL; i += PER_WORD)
             for (long at = 0; at < size; at += PANEL)
-                value_panels[(at / PANEL * SPAN + i) / PER_WORD] = (slice){
-                    value_words(values + i, at, size), value_words(values + i, at + LANES, size)};
-        }
+                value_panels[(at / PANEL * SPAN + i) / PER_WORD] =
+                    value_slice(values + i, at, size);
     }
 }
 
@@ -137,8 +161,8 @@ INLINE floats weigh(struct softmax *s, floats *scores, long count, long visible,
 }
 
 // `visible` rises with the row, and is where each one's view of the context ends.
-INLINE void attend(const struct context *c, long size, long rows, const operand *queries,
-                   const long *visible, element **outs) {
+INLINE void attend(const struct context *c, const struct context *next, long size, long rows,
+                   const operand *queries, const long *visible, element **outs) {
     long depth = size / PER_WORD, vectors = 2 * ceil_div(size, PANEL);
     float scale = 1 / sqrtf(size);
     slice key_panels[SPAN / PANEL * depth], value_panels[vectors / 2 * SPAN / PER_WORD];
@@ -149,7 +173,9 @@ INLINE void attend(const struct context *c, long size, long rows, const operand 
     for (long row = 0; row < rows; row++) softmax[row] = (struct softmax){splat(0), -INFINITY};
 
     for (long start = 0; start < c->length; start += SPAN) {
-        pack_span(c, size, start, key_panels, value_panels);
+        struct lookahead ahead;
+        look_ahead(&ahead, c, next, start);
+        pack_span(c, size, start, key_panels, value_panels, &ahead);
         for (long first = 0; first < rows; first += TILE) {
             long tile = min(TILE, rows - first),
                  count = min(SPAN, visible[first + tile - 1] - start);
@@ -158,8 +184,10 @@ INLINE void attend(const struct context *c, long size, long rows, const operand 
             struct product p = {
                 queries + first * size,       size, key_panels, depth, scores[0], SPAN / LANES,
                 .ahead = (const char *)scores};
-            for (long at = 0; at < count; at += PANEL, p.panel += depth, p.sums += 2)
+            for (long at = 0; at < count; at += PANEL, p.panel += depth, p.sums += 2) {
+                fetch(&ahead, BURST, size);
                 multiply(&p, tile);
+            }
 
             for (long i = 0, row = first; i < tile; i++, row++) {
                 floats shrink =
@@ -169,9 +197,12 @@ INLINE void attend(const struct context *c, long size, long rows, const operand 
 
             p = (struct product){weights[0],  SPAN,    value_panels, ceil_div(count, PER_WORD),
                                  sums[first], vectors, true,         .ahead = (const char *)scores};
-            for (long at = 0; at < size; at += PANEL, p.panel += SPAN / PER_WORD, p.sums += 2)
+            for (long at = 0; at < size; at += PANEL, p.panel += SPAN / PER_WORD, p.sums += 2) {
+                fetch(&ahead, 2 * BURST, size);
                 multiply(&p, tile);
+            }
         }
+        fetch(&ahead, SPAN, size);
     }
     for (long row = 0; row < rows; row++) {
         float inverse = c->length ? 1 / lane_sum(softmax[row].total) : 0;
@@ -187,8 +218,13 @@ INLINE long first_run(const struct attention_job *job, long sequence) {
            sequence;
 }
 
-static void attention_task(const void *argument, long task) {
-    const struct attention_job *job = argument;
+struct run {
+    struct context context;
+    long first, rows;
+    long shift;  // from a token's place in the batch to the length of what it sees
+};
+
+static struct run run_of(const struct attention_job *job, long task) {
     const struct batch *batch = &job->batch;
     long kv_head = task % job->cache.kv_heads, run = task / job->cache.kv_heads, sequence = 0;
     for (long end = batch->sequences; end - sequence > 1;) {
@@ -196,11 +232,20 @@ static void attention_task(const void *argument, long task) {
         if (first_run(job, middle) <= run) sequence = middle;
         else end = middle;
     }
-    long group = job->heads / job->cache.kv_heads, size = job->cache.head_size;
-    long end_token = batch->query_starts[sequence + 1];
+    long group = job->heads / job->cache.kv_heads, end_token = batch->query_starts[sequence + 1];
     long first =
         batch->query_starts[sequence] * group + (run - first_run(job, sequence)) * TASK_ROWS;
     long rows = min(TASK_ROWS, end_token * group - first);
+    long shift = batch->lengths[sequence] - (end_token - 1);
+    long length = rows > 0 ? (first + rows - 1) / group + shift : 0;
+    const int32_t *table = batch->block_tables + sequence * batch->table_width;
+    return (struct run){{&job->cache, table, kv_head, length}, first, rows, shift};
+}
+
+static void attention_task(const void *argument, long task) {
+    const struct attention_job *job = argument;
+    struct run run = run_of(job, task), next = run_of(job, task + 1);
+    long group = job->heads / job->cache.kv_heads, size = job->cache.head_size, rows = run.rows;
     if (rows <= 0) return;
 
     _Alignas(64) operand queries[rows * size];
@@ -208,18 +253,17 @@ static void attention_task(const void *argument, long task) {
     element *outs[TASK_ROWS];
     long visible[TASK_ROWS];
     for (long row = 0; row < rows; row++) {
-        long token = (first + row) / group, head = kv_head * group + (first + row) % group;
+        long token = (run.first + row) / group;
+        long head = run.context.kv_head * group + (run.first + row) % group;
         rotate(job, token, head, rotated);
         to_operands(rotated, queries + row * size, size);
         outs[row] = (element *)job->out + (token * job->heads + head) * size;
-        visible[row] = batch->lengths[sequence] - (end_token - 1 - token);
+        visible[row] = token + run.shift;
     }
-    struct context context = {&job->cache, batch->block_tables + sequence * batch->table_width,
-                              kv_head, visible[rows - 1]};
     // The usual head sizes get code of their own, with no checks for a partial vector.
-    if (size == 64) attend(&context, 64, rows, queries, visible, outs);
-    else if (size == 128) attend(&context, 128, rows, queries, visible, outs);
-    else attend(&context, size, rows, queries, visible, outs);
+    if (size == 64) attend(&run.context, &next.context, 64, rows, queries, visible, outs);
+    else if (size == 128) attend(&run.context, &next.context, 128, rows, queries, visible, outs);
+    else attend(&run.context, &next.context, size, rows, queries, visible, outs);
 }
 
 static void attention(const struct attention_job *job) {

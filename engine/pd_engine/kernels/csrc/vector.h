@@ -61,6 +61,13 @@ INLINE void zip(words a, words b, words *low, words *high) {
     *high = (words)_mm512_permutex2var_epi32((__m512i)a, (__m512i)(order + 8), (__m512i)b);
 }
 
+// The same for halves of lanes.
+INLINE void zip_halves(words a, words b, words *low, words *high) {
+    const words order = __builtin_convertvector(LANE_NUMBERS, words) * 0x10001 + (32 << 16);
+    *low = (words)_mm512_permutex2var_epi16((__m512i)a, (__m512i)order, (__m512i)b);
+    *high = (words)_mm512_permutex2var_epi16((__m512i)a, (__m512i)(order + 0x100010), (__m512i)b);
+}
+
 #else
 
 static const floats LANE_NUMBERS = {0, 1, 2, 3, 4, 5, 6, 7};
@@ -80,6 +87,13 @@ INLINE float lane_max(floats v) {
 INLINE void zip(words a, words b, words *low, words *high) {
     __m256i first = _mm256_unpacklo_epi32((__m256i)a, (__m256i)b);
     __m256i second = _mm256_unpackhi_epi32((__m256i)a, (__m256i)b);
+    *low = (words)_mm256_permute2x128_si256(first, second, 0x20);
+    *high = (words)_mm256_permute2x128_si256(first, second, 0x31);
+}
+
+INLINE void zip_halves(words a, words b, words *low, words *high) {
+    __m256i first = _mm256_unpacklo_epi16((__m256i)a, (__m256i)b);
+    __m256i second = _mm256_unpackhi_epi16((__m256i)a, (__m256i)b);
     *low = (words)_mm256_permute2x128_si256(first, second, 0x20);
     *high = (words)_mm256_permute2x128_si256(first, second, 0x31);
 }
