@@ -8,6 +8,10 @@ from torch import Tensor
 
 from pd_engine.kernels.interface import Batch, Layer
 
+GATHERED_TOKENS = 16384
+"""Attention copies contexts out of the cache, each padded to the longest. It holds this many tokens
+of them at a time, or one context."""
+
 
 class TorchKernels:
     """No operation here reads a tensor's value on the host, so all of them fit in a CUDA graph."""
@@ -48,15 +52,16 @@ class TorchKernels:
         queries, keys = rotated[:, :-kv_heads], rotated[:, -kv_heads:]
         _store(cache, batch.slots, torch.stack([keys, heads[:, -kv_heads:]], dim=2))
 
-        # Two groups, so that a long chunk does not pad every decode to its own length.
-        decodes, parts = batch.decodes, []
-        if decodes:
-            tables, lengths = batch.block_tables[:decodes], batch.lengths[:decodes]
-            context = _gather(cache, tables, lengths, batch.max_length)
-            parts.append(_attend(queries[:decodes, None], context, lengths[:, None])[:, 0])
-        if decodes < len(batch.lengths):
-            parts.append(_attend_chunks(queries, cache, batch))
-        return torch.cat(parts).flatten(1)
+        # Decodes go apart, so that a long chunk does not pad each of them to its own length.
+        out, decodes, sequences = torch.empty_like(queries), batch.decodes, len(batch.lengths)
+        at_once = max(1, GATHERED_TOKENS // max(1, batch.max_length))
+        for start, end, width in (0, decodes, 1), (decodes, sequences, batch.max_query):
+            for first in range(start, end, at_once):
+                group = slice(first, min(first + at_once, end))
+                tokens, visible = _padded(batch, group, width)
+                context = _gather(cache, batch, group)
+                out[tokens] = _attend(queries[tokens], context, visible)
+        return out.flatten(1)
 
     def fuse(self, layers: Sequence[Layer], eps: float) -> None:
         return None
@@ -86,11 +91,18 @@ def _store(cache: Tensor, slots: Tensor, kv: Tensor) -> None:
     cache[slots // block_size, :, :, slots % block_size] = kv
 
 
-def _gather(cache: Tensor, tables: Tensor, lengths: Tensor, max_length: int) -> Tensor:
+def _padded(batch: Batch, group: slice, width: int) -> tuple[Tensor, Tensor]:
+    """Each sequence's tokens, with the last repeated up to `width`, and how much each one sees."""
+    starts, lasts = batch.query_starts[group, None], batch.query_starts[1:][group, None] - 1
+    tokens = torch.minimum(starts + torch.arange(width, device=starts.device), lasts)
+    return tokens, batch.lengths[group, None] - (lasts - tokens)
+
+
+def _gather(cache: Tensor, batch: Batch, group: slice) -> Tensor:
     """Returns `[sequences, max_length, kv heads, 2, head size]`, with zeros past each length."""
-    block_size = cache.shape[3]
+    tables, lengths, block_size = batch.block_tables[group], batch.lengths[group], cache.shape[3]
     positions = torch.arange(
-        max(1, min(max_length, tables.shape[1] * block_size)), device=cache.device
+        max(1, min(batch.max_length, tables.shape[1] * block_size)), device=cache.device
     )
     foreign = positions >= lengths[:, None]
     blocks = tables[:, positions // block_size].masked_fill(foreign, 0)
@@ -108,17 +120,3 @@ def _attend(queries: Tensor, context: Tensor, visible: Tensor) -> Tensor:
         queries.transpose(1, 2), keys, values, mask, enable_gqa=True
     )
     return out.transpose(1, 2)
-
-
-def _attend_chunks(queries: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-    """Attends for the sequences that follow the decodes, each padded to the longest chunk."""
-    first, device = batch.decodes, queries.device
-    starts, ends = batch.query_starts[first:-1, None], batch.query_starts[first + 1 :, None]
-    lengths = batch.lengths[first:]
-    padded = torch.minimum(starts + torch.arange(batch.max_query, device=device), ends - 1)
-    context = _gather(cache, batch.block_tables[first:], lengths, batch.max_length)
-    out = _attend(queries[padded], context, lengths[:, None] - (ends - 1 - padded))
-
-    tokens = torch.arange(first, len(queries), device=device)
-    owners = torch.searchsorted(ends[:, 0], tokens, right=True)
-    return out[owners, tokens - starts[owners, 0]]

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from pd_engine.kernels import portable
 from pd_engine.kernels.portable import TorchKernels
 from tests.support.kernel_cases import PADDING, assert_close, attention_case, random_attention_case
 
@@ -43,6 +44,21 @@ def test_attention_equals_its_definition(seed):
     exact = case.copy(torch.float32)
     assert_close(case.run(TorchKernels()), attend_token_by_token(exact))
     assert_close(case.pool, exact.pool)
+
+
+def test_one_long_context_does_not_multiply_the_memory_of_a_large_batch(monkeypatch):
+    monkeypatch.setattr(portable, "GATHERED_TOKENS", 128)
+    shape = {"heads": 2, "kv_heads": 1, "head_size": 8, "block_size": 4}
+    case = attention_case([(59, 1), *[(3, 1)] * 20, *[(2, 3), (0, 5)] * 3], torch.float32, **shape)
+    expected, gathered = attend_token_by_token(case.copy()), []
+
+    def recording(queries, keys, *rest, attend=F.scaled_dot_product_attention, **options):
+        gathered.append(keys.shape[0] * keys.shape[2])
+        return attend(queries, keys, *rest, **options)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", recording)
+    assert_close(case.run(TorchKernels()), expected)
+    assert max(gathered) <= 128
 
 
 def test_a_batch_of_only_padding_stores_nothing():
