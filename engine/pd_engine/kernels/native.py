@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pd_engine.kernels import _native
+from pd_engine.kernels.huge_pages import HugePages
 from pd_engine.kernels.interface import Batch, Layer
 from pd_engine.kernels.native_arguments import (
     BatchFields,
@@ -38,6 +39,7 @@ class NativeKernels:
         self._dtype = dtype
         self._per_word = 4 // dtype.itemsize
         self._layout = f"{self.name} {dtype}"
+        self._weight_memory = HugePages()
         self._checked: tuple[Batch, BatchFields] | None = None
 
     def pack(self, weight: Tensor) -> Panels:
@@ -82,7 +84,7 @@ class NativeKernels:
         outputs, inputs = weight.shape
         rows = outputs if up is None else 2 * outputs
         shape = rows + -rows % self._panel_rows, inputs + inputs % self._per_word
-        data = torch.empty(shape, dtype=self._dtype)
+        data = self._weight_memory.empty(*shape, self._dtype)
         _native.pack(
             self._variant, dense(weight, self._dtype, weight.shape), up, data, outputs, inputs
         )

@@ -5,6 +5,11 @@ import sys
 
 collect_ignore = []
 if sys.platform != "linux" or platform.machine() != "x86_64":
-    collect_ignore += ["test_native.py", "test_native_layers.py", "test_select.py"]
+    collect_ignore += [
+        "test_huge_pages.py",
+        "test_native.py",
+        "test_native_layers.py",
+        "test_select.py",
+    ]
 if sys.platform != "linux":
     collect_ignore += ["test_triton.py"]
