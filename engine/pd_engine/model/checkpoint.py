@@ -1,22 +1,26 @@
 """Reads slices of a safetensors checkpoint, and identifies its weights.
 
 A file is mapped anew for each tensor and unmapped after it. So only the pages of a slice are read,
-and none of them stays in the rank's memory.
+and none of them stays in the rank's memory. A file that changes meanwhile fails the load, since the
+rank would hold other weights than its fingerprint says.
 """
 
 import contextlib
 import hashlib
+import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Protocol
 
-import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from pd_engine.model.options import load_failed
 
-_SAMPLES, _SAMPLE_ITEMS = 8, 128
+_HASHING_THREADS, _PIECE_BYTES, _SAMPLE_BYTES = 8, 2**18, 2**12
+_HUB_BLOB = re.compile(r"(.*/)?blobs/(?P<sha256>[0-9a-f]{64})")
 _FLOATS = ("BF16", "F16", "F32", "F64")
 
 
@@ -32,8 +36,9 @@ class TensorSource(Protocol):
 class Checkpoint:
     def __init__(self, paths: Sequence[Path]) -> None:
         self._paths: dict[str, Path] = {}
+        self._stamps: dict[Path, tuple[int, int]] = {}
         for path in paths:
-            with _opened(path) as file:
+            with self._opened(path) as file:
                 self._paths |= dict.fromkeys(file.keys(), path)
 
     def __contains__(self, name: str) -> bool:
@@ -47,7 +52,7 @@ class Checkpoint:
     ) -> None:
         if name not in self:
             raise load_failed(f"the checkpoint has no tensor {name}, which config.json calls for")
-        with _opened(self._paths[name]) as file:
+        with self._opened(self._paths[name]) as file:
             stored = file.get_slice(name)
             if stored.get_dtype() not in _FLOATS:
                 raise load_failed(
@@ -60,29 +65,52 @@ class Checkpoint:
             out.copy_(stored[index])
 
     def fingerprint(self, assets: Mapping[str, bytes], dtype: str) -> str:
-        """Covers fixed samples of every tensor, however the tensors are spread over files."""
-        digest = hashlib.sha256(dtype.encode())
-        for name, content in sorted(assets.items()):
-            digest.update(name.encode() + hashlib.sha256(content).digest())
-        for name in self:
-            with _opened(self._paths[name]) as file:
-                digest.update(name.encode() + _sample(file.get_tensor(name)))
-        return digest.hexdigest()[:16]
+        """Covers every byte. A file in the Hub's cache is named by its hash, so is only sampled."""
+        parts = {name: hashlib.sha256(content).hexdigest() for name, content in assets.items()}
+        for path in self._stamps:
+            with self._unchanged(path):
+                blob = _HUB_BLOB.fullmatch(str(path.readlink())) if path.is_symlink() else None
+                parts |= {path.name: blob["sha256"]} if blob else {}
+                parts |= _tensor_hashes(path, _SAMPLE_BYTES if blob else path.stat().st_size)
+        return hashlib.sha256(repr((dtype, sorted(parts.items()))).encode()).hexdigest()[:16]
 
-
-def _sample(tensor: Tensor) -> bytes:
-    items = tensor.flatten()
-    last = max(len(items) - _SAMPLE_ITEMS, 0)
-    starts = sorted({last * i // (_SAMPLES - 1) for i in range(_SAMPLES)})
-    sample = torch.cat([items[start : start + _SAMPLE_ITEMS] for start in starts])
-    header = f"{tensor.dtype} {list(tensor.shape)}"
-    return header.encode() + sample.view(torch.uint8).numpy().tobytes()
-
-
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, framework="pt") as file:
+    @contextlib.contextmanager
+    def _opened(self, path: Path) -> Iterator[Any]:
+        with self._unchanged(path), safe_open(path, framework="pt") as file:
             yield file
-    except (SafetensorError, OSError) as error:
-        raise load_failed(f"{path} is not a readable safetensors file: {error}") from None
+
+    @contextlib.contextmanager
+    def _unchanged(self, path: Path) -> Iterator[None]:
+        def check() -> None:
+            status = path.stat()
+            stamp = (status.st_size, status.st_mtime_ns)
+            if self._stamps.setdefault(path, stamp) != stamp:
+                raise load_failed(f"{path} changed while it was being loaded")
+
+        try:
+            check()
+            yield
+            check()
+        except (SafetensorError, OSError) as error:
+            raise load_failed(f"{path} is not a readable safetensors file: {error}") from None
+
+
+def _tensor_hashes(path: Path, most_bytes: int) -> dict[str, str]:
+    """By tensor, so that the split into files does not matter. Plain reads keep memory flat."""
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        data_start = file.tell()
+    header.pop("__metadata__", None)
+
+    def hash_of(entry: dict[str, Any]) -> str:
+        start, end = entry["data_offsets"]
+        end = min(end, start + most_bytes)
+        digest = hashlib.sha256(f"{entry['dtype']} {entry['shape']}".encode())
+        with path.open("rb") as file:
+            file.seek(data_start + start)
+            for offset in range(start, end, _PIECE_BYTES):
+                digest.update(file.read(min(_PIECE_BYTES, end - offset)))
+        return digest.hexdigest()
+
+    with ThreadPoolExecutor(_HASHING_THREADS) as threads:
+        return dict(zip(header, threads.map(hash_of, header.values()), strict=True))
