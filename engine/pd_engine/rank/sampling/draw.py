@@ -20,6 +20,7 @@ from torch import Tensor
 
 from pd_engine.protocol.sampling import Sampling
 from pd_engine.rank.device import upload
+from pd_engine.rank.sampling.cutoff import cutoffs
 
 _COLDEST = 1e-30
 """Any temperature above 0 must stay above 0 in float32."""
@@ -28,17 +29,14 @@ _COLDEST = 1e-30
 def draw(gaps: Tensor, samplings: Sequence[Sampling], positions: Sequence[int]) -> Tensor:
     """`gaps` are logits less their row's largest, and are overwritten."""
     rows, vocab_size = gaps.shape
-    settings = [
-        (max(s.temperature, _COLDEST), min(s.top_k or vocab_size, vocab_size), s.top_p, s.min_p)
-        for s in samplings
-    ]
-    columns = upload(np.array(settings, np.float32), gaps.device)
-    temperature, top_k, top_p, floor = columns.split(1, dim=1)
+    settings = [(max(s.temperature, _COLDEST), s.min_p) for s in samplings]
+    temperature, floor = upload(np.array(settings, np.float32), gaps.device).split(1, dim=1)
     weights = gaps.div_(temperature).exp_()  # the likeliest token weighs 1, so `min_p` is a weight
     if any(s.top_k > 0 or s.top_p < 1 for s in samplings):
-        floor = torch.maximum(floor, _lightest_kept(weights, top_k.long(), top_p))
+        floor = torch.maximum(floor, cutoffs(weights, samplings))
     if any(s.top_k > 0 or s.top_p < 1 or s.min_p > 0 for s in samplings):
-        weights.mul_(weights >= floor)
+        # A mask of floats: torch's CPU kernels for one of booleans are not vectorized.
+        weights.mul_(torch.ge(weights, floor, out=torch.empty_like(weights)))
 
     width = math.isqrt(vocab_size - 1) + 1
     runs = F.pad(weights, (0, -vocab_size % width)).view(rows, -1, width)
@@ -46,20 +44,6 @@ def draw(gaps: Tensor, samplings: Sequence[Sampling], positions: Sequence[int]) 
     run = (runs.sum(2) / waits[:, width:]).argmax(1)
     within = runs.gather(1, run[:, None, None].expand(rows, 1, width))[:, 0]
     return run * width + (within / waits[:, :width]).argmax(1)
-
-
-def _lightest_kept(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
-    """`top_p` is a share of what `top_k` leaves. Tokens that tie with the last one kept stay too."""
-    ordered = _descending(weights)
-    totals = ordered.mul_(ordered >= ordered.gather(1, top_k - 1)).cumsum(1)
-    last = torch.searchsorted(totals, top_p * totals[:, -1:])
-    return ordered.gather(1, torch.where(top_p < 1, last.minimum(top_k - 1), top_k - 1))
-
-
-def _descending(weights: Tensor) -> Tensor:
-    if weights.is_cpu:  # NumPy's sort is vectorized, and torch's is not
-        return torch.from_numpy(np.sort(weights.numpy())).flip(1)
-    return weights.sort(descending=True).values
 
 
 def _waits(
