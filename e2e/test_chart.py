@@ -8,6 +8,7 @@ import yaml
 from e2e.support.cluster import CHART, CHECKOUT, run
 from pd_operator.api.manifest import parse_spec
 from pd_operator.kube import kinds, labels
+from tests.compatibility import stored
 from tests.support.specs import ACCEPTED, REFUSED
 
 
@@ -116,3 +117,29 @@ def test_the_api_server_refuses_what_validate_refuses_for_the_same_field(cluster
 )
 def test_the_api_server_accepts_each_example(file):
     run("kubectl", "create", "--dry-run=server", "--filename", file)
+
+
+@pytest.mark.parametrize("release", stored.RELEASES, ids=lambda release: release.name)
+def test_the_api_server_accepts_the_objects_of_each_release(cluster, release):
+    for record in stored.documents(release / "objects.yaml"):
+        body = record["object"]
+        body["metadata"]["namespace"] = "default"
+        flags = ["--dry-run=server", "--validate=strict", "--filename=-"]
+        run("kubectl", "create", *flags, stdin=json.dumps(body))
+
+
+@pytest.mark.parametrize("release", stored.RELEASES, ids=lambda release: release.name)
+def test_each_chart_value_of_each_release_still_has_an_effect(release):
+    (values,) = stored.documents(release / "values.yaml")
+    leaves = {}
+    for key, value in values.items():
+        section = isinstance(value, dict)
+        leaves |= {f"{key}.{name}": value[name] for name in value} if section else {key: value}
+    switches = {path: True for path in leaves if path.endswith(".enabled")}
+
+    def text(settings):
+        flags = (f"--set-json={path}={json.dumps(value)}" for path, value in settings.items())
+        return run("helm", "template", "test", CHART, *flags).stdout
+
+    plain, changes = text(switches), leaves | dict.fromkeys(switches, False)
+    assert [path for path in changes if text(switches | {path: changes[path]}) == plain] == []
