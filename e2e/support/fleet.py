@@ -107,7 +107,7 @@ class Fleet:
 
     def wait_until_replaced(self, lives, role):
         until(lambda: not lives & self.lives(role), f"the old {role} pods to go")
-        until(lambda: self.pods(role) and all(map(_is_ready, self.pods(role))), f"new {role} pods")
+        until(lambda: self.pods(role) and all(map(is_ready, self.pods(role))), f"new {role} pods")
         self.wait_for("Ready")
 
     def wait_until_reachable(self):
@@ -180,7 +180,7 @@ class Fleet:
         return "\n".join((output.stdout + output.stderr)[-12000:] for output in outputs)
 
 
-def _is_ready(pod):
+def is_ready(pod):
     conditions = pod["status"].get("conditions", [])
     return any(c["type"] == "Ready" and c["status"] == "True" for c in conditions)
 
