@@ -68,8 +68,11 @@ class Watcher:
         def deliver(kind: Kind, change: str | None, body: Object) -> None:
             ours.call_soon_threadsafe(self._record, kind, change, body)
 
-        watching = _keep_watching(self._namespaces, deliver, stop)
-        thread = threading.Thread(target=theirs.run_until_complete, args=[watching], name="kopf")
+        def run() -> None:
+            with asyncio.Runner(loop_factory=lambda: theirs) as runner:
+                runner.run(_keep_watching(self._namespaces, deliver, stop))
+
+        thread = threading.Thread(target=run, name="kopf")
         thread.start()
         try:
             await signalled.wait()
@@ -77,7 +80,6 @@ class Watcher:
         finally:
             theirs.call_soon_threadsafe(stop.set)
             await asyncio.to_thread(thread.join)
-            theirs.close()
 
     def _record(self, kind: Kind, change: str | None, body: Object) -> None:
         if kind is kinds.EVENT:
