@@ -6,7 +6,7 @@ So neither a new operator nor a new field with a default restarts anything.
 
 import hashlib
 import json
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Self
 
 from pydantic import ValidationError
@@ -65,6 +65,7 @@ class Blueprint(Document):
         )
 
     @classmethod
+    @lru_cache(maxsize=1024)  # every plan reads the same few
     def loads(cls, text: str | None) -> Self | None:
         """None also for one that a newer operator stored and this one cannot read."""
         try:

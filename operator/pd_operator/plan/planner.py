@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pd_operator.api.names import ROLES
 from pd_operator.api.spec import PDClusterSpec
 from pd_operator.api.status import ConditionType, PDClusterStatus, WorkerState
-from pd_operator.plan import conditions, report, rollout, size
+from pd_operator.plan import conditions, report, rollout, room, size
 from pd_operator.plan.actions import Event, Plan, ScalePool
 from pd_operator.plan.blueprint import Blueprint, model_source
 from pd_operator.plan.budget import Budget
@@ -74,14 +74,17 @@ def _roll_and_resize(
 ) -> None:
     for roster in rosters:
         rollout.retire_abandoned(roster)
-        rollout.notice_lack_of_room(roster, spec.pool(roster.role).rollout)
+        room.notice_lack_of_room(roster, spec.pool(roster.role).rollout)
     budgets = {r.role: Budget.of(spec.pool(r.role).rollout, r.desired, r.in_place) for r in rosters}
-    for roster in reversed(rosters):  # decode first, since prefill's last worker waits for it
-        if spec.rollout.paused:
+    decode_first = rosters[::-1]  # since prefill's last worker waits for it
+    if spec.rollout.paused:
+        for roster in decode_first:
             size.resize_paused(roster, pairing, budgets)
-        else:
-            rollout.retire_old(roster, pairing, budgets, evidence)
-            size.resize(roster, pairing, budgets)
+        return
+    for roster in decode_first:
+        rollout.retire_old(roster, pairing, budgets, evidence)
+    for roster in decode_first:
+        size.resize(roster, pairing, budgets, evidence)
 
 
 def _pins(spec: PDClusterSpec, observed: Observed, evidence: Evidence) -> PDClusterStatus:

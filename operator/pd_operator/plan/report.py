@@ -49,9 +49,6 @@ def cluster_status(
 
 def _pool_status(roster: Roster, pairing: Pairing, evidence: Evidence) -> PoolStatus:
     before, target = roster.before, roster.target
-    rolled_out = not roster.rolling and (
-        not roster.desired or pairing.available(roster, roster.new)
-    )
     devices = [member.device for member in map(evidence.member, roster.new) if member]
     devices.append(before.device if before.revision == target.revision else None)
     devices.append(target.pool.kubernetes_device if target.image else None)
@@ -65,10 +62,21 @@ def _pool_status(roster: Roster, pairing: Pairing, evidence: Evidence) -> PoolSt
         device=next(filter(None, devices), None),
         image=target.image,
         in_place=roster.in_place,
-        stable_blueprint=target.dumps() if rolled_out else before.stable_blueprint,
+        stable_blueprint=target.dumps() if _is_stable(roster, pairing) else before.stable_blueprint,
         incarnations=roster.incarnations,
         workers=roster.remaining,
     )
+
+
+def _is_stable(roster: Roster, pairing: Pairing) -> bool:
+    """The target has rolled out, or serves beside none but abandoned revisions.
+
+    A stable revision that has no worker left is no help: a new one would find no peer.
+    """
+    if not roster.rolling and not roster.desired:
+        return True
+    outlived = bool(roster.old) and not any(roster.blueprint(w.revision) for w in roster.old)
+    return (outlived or not roster.rolling) and bool(pairing.available(roster, roster.new))
 
 
 def announce(observed: Observed, status: PDClusterStatus, actions: list[Action]) -> Iterator[Event]:

@@ -12,35 +12,12 @@ Invariants:
 from collections.abc import Mapping
 
 from pd_operator.api.names import Role
-from pd_operator.api.spec import PoolRollout
 from pd_operator.api.status import Worker, WorkerState
-from pd_operator.plan.actions import Event
 from pd_operator.plan.budget import Budget
 from pd_operator.plan.evidence import Evidence
 from pd_operator.plan.pairing import Pairing, fingerprints
+from pd_operator.plan.room import unschedulable
 from pd_operator.plan.roster import Roster
-
-SURGE_PATIENCE_SECONDS = 60
-
-
-def unschedulable(worker: Worker) -> bool:
-    problem = worker.last_failure if worker.state is WorkerState.FAILED else worker.problem
-    return problem is not None and problem.reason == "Unschedulable"
-
-
-def notice_lack_of_room(roster: Roster, rollout: PoolRollout) -> None:
-    """Turns a rollout with no stated budget to replacing in place, once its surge has found no room."""
-    if rollout.max_surge is not None or rollout.max_unavailable is not None or not roster.rolling:
-        roster.in_place = False
-    elif not roster.in_place and not roster.leaving and len(roster.active) > roster.desired:
-        roster.in_place = any(
-            worker.state is WorkerState.FAILED
-            or roster.now - worker.since >= SURGE_PATIENCE_SECONDS
-            for worker in filter(unschedulable, roster.new)
-        )
-        if roster.in_place:
-            message = f"No room for an extra {roster.role} worker: replacing them in place"
-            roster.events.append(Event("Normal", "RollingInPlace", message))
 
 
 def retire_abandoned(roster: Roster) -> None:
@@ -56,17 +33,21 @@ def must_step_back(roster: Roster, pairing: Pairing, budgets: Mapping[Role, Budg
     A new worker here would never get a peer. One of the stable revision frees the abandoned one.
     """
     peer = pairing.peer(roster)
-    crowded = not peer.new and len(peer.old) >= peer.desired + max(budgets[peer.role].surge, 1)
-    unpaired = not pairing.available(roster, roster.new)
-    return crowded and unpaired and len(fingerprints(roster.old) & fingerprints(peer.old)) > 1
+    if peer.new or len(peer.old) < peer.desired + budgets[peer.role].surge:
+        return False
+    unpaired = pairing.needs_peer(roster) and not pairing.available(roster, roster.new)
+    paired = fingerprints(roster.old) & fingerprints(peer.old)
+    stable = fingerprints(worker for worker in roster.old if roster.blueprint(worker.revision))
+    return unpaired and len(paired) > 1 and bool(stable & paired)
 
 
 def retire_old(
     roster: Roster, pairing: Pairing, budgets: Mapping[Role, Budget], evidence: Evidence
 ) -> None:
-    floor = budgets[roster.role].floor
+    budget = budgets[roster.role]
     updated = len(pairing.available(roster, roster.new))
-    spare = budgets[roster.role].surge if must_step_back(roster, pairing, budgets) else 0
+    stepping_back = must_step_back(roster, pairing, budgets)
+    wanted = roster.desired + budget.surge if stepping_back else budget.floor
     why = f"rolling out revision {roster.target.revision}"
     candidates = pairing.least_missed_first(roster, roster.old)
     # An abandoned revision goes before the stable one, of which more workers can still be made.
@@ -76,7 +57,7 @@ def retire_old(
             roster.retire(worker, why)
         elif not worker.ready:
             # It is being healed, and until the new revision works, that is the better hope.
-            if len(roster.old) + updated > floor + spare:
+            if len(roster.old) + updated > wanted:
                 roster.retire(worker, why)
         elif evidence.answered and _can_be_spared(worker, roster, pairing, budgets, updated):
             roster.retire(worker, why)

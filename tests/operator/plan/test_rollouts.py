@@ -122,6 +122,21 @@ def test_a_change_of_model_that_interrupts_another_stays_within_budget(prefill, 
     assert [fingerprint[0] for fingerprint in world.pairs()] == ["c"]
 
 
+@pytest.mark.parametrize("disaggregation", ["Always", "Adaptive"])
+@pytest.mark.parametrize("unsurged", ROLES)
+@pytest.mark.parametrize(("prefill", "decode"), [(1, 4), (3, 2), (2, 4)])
+def test_changes_of_model_that_interrupt_a_pool_with_no_surge_end_and_waste_no_worker(
+    prefill, decode, unsurged, disaggregation
+):
+    world = fleet(prefill, decode)
+    world.edit({unsurged: {"rollout": IN_PLACE}, "routing": {"disaggregation": disaggregation}})
+    for name in "bc":
+        world.edit({"model": {"name": name}})
+        world.run(8)
+    assert [fingerprint[0] for fingerprint in world.settle().pairs()] == ["c"]
+    assert len(world.created) <= 4 * (prefill + decode)
+
+
 def test_a_pool_waits_for_the_other_when_the_fingerprint_changes():
     world = fleet(4, 4, slots=10)
     world.edit({"model": {"name": "b"}})
@@ -268,6 +283,27 @@ def test_with_no_spare_gpu_the_last_pair_is_never_taken():
 def test_a_spec_that_allows_it_rolls_with_no_spare_gpu_at_all(prefill, decode):
     world = fleet(prefill, decode, slots=prefill + decode, rollout=IN_PLACE)
     roll(world, {"model": {"name": "b"}}, seconds=55)
+
+
+@pytest.mark.parametrize(("prefill", "decode"), [(2, 3), (3, 2), (4, 4)])
+@pytest.mark.parametrize("surging", ROLES)
+def test_a_surge_gives_back_the_gpu_that_the_other_pool_freed(prefill, decode, surging):
+    world = fleet(prefill, decode, slots=prefill + decode, rollout=IN_PLACE)
+
+    def check():
+        for role, replicas in (("prefill", prefill), ("decode", decode)):
+            assert sum(e.fingerprint in world.pairs() for e in world.serving(role)) >= replicas - 1
+
+    world.edit({"model": {"name": "b"}, surging: {"rollout": {"maxSurge": 1}}})
+    world.settle(600, check=check)
+
+
+def test_a_pool_of_one_that_found_no_room_rolls_once_there_is_some():
+    world = fleet(1, 3, slots=4)
+    world.edit({"model": {"name": "b"}})
+    world.run(200)
+    world.slots = 100
+    assert [fingerprint[0] for fingerprint in world.settle().pairs()] == ["b"]
 
 
 def test_a_stated_budget_is_never_exceeded_for_lack_of_room():
