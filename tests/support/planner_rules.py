@@ -94,6 +94,17 @@ def can_roll_with_no_spare(world):
     return all(map(can, ROLES)) and len(old - {model}) < 2
 
 
+def is_whole(world):
+    """Each pool has its workers, at whatever revisions, and all of them serve."""
+    return all(
+        len(world.serving(role))
+        == len(pool.workers)
+        == pool.ready_replicas
+        >= pool.desired_replicas
+        for role, pool in ((role, world.status.pool(role)) for role in ROLES)
+    )
+
+
 def check_as_specified(world):
     assert world.status.holds("Ready"), f"never Ready: {world.status.to_json()}"
     for role in ROLES:

@@ -149,6 +149,7 @@ class Run:
         if spec.image == "missing":
             world.edit({"image": None})
         if spec.rollout.paused:
+            self._hold()
             world.edit(self._pause())
         self._reconcile()
         cramped = world.slots < AMPLE and rules.can_roll_with_no_spare(world)
@@ -157,6 +158,16 @@ class Run:
         self.reached["no spare capacity"] += cramped
         self.reached["zero replicas"] += any(not world.pods_of(role) for role in ROLES)
         self.reached[spec.routing.disaggregation] += 1
+
+    def _hold(self):
+        """A paused fleet is healed and scaled, and then comes to rest."""
+        world = self.world
+        slots, world.slots = world.slots, AMPLE
+        self._reconcile()
+        self._run_until(lambda: rules.is_whole(world))
+        assert rules.is_whole(world), f"never whole: {world.status.to_json()}"
+        self._check_rest()
+        world.slots = slots
 
     def _pods_needed(self):
         """For every worker, were all as wide as its pool's widest."""
@@ -171,15 +182,22 @@ class Run:
         return needed
 
     def _converge(self):
+        self._run_until(lambda: self.world.status.holds("Ready"))
+        rules.check_as_specified(self.world)
+        self._check_rest()
+
+    def _run_until(self, done):
         world, idle = self.world, 0
         for _ in range(400):
             writes = world.writes
             world.tick(3 if idle < 3 else 13)
             self._reconcile()
             idle = idle + 1 if world.writes == writes else 0
-            if world.status.holds("Ready"):
-                break
-        rules.check_as_specified(world)
+            if done():
+                return
+
+    def _check_rest(self):
+        world = self.world
         world.reconcile()
         writes = world.writes
         world.run(600, step=300)

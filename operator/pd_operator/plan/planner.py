@@ -73,7 +73,7 @@ def _roll_and_resize(
     spec: PDClusterSpec, rosters: Sequence[Roster], pairing: Pairing, evidence: Evidence
 ) -> None:
     for roster in rosters:
-        rollout.retire_abandoned(roster)
+        rollout.retire_abandoned(roster, spec.rollout.paused)
         room.notice_lack_of_room(roster, spec.pool(roster.role).rollout)
     budgets = {r.role: Budget.of(spec.pool(r.role).rollout, r.desired, r.in_place) for r in rosters}
     decode_first = rosters[::-1]  # since prefill's last worker waits for it

@@ -42,13 +42,14 @@ def cluster_status(
             "conditions": [
                 conditions.record(*verdict, observed, now) for verdict in verdicts.items()
             ],
-            **{role: _pool_status(roster, pairing, evidence) for role, roster in rosters.items()},
+            **{r.role: _pool_status(r, pairing, evidence, spec.rollout.paused) for r in pools},
         }
     )
 
 
-def _pool_status(roster: Roster, pairing: Pairing, evidence: Evidence) -> PoolStatus:
+def _pool_status(roster: Roster, pairing: Pairing, evidence: Evidence, paused: bool) -> PoolStatus:
     before, target = roster.before, roster.target
+    stable = _is_stable(roster, pairing, paused)
     devices = [member.device for member in map(evidence.member, roster.new) if member]
     devices.append(before.device if before.revision == target.revision else None)
     devices.append(target.pool.kubernetes_device if target.image else None)
@@ -62,19 +63,20 @@ def _pool_status(roster: Roster, pairing: Pairing, evidence: Evidence) -> PoolSt
         device=next(filter(None, devices), None),
         image=target.image,
         in_place=roster.in_place,
-        stable_blueprint=target.dumps() if _is_stable(roster, pairing) else before.stable_blueprint,
+        stable_blueprint=target.dumps() if stable else before.stable_blueprint,
         incarnations=roster.incarnations,
         workers=roster.remaining,
     )
 
 
-def _is_stable(roster: Roster, pairing: Pairing) -> bool:
+def _is_stable(roster: Roster, pairing: Pairing, paused: bool) -> bool:
     """The target has rolled out, or serves beside none but abandoned revisions.
 
     A stable revision that has no worker left is no help: a new one would find no peer.
     """
     if not roster.rolling and not roster.desired:
-        return True
+        # An empty pool may grow at any time, and must then pair with what the other one runs.
+        return roster.stable is None or not (paused or pairing.peer(roster).rolling)
     outlived = bool(roster.old) and not any(roster.blueprint(w.revision) for w in roster.old)
     return (outlived or not roster.rolling) and bool(pairing.available(roster, roster.new))
 

@@ -20,10 +20,12 @@ from pd_operator.plan.room import unschedulable
 from pd_operator.plan.roster import Roster
 
 
-def retire_abandoned(roster: Roster) -> None:
+def retire_abandoned(roster: Roster, paused: bool) -> None:
+    """A pause keeps those that are on their way to being ready."""
     for worker in roster.old:
         served = worker.state in (WorkerState.READY, WorkerState.LOST)
-        if not served and roster.blueprint(worker.revision) is None:
+        held = paused and worker.problem is None and worker.state is not WorkerState.FAILED
+        if not served and not held and roster.blueprint(worker.revision) is None:
             roster.retire(worker, f"revision {worker.revision} was abandoned")
 
 

@@ -74,7 +74,7 @@ def resize_paused(roster: Roster, pairing: Pairing, budgets: Mapping[Role, Budge
     # Of those that are not ready, the new go before the old, which are known to work.
     candidates.sort(key=lambda worker: (worker.ready, worker.ready or worker in roster.old))
     for worker in candidates:
-        surge = budget.surge if roster.old and roster.new else 0
+        surge = budget.surge if len({w.revision for w in roster.active}) > 1 else 0
         if len(roster.active) <= roster.desired + surge:
             break
         needed = pairing.is_last_pair(worker) or pairing.strands_too_many(

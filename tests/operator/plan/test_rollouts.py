@@ -242,6 +242,28 @@ def test_pausing_holds_a_rollout_where_it_is():
     roll(world, {"rollout": {"paused": False}})
 
 
+@pytest.mark.parametrize("rolled_out", [False, True])
+def test_an_edit_during_a_pause_leaves_alone_a_worker_that_is_loading(rolled_out):
+    world = fleet(2, 2) if rolled_out else World()
+    world.edit({"image": "other"})
+    world.run(2)
+    world.edit({"image": "third", "rollout": {"paused": True}})
+    world.run(20)
+    assert world.deleted == []
+
+
+@pytest.mark.parametrize("emptied", [["prefill"], ["decode"], ROLES])
+def test_a_pool_that_grows_from_zero_during_a_pause_gets_the_model_that_was_held(emptied):
+    world = fleet(1, 1)
+    pairs = world.pairs()
+    roll(world, {role: {"replicas": 0} for role in emptied})
+    world.edit({"model": {"name": "b"}, "rollout": {"paused": True}})
+    world.run(5)
+    world.edit({role: {"replicas": 1} for role in emptied})
+    world.run(20)
+    assert world.pairs() == pairs
+
+
 @pytest.mark.parametrize(
     ("paused", "outdated", "replicas", "reason"),
     [
