@@ -84,6 +84,10 @@ class Worker(Document):
     def ready(self) -> bool:
         return self.state is WorkerState.READY
 
+    @property
+    def served(self) -> bool:
+        return self.state in (WorkerState.READY, WorkerState.LOST)
+
 
 class PoolStatus(Document):
     desired_replicas: int = 1

@@ -53,6 +53,8 @@ class Health:
     def _follow(self, worker: Worker) -> None:
         pods = self._roster.pods(worker)
         if why := self._departure(worker, pods):
+            if worker.served:  # so the failures before it are over, and not for its successor
+                worker = self._roster.update(worker, failures=0, last_failure=None)
             self._roster.retire(worker, why)
             self._replace(worker, "Deleted")
         elif problem := root_cause(pods) or self._overdue(worker, pods):
@@ -165,10 +167,9 @@ class Health:
         return self._now - worker.since >= grace or self._lost_too_long(worker)
 
     def _fail(self, worker: Worker, problem: Problem) -> None:
-        served = worker.state in (WorkerState.READY, WorkerState.LOST)
         steady = worker.state is WorkerState.LOST or self._now - worker.since >= STEADY_SECONDS
-        failures = 1 if served and steady else worker.failures + 1
-        delay = _backoff_seconds(failures, served)
+        failures = 1 if worker.served and steady else worker.failures + 1
+        delay = _backoff_seconds(failures, worker.served)
         self._roster.update(
             worker,
             state=WorkerState.FAILED,
@@ -202,7 +203,5 @@ def _backoff_seconds(failures: int, served: bool) -> float:
 
 
 def _stands_in_for_a_lost_worker(worker: Worker) -> bool:
-    unproven = worker.state not in (WorkerState.READY, WorkerState.LOST)
-    return (
-        unproven and worker.last_failure is not None and worker.last_failure.reason == "WorkerLost"
-    )
+    failure = worker.last_failure
+    return not worker.served and failure is not None and failure.reason == "WorkerLost"

@@ -23,9 +23,8 @@ from pd_operator.plan.roster import Roster
 def retire_abandoned(roster: Roster, paused: bool) -> None:
     """A pause keeps those that are on their way to being ready."""
     for worker in roster.old:
-        served = worker.state in (WorkerState.READY, WorkerState.LOST)
         held = paused and worker.problem is None and worker.state is not WorkerState.FAILED
-        if not served and not held and roster.blueprint(worker.revision) is None:
+        if not worker.served and not held and roster.blueprint(worker.revision) is None:
             roster.retire(worker, f"revision {worker.revision} was abandoned")
 
 

@@ -61,6 +61,17 @@ def test_losing_one_pod_replaces_all_of_its_worker_exactly_once(fault, operator_
     assert len(world.pods) == len(before)
 
 
+@pytest.mark.parametrize("departure", [World.evict, World.vanish])
+def test_an_old_crash_is_not_reported_again_when_its_replacement_is_deleted(departure):
+    world = World().settle()
+    world.crash(world.pods_of("decode")[0])
+    world.settle().run(600, step=60)
+    departure(world, world.pods_of("decode")[0])
+    reasons = set()
+    world.settle(check=lambda: reasons.add(world.reason("Degraded")))
+    assert reasons == {"Healthy"}
+
+
 def test_a_worker_that_crashes_at_every_start_is_retried_ever_more_slowly():
     world = World({"model": {"name": "crashes"}, "prefill": {"replicas": 0}})
     starts = {}
