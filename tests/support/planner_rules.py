@@ -94,6 +94,12 @@ def can_roll_with_no_spare(world):
     return all(map(can, ROLES)) and len(old - {model}) < 2
 
 
+def holds_a_broken_revision(world):
+    """A fleet with no workers takes its spec on trust, and a pause then keeps it, mended or not."""
+    stable = (Blueprint.loads(world.status.pool(role).stable_blueprint) for role in ROLES)
+    return any(b and (b.model.name == "crashes" or b.image == "missing") for b in stable)
+
+
 def is_whole(world):
     """Each pool has its workers, at whatever revisions, and all of them serve."""
     return all(

@@ -149,7 +149,8 @@ class Run:
         if spec.image == "missing":
             world.edit({"image": None})
         if spec.rollout.paused:
-            self._hold()
+            if not rules.holds_a_broken_revision(world):
+                self._hold()
             world.edit(self._pause())
         self._reconcile()
         cramped = world.slots < AMPLE and rules.can_roll_with_no_spare(world)

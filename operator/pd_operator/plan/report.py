@@ -76,7 +76,9 @@ def _is_stable(roster: Roster, pairing: Pairing, paused: bool) -> bool:
     """
     if not roster.rolling and not roster.desired:
         # An empty pool may grow at any time, and must then pair with what the other one runs.
-        return roster.stable is None or not (paused or pairing.peer(roster).rolling)
+        peer = pairing.peer(roster)
+        proven = not peer.rolling and (not peer.desired or any(w.ready for w in peer.new))
+        return roster.stable is None or (proven and not paused)
     outlived = bool(roster.old) and not any(roster.blueprint(w.revision) for w in roster.old)
     return (outlived or not roster.rolling) and bool(pairing.available(roster, roster.new))
 

@@ -264,6 +264,14 @@ def test_a_pool_that_grows_from_zero_during_a_pause_gets_the_model_that_was_held
     assert world.pairs() == pairs
 
 
+def test_an_empty_pool_does_not_take_for_stable_what_fails_in_the_other():
+    world = fleet(1, 0, rollout=IN_PLACE)
+    stable = world.status.decode.stable_blueprint
+    world.edit({"model": {"name": "crashes"}})
+    world.run(30)
+    assert world.status.decode.stable_blueprint == stable
+
+
 @pytest.mark.parametrize(
     ("paused", "outdated", "replicas", "reason"),
     [
