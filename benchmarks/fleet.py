@@ -9,7 +9,18 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from benchmarks.server import CONTEXT_TOKENS, KV_TOKENS, MODEL, OUTPUT, Server, free_port
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+from benchmarks.server import (
+    CONTEXT_TOKENS,
+    KV_TOKENS,
+    MODEL,
+    OUTPUT,
+    BenchmarkError,
+    Server,
+    free_port,
+)
 
 
 class Fleet(Server):
@@ -21,6 +32,18 @@ class Fleet(Server):
     def workers(self) -> list[dict[str, Any]]:
         listed = json.loads(self.wait_for(f"{self.admin_url}/admin/fleet"))["workers"]
         return [worker for worker in listed if worker["state"] == "Ready"]
+
+    def metric(self, name: str) -> float:
+        """Summed over its labels."""
+        text = self.wait_for(f"{self.admin_url}/metrics").decode()
+        families = text_string_to_metric_families(text)
+        if values := [s.value for family in families for s in family.samples if s.name == name]:
+            return sum(values)
+        raise BenchmarkError(f"{self.name} has no metric {name}")
+
+    def rank_cpu_seconds(self) -> float:
+        ranks = [psutil.Process(pid) for worker in self.workers() for pid in worker["rankPids"]]
+        return sum(sum(rank.cpu_times()[:2]) for rank in ranks)
 
     def wait_for_workers(self, count: int) -> None:
         while len(self.workers()) < count:

@@ -1,10 +1,15 @@
 """What the handoff costs: a prefill and a decode worker, against one worker that does both."""
 
+import time
+from collections import defaultdict
+
 from benchmarks import fleet
 from benchmarks.figure import Figure
-from benchmarks.works import MANY_STREAMS, ONE_STREAM, race, warmed
+from benchmarks.works import MANY_STREAMS, ONE_STREAM, race, turns, warmed
 
 _WORKS = [ONE_STREAM, MANY_STREAMS]
+_OTHER = "one worker"
+_REPORTED_WITHIN_SECONDS = 1.5
 
 
 def run(rounds: int) -> list[Figure]:
@@ -12,7 +17,32 @@ def run(rounds: int) -> list[Figure]:
         warmed(pair)
         with fleet.up("single", prefill=0, decode=1) as single:
             rates = race([pair, warmed(single)], _WORKS, rounds)
-    return [
-        Figure(w.title, "tokens/s", rates[pair, w], "one worker", rates[single, w], at_least=0.85)
+            profile = _profile(pair, single, rounds)
+    speeds = [
+        Figure(w.title, "tokens/s", rates[pair, w], _OTHER, rates[single, w], at_least=0.85)
         for w in _WORKS
     ]
+    return speeds + profile
+
+
+def _profile(pair: fleet.Fleet, single: fleet.Fleet, rounds: int) -> list[Figure]:
+    """Where the cores go while each serves many streams."""
+    spent: defaultdict[tuple[str, str], dict[fleet.Fleet, list[float]]]
+    spent = defaultdict(lambda: {pair: [], single: []})
+    for number, server in turns([pair, single], rounds):
+        with server.resumed():
+            before = _totals(server)
+            MANY_STREAMS.rate(server, number)
+            for row, total in _totals(server).items():
+                spent[row][server].append(total - before[row])
+    return [Figure(*row, by[pair], _OTHER, by[single]) for row, by in spent.items()]
+
+
+def _totals(server: fleet.Fleet) -> dict[tuple[str, str], float]:
+    time.sleep(_REPORTED_WITHIN_SECONDS)
+    ranks = server.rank_cpu_seconds()
+    return {
+        ("Passes over the weights", "steps"): server.metric("pdcluster_step_seconds_count"),
+        ("CPU in the ranks", "s"): ranks,
+        ("CPU in all other processes", "s"): server.cpu_seconds() - ranks,
+    }

@@ -15,7 +15,7 @@ from benchmarks.server import BenchmarkError, Server
 from benchmarks.works import Work, complete, drive, turns, warmed
 from pd_operator.load.arrivals import concurrently, on_schedule
 from pd_operator.load.client import Client
-from pd_operator.load.summary import Summary
+from pd_operator.load.summary import Latencies, Summary
 from pd_operator.load.workload import Workload, exactly
 
 _STREAMS = Work("Streams", 32, 600, requests=4, streams=4)
@@ -41,15 +41,25 @@ def run(rounds: int) -> list[Figure]:
     def gaps(server: Server, percent: float) -> list[float]:
         return [1000 * one.inter_token.percentile(percent) for one in streams[server]]
 
+    def stalls(server: Server) -> list[float]:
+        return [_percent_stalled(one.inter_token) for one in streams[server]]
+
     def waits(server: Server) -> list[float]:
         return [one.first_token.percentile(50) for one in prompts[server]]
 
     return [
         Figure("Inter-token p99", "ms", gaps(split, 99), _OTHER, gaps(mixed, 99), at_most=1 / 5),
+        Figure("Inter-token p99.9", "ms", gaps(split, 99.9), _OTHER, gaps(mixed, 99.9)),
+        Figure("Gaps over five times the median", "%", stalls(split), _OTHER, stalls(mixed)),
         Figure("Inter-token p50", "ms", gaps(split, 50), _OTHER, gaps(mixed, 50)),
         Figure("Longest pause", "ms", gaps(split, 100), _OTHER, gaps(mixed, 100)),
         Figure("A long prompt's first token", "s", waits(split), _OTHER, waits(mixed)),
     ]
+
+
+def _percent_stalled(gaps: Latencies) -> float:
+    """The 99th percentile sees the stalls only if this is above 1."""
+    return 100 * gaps.share_above(5 * gaps.percentile(50))
 
 
 def _pinned(server: fleet.Fleet) -> Server:

@@ -3,14 +3,13 @@
 from itertools import islice
 from operator import methodcaller
 
-from prometheus_client.parser import text_string_to_metric_families
-
 from benchmarks import fleet
 from benchmarks.figure import Figure
 from benchmarks.works import WARM_UP, complete, drive
 from pd_operator.load.workload import Body, Workload, exactly
 
 _WORKLOAD = Workload(exactly(16), exactly(4), prefix_tokens=2000)
+_BYTES = "pdcluster_handoff_bytes_total"
 
 
 def run(rounds: int) -> list[Figure]:
@@ -30,12 +29,6 @@ def run(rounds: int) -> list[Figure]:
 
 
 def _cost(pair: fleet.Fleet, body: Body) -> tuple[float, float]:
-    before = _handoff_bytes(pair)
+    before = pair.metric(_BYTES)
     (answer,) = complete(pair, [drive(pair, methodcaller("stream", body))])
-    return 1000 * answer.first_token_seconds, (_handoff_bytes(pair) - before) / 1e6
-
-
-def _handoff_bytes(pair: fleet.Fleet) -> float:
-    families = text_string_to_metric_families(pair.wait_for(f"{pair.admin_url}/metrics").decode())
-    samples = [sample for family in families for sample in family.samples]
-    return next(one.value for one in samples if one.name == "pdcluster_handoff_bytes_total")
+    return 1000 * answer.first_token_seconds, (pair.metric(_BYTES) - before) / 1e6

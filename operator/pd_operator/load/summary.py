@@ -24,6 +24,9 @@ class Latencies:
         low, high = self._sorted[int(below)], self._sorted[int(below) + (share > 0)]
         return low + (high - low) * share
 
+    def share_above(self, seconds: float) -> float:
+        return sum(sample > seconds for sample in self._sorted) / len(self._sorted)
+
     def to_json(self) -> dict[str, float] | None:
         if not self:
             return None

@@ -64,6 +64,7 @@ def test_percentiles_interpolate():
     latencies = Latencies([4, 1, 3, 2])
     assert [latencies.percentile(p) for p in (0, 50, 100)] == [1, 2.5, 4]
     assert Latencies([7]).percentile(99) == 7
+    assert [latencies.share_above(limit) for limit in (0, 3, 4)] == [1, 0.25, 0]
 
 
 def test_figures_count_only_what_succeeded_and_goodput_only_what_was_in_time():
