@@ -48,7 +48,7 @@ def _growth(folder: Path, shape: Shape, rank: int) -> float:
     Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from here
     before = _peak_megabytes()
     checkpoint = Checkpoint(files.weights())
-    checkpoint.fingerprint(files.assets(), config.dtype)
+    checkpoint.fingerprint(files.assets(), config.dtype, from_hub=False)
     load_weights(checkpoint, config, share_of(config, shape, rank), kernels, device)
     return _peak_megabytes() - before
 

@@ -64,14 +64,13 @@ class Checkpoint:
                 )
             out.copy_(stored[index])
 
-    def fingerprint(self, assets: Mapping[str, bytes], dtype: str) -> str:
-        """Covers every byte. A file in the Hub's cache is named by its hash, so is only sampled."""
+    def fingerprint(self, assets: Mapping[str, bytes], dtype: str, from_hub: bool) -> str:
+        """Covers every byte. The Hub's cache knows each file's hash, so those are only sampled."""
         parts = {name: hashlib.sha256(content).hexdigest() for name, content in assets.items()}
         for path in self._stamps:
             with self._unchanged(path):
-                blob = _HUB_BLOB.fullmatch(str(path.readlink())) if path.is_symlink() else None
-                parts |= {path.name: blob["sha256"]} if blob else {}
-                parts |= _tensor_hashes(path, _SAMPLE_BYTES if blob else path.stat().st_size)
+                parts |= {path.name: _file_hash(path)} if from_hub else {}
+                parts |= _tensor_hashes(path, _SAMPLE_BYTES if from_hub else path.stat().st_size)
         return hashlib.sha256(repr((dtype, sorted(parts.items()))).encode()).hexdigest()[:16]
 
     @contextlib.contextmanager
@@ -93,6 +92,14 @@ class Checkpoint:
             check()
         except (SafetensorError, OSError) as error:
             raise load_failed(f"{path} is not a readable safetensors file: {error}") from None
+
+
+def _file_hash(path: Path) -> str:
+    """A cache that has symbolic links names the file behind each by its hash."""
+    if path.is_symlink() and (blob := _HUB_BLOB.fullmatch(str(path.readlink()))):
+        return blob["sha256"]
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _tensor_hashes(path: Path, most_bytes: int) -> dict[str, str]:

@@ -21,8 +21,8 @@ def save(path, changed=None):
     return path
 
 
-def fingerprint(path):
-    return Checkpoint([path]).fingerprint({}, "float32")
+def fingerprint(path, from_hub=False):
+    return Checkpoint([path]).fingerprint({}, "float32", from_hub)
 
 
 def test_one_changed_value_anywhere_changes_the_fingerprint(tmp_path):
@@ -43,19 +43,24 @@ def test_a_file_in_the_hubs_cache_is_known_by_its_name_and_a_sample(tmp_path):
         return link
 
     first, same, other = cached("a", None), cached("b", None), cached("c", VALUES - 1)
-    before = fingerprint(first)
-    assert before == fingerprint(same) != fingerprint(other)
+    before = fingerprint(first, from_hub=True)
+    assert before == fingerprint(same, from_hub=True) != fingerprint(other, from_hub=True)
+
+    unlinked = save(tmp_path / "model.safetensors")
+    assert fingerprint(unlinked, from_hub=True) == before
+    assert fingerprint(unlinked) == fingerprint(first)
+
     save(first.resolve(), VALUES - 1)
-    assert fingerprint(first) == before, "all of it was read"
+    assert fingerprint(first, from_hub=True) == before, "all of it was read"
     save(first.resolve(), 0)
-    assert fingerprint(first) != before
+    assert fingerprint(first, from_hub=True) != before
 
 
 def test_a_file_that_changes_after_its_fingerprint_fails_the_load(tmp_path):
     path = save(tmp_path / "model.safetensors")
     os.utime(path, (0, 0))  # or both writes might fall within one tick of the clock
     checkpoint = Checkpoint([path])
-    checkpoint.fingerprint({}, "float32")
+    checkpoint.fingerprint({}, "float32", from_hub=False)
     save(path, 777)
     with pytest.raises(FatalError, match=r"ModelLoadFailed: .* changed while it was being loaded"):
         checkpoint.read("weight", (VALUES,), (slice(None),), torch.empty(VALUES))
