@@ -11,6 +11,7 @@ from e2e.support.traffic import constant_load
 from pd_operator.api import names
 
 SIZES = {"prefill": 1, "decode": 2, "coordinator": 2}
+LONG_AGO = "2020-01-01T00:00:00Z"
 
 
 @pytest.fixture(scope="module")
@@ -28,9 +29,9 @@ def nodes_of(fleet, role=None):
     return [pod["spec"]["nodeName"] for pod in fleet.pods(role) if "nodeName" in pod["spec"]]
 
 
-def drain(node, *flags, seconds=PATIENCE_SECONDS, check=True):
-    usual = ["--ignore-daemonsets", "--delete-emptydir-data", f"--timeout={seconds}s"]
-    return run("kubectl", "drain", node, *usual, *flags, check=check)
+def drain(node, *flags):
+    usual = ["--ignore-daemonsets", "--delete-emptydir-data", f"--timeout={PATIENCE_SECONDS}s"]
+    run("kubectl", "drain", node, *usual, *flags)
 
 
 def test_a_drain_takes_one_worker_of_a_pool_at_a_time_and_fails_no_request(fleet, cluster):
@@ -52,21 +53,46 @@ def test_a_drain_takes_one_worker_of_a_pool_at_a_time_and_fails_no_request(fleet
     assert node not in nodes_of(fleet)
 
 
-def test_a_lack_of_room_holds_a_drain_up_but_not_for_good(fleet, cluster):
-    """It comes last, since it leaves the fleet with no decode worker."""
-    (node,) = set(nodes_of(fleet, "decode"))
-    (other,) = set(cluster.nodes()) - {node}
-    decode = f"--pod-selector={names.CLUSTER_LABEL}={NAME},{names.ROLE_LABEL}=decode"
-    with cluster.cordoned(node), cluster.cordoned(other):
-        held_up = drain(node, decode, seconds=2, check=False)
-        assert held_up.returncode and "disruption budget" in held_up.stderr
-        fleet.wait_for("Ready", "False", reason="Unschedulable")
-        until(lambda: nodes_of(fleet, "decode") == [node], "one worker to be left")
+def evict(pod):
+    name = pod["metadata"]["name"]
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
+    path = f"/api/v1/namespaces/{pod['metadata']['namespace']}/pods/{name}/eviction"
+    return run(
+        "kubectl", "create", "--raw", path, "-f", "-", stdin=json.dumps(eviction), check=False
+    )
 
-        # In place of waiting for five minutes.
+
+def test_a_lack_of_room_holds_a_drain_up_but_not_for_good(fleet, cluster):
+    """It comes last, since it leaves the fleet with no decode worker and no coordinator."""
+    (node,) = set(nodes_of(fleet))
+    (other,) = set(cluster.nodes()) - {node}
+
+    def held_up(role):
+        first, second = fleet.pods(role)
+        until(lambda: evict(first).returncode == 0, f"one {role} pod to be evicted")
+        until(lambda: nodes_of(fleet, role) == [node], f"one {role} pod to be left")
+        assert "disruption budget" in evict(second).stderr
+
+    def drained(role):
+        drain(node, f"--pod-selector={names.CLUSTER_LABEL}={NAME},{names.ROLE_LABEL}={role}")
+        assert nodes_of(fleet, role) == []
+
+    def waiting():
+        return [pod for pod in fleet.pods("coordinator") if "nodeName" not in pod["spec"]]
+
+    # Each patch stands in for a wait of five minutes.
+    with cluster.cordoned(node), cluster.cordoned(other):
+        held_up("decode")
+        fleet.wait_for("Ready", "False", reason="Unschedulable")
         ready = [condition["type"] for condition in fleet.status()["conditions"]].index("Ready")
         path = f"/status/conditions/{ready}/lastTransitionTime"
-        patch = json.dumps([{"op": "replace", "path": path, "value": "2020-01-01T00:00:00Z"}])
+        patch = json.dumps([{"op": "replace", "path": path, "value": LONG_AGO}])
         fleet.kubectl("patch", "pdc", NAME, "--subresource=status", "--type=json", "-p", patch)
-        drain(node, decode)
-        assert nodes_of(fleet, "decode") == []
+        drained("decode")
+
+        held_up("coordinator")
+        name = until(waiting, "a coordinator that has no node")[0]["metadata"]["name"]
+        unready = {"type": "Ready", "status": "False", "lastTransitionTime": LONG_AGO}
+        patch = json.dumps({"status": {"conditions": [unready]}})
+        fleet.kubectl("patch", "pod", name, "--subresource=status", "-p", patch)
+        drained("coordinator")

@@ -53,7 +53,6 @@ class Children:
         self._fixed = [
             *((kinds.SERVICE, service) for service in network.services(owner)),
             (kinds.POLICY, network.network_policy(owner, operator_namespace)),
-            (kinds.BUDGET, pools.coordinator_budget(owner)),
         ]
         self._written: dict[tuple[Kind, str], tuple[str, Object]] = {}
         self._failed: dict[tuple[Kind, str], tuple[float, Object, Problem]] = {}
@@ -109,6 +108,7 @@ class Children:
             yield kinds.BUDGET, pools.pool_budget(owner, role, spec, status, time.time())
         live = self.get(kinds.DEPLOYMENT, owner.coordinator)
         image, pods = status.engine_images.get("Cpu"), self.coordinator_pods()
+        yield kinds.BUDGET, pools.coordinator_budget(owner, pods, time.time())
         yield kinds.DEPLOYMENT, wanted_deployment(owner, spec, image, key_id, live, pods)
 
     async def _attempt(self, writer: Writer, kind: Kind, wanted: Object) -> Problem | None:

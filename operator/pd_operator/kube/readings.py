@@ -52,6 +52,13 @@ def is_ready(pod: Object) -> bool:
     return _condition(pod, "Ready").get("status") == "True"
 
 
+def unready_seconds(pod: Object, now: float) -> float:
+    if is_ready(pod):
+        return 0
+    since = _condition(pod, "Ready").get("lastTransitionTime")
+    return now - datetime.fromisoformat(since or pod["metadata"]["creationTimestamp"]).timestamp()
+
+
 def is_terminating(body: Object) -> bool:
     return "deletionTimestamp" in body["metadata"]
 

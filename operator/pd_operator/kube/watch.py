@@ -6,6 +6,7 @@ be wrong, whatever becomes of its watches.
 
 kopf gives up on a watch that is answered with HTTP 410, or with an error event of any other code,
 and then cancels every task in its loop. So it has a thread and a loop of its own, and is run again.
+That leaves a gap of some seconds, whose Events the dashboard misses.
 """
 
 import asyncio

@@ -1,5 +1,7 @@
 """What Kubernetes is told about a pool: a PDPool to scale it by, and a budget to drain it by."""
 
+from collections.abc import Sequence
+
 from pd_operator.api import names
 from pd_operator.api.names import Role
 from pd_operator.api.spec import PDClusterSpec
@@ -7,9 +9,10 @@ from pd_operator.api.status import PDClusterStatus, PDPoolStatus, WorkerState
 from pd_operator.kube import labels
 from pd_operator.kube.build.owner import Owner
 from pd_operator.kube.kinds import Object
+from pd_operator.kube.readings import is_terminating, unready_seconds
 
 PATIENCE_SECONDS = 300
-"""How long a node's drain is held up for workers that cannot be replaced: time to add a node."""
+"""How long a node's drain is held up for pods that cannot be replaced: time to add a node."""
 
 
 def pool(owner: Owner, role: Role, replicas: int) -> Object:
@@ -46,8 +49,11 @@ def pool_budget(
     return _budget(owner, name, role, minAvailable=max(0, expected * pods - 1))
 
 
-def coordinator_budget(owner: Owner) -> Object:
-    return _budget(owner, owner.coordinator, labels.COORDINATOR, maxUnavailable=1)
+def coordinator_budget(owner: Owner, pods: Sequence[Object], now: float) -> Object:
+    """One may go, besides those that have long been unable to run."""
+    staying = [pod for pod in pods if not is_terminating(pod)]
+    stuck = sum(unready_seconds(pod, now) > PATIENCE_SECONDS for pod in staying)
+    return _budget(owner, owner.coordinator, labels.COORDINATOR, maxUnavailable=1 + stuck)
 
 
 def _budget(owner: Owner, name: str, role: str, **limit: int) -> Object:
