@@ -73,6 +73,10 @@ class WorkerAudit:
 
     def at_rest(self):
         require(not self._owes_drained, "no Drained for {}", self._owes_drained)
+        if self._serving and not self._worker.settings.prefix_caching:
+            memory = self._serving.memory
+            kept = memory.device.census().cached, memory.host.census().cached
+            require(not any(kept), "{} blocks and host slots are cached for nobody", kept)
 
     def _check_holders(self, device, host):
         sequences = self._serving.roster.seated

@@ -172,11 +172,12 @@ def test_an_abort_frees_nothing_while_one_rank_is_still_restoring():
     assert scene.decode.alive
 
 
-def test_aborting_a_preempted_request_frees_its_host_copy():
+@pytest.mark.parametrize("slot", ["cached", "held"], ids=["copied", "still copying"])
+def test_aborting_a_preempted_request_frees_its_host_copy(slot):
     scene = Scene(decode={"hostCacheTokens": 64}, kvCache={"prefixCaching": False})
-    scene.decode.ranks[0].slowness = 3
+    scene.decode.ranks[0].slowness = 20
     clients = [scene.ask(20, max_tokens=44), scene.ask(20, max_tokens=44)]
-    scene.until(lambda: scene.blocks("host").cached)
+    scene.until(lambda: getattr(scene.blocks("host"), slot))
     [waiting] = scene.decode.core.serving.roster.waiting
     scene.coordinator.cancel(next(c for c in clients if c.prompt == waiting.submission.prompt))
     scene.until(lambda: waiting.stage is Stage.ENDED and not scene.blocks("host").held)

@@ -97,6 +97,9 @@ class Memory:
         if not self._prefix_caching:
             self.device.withdraw(sequence.hashes)
             self.host.withdraw(sequence.hashes)
+            hashes = set(sequence.hashes)
+            for copy in self._copies.values():
+                copy.saved = [entry for entry in copy.saved if entry[1] not in hashes]
 
     def _publish(self, sequence: Sequence) -> None:
         tenancy = sequence.held
