@@ -8,7 +8,7 @@ from pd_engine.leader.sequence import Stage
 from pd_engine.protocol import messages
 from pd_engine.protocol.errors import Code
 from pd_engine.protocol.sampling import Sampling
-from tests.sim import faults
+from tests.sim import faults, search
 from tests.sim.coordinator import Client
 from tests.sim.fleet import Fleet, spec
 from tests.sim.run import fill_the_pool, settle
@@ -170,6 +170,21 @@ def test_an_abort_frees_nothing_while_one_rank_is_still_restoring():
     scene.decode.ranks[2].thaw()
     scene.finish()
     assert scene.decode.alive
+
+
+def test_a_dead_prefill_worker_costs_one_retry_even_if_the_failed_read_is_heard_of_first():
+    stage = search.Stage(search.prefill_dies, spec(routing={"maxRetries": 1}))
+    while not stage.client.tokens:
+        stage.take(stage.choices()[0])
+    stage.take("fault")
+    while channels := [name for name in stage.choices() if stage.prefill.name not in str(name)]:
+        stage.take(channels[0])
+    [request] = stage.coordinator.core.requests.live.values()
+    assert request.first_failure.code is Code.KV_TRANSFER_FAILED
+    while stage.choices():
+        stage.take(stage.choices()[0])
+    stage.finish()
+    assert stage.client.ending == "length"
 
 
 @pytest.mark.parametrize("slot", ["cached", "held"], ids=["copied", "still copying"])

@@ -60,7 +60,8 @@ def place(cohort: Cohort, request: Request, adaptive: bool, now: float) -> Place
         best = pool.choose(request.prefixes, suits)
         return best and Claim(best.worker, blocks, length - best.cached_blocks * size)
 
-    if longest == length + 1 and longest <= cohort.prefill.capacity:
+    # Not for a resume: its failed transfer may be the first sign that this prefill worker is dead.
+    if longest == length + 1 and not request.generated and longest <= cohort.prefill.capacity:
         if alone := claim(cohort.prefill, longest, longest):
             return Placement(alone, None)
         if not adaptive:
