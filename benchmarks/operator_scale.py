@@ -83,7 +83,7 @@ class Stage:
             ready = any(c["type"] == "Ready" and c["status"] == "True" for c in conditions)
             (self.ready.add if ready else self.ready.discard)(cluster["metadata"]["name"])
 
-    async def answer(self, request: web.Request) -> web.Response:
+    async def answer(self, request: web.BaseRequest) -> web.Response:
         if request.path != "/admin/fleet":
             return web.Response()
         pods = self.pods[self._cluster_at[request.url.host or ""]].values()
@@ -112,8 +112,10 @@ class Stage:
         address, now = next(self._addresses), datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         self._cluster_at[address] = pod["metadata"]["labels"][names.CLUSTER_LABEL]
         engine = {"name": "engine", "ready": True, "state": {"running": {"startedAt": now}}}
-        status = {"phase": "Running", "podIP": address, "startTime": now}
-        status |= {
+        status = {
+            "phase": "Running",
+            "podIP": address,
+            "startTime": now,
             "conditions": [{"type": "Ready", "status": "True"}],
             "containerStatuses": [engine],
         }
@@ -180,9 +182,9 @@ async def _trial(api_url: str, count: int) -> Result:
     _run("kubectl", "create", "namespace", namespace)
     _run("kubectl", "wait", "--for=create", "serviceaccount/default", "--namespace", namespace)
     pod = {"KUBERNETES_SERVICE_HOST": "10.200.0.1", "KUBERNETES_SERVICE_PORT": "6443"}
-    command = [Path(sys.executable).with_name("pdcluster"), "operator", "--namespace", namespace]
+    program = Path(sys.executable).with_name("pdcluster")
     operator = await asyncio.create_subprocess_exec(
-        *command, env=os.environ | pod, stderr=subprocess.PIPE
+        program, "operator", "--namespace", namespace, env=os.environ | pod, stderr=subprocess.PIPE
     )
     assert operator.stderr
     print((await operator.stderr.readline()).decode(), end="", file=sys.stderr)  # it has started
@@ -192,8 +194,10 @@ async def _trial(api_url: str, count: int) -> Result:
             if b'"level": "info"' not in line:
                 print(line.decode(), end="", file=sys.stderr)
 
-    options = {"raise_for_status": True, "timeout": aiohttp.ClientTimeout(), "read_bufsize": 2**20}
-    async with aiohttp.ClientSession(api_url, **options) as api, asyncio.TaskGroup() as group:
+    api = aiohttp.ClientSession(
+        api_url, raise_for_status=True, timeout=aiohttp.ClientTimeout(), read_bufsize=2**20
+    )
+    async with api, asyncio.TaskGroup() as group:
         stage = Stage(api, namespace)
         server = web.ServerRunner(web.Server(stage.answer, access_log=None))
         await server.setup()

@@ -20,8 +20,8 @@ _SETTLE_SECONDS, _SECONDS = 3, 13
 
 def run(rounds: int) -> list[Figure]:
     peaks, rates, refusals, memory = [], [], [], []
-    limits = {"pool": {"maxBatchRequests": _SEATS}, "coordinator": {"maxQueuedRequests": _SEATS}}
-    with fleet.up("overloaded", prefill=1, decode=1, **limits) as pair:
+    seats, queue = {"maxBatchRequests": _SEATS}, {"maxQueuedRequests": _SEATS}
+    with fleet.up("overloaded", prefill=1, decode=1, pool=seats, coordinator=queue) as pair:
         WARM_UP.rate(pair, 0)
         for number, _ in turns([pair], rounds):
             peaks.append(_steady_rate(complete(pair, drive(pair, partial(_saturate, number)))))
