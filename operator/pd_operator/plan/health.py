@@ -4,7 +4,7 @@ Invariants:
 - A worker lives and dies as a unit: whatever ends one of its pods ends all of them.
 - It is healed at its own revision while that is known, so a paused or broken rollout stays put.
 - Only a coordinator's word makes a worker lost, and workers that are lost but still running are
-  replaced one at a time in each pool.
+  replaced one at a time in each pool. Nobody waits long for a replacement that has no node.
 - A worker that is loading has `startupSeconds`, and no time spent waiting for a node counts.
 - A worker that is only partly scheduled gives its pods back.
 """
@@ -15,6 +15,7 @@ from pd_operator.plan.actions import Event
 from pd_operator.plan.causes import NEEDS_A_NEW_SPEC, root_cause
 from pd_operator.plan.evidence import Evidence
 from pd_operator.plan.observed import Observed, Pod
+from pd_operator.plan.room import has_waited
 from pd_operator.plan.roster import Roster
 
 CREATE_SECONDS = 30
@@ -146,11 +147,17 @@ class Health:
             if not self._lost_too_long(worker):
                 continue
             running = all(pod.ready for pod in self._roster.pods(worker))
-            others = (w for w in self._roster.active if w.incarnation != worker.incarnation)
-            if not running or not any(map(_stands_in_for_a_lost_worker, others)):
+            if not running or not self._awaits_a_replacement(worker):
                 seconds = self._spec.timeouts.replace_seconds
                 message = f"lost to every coordinator for {seconds:g} s"
                 self._fail(worker, Problem(reason="WorkerLost", message=message))
+
+    def _awaits_a_replacement(self, worker: Worker) -> bool:
+        """A replacement waits for no other, and one with no node may need this worker's room."""
+        return not _stands_in_for_a_lost_worker(worker) and any(
+            _stands_in_for_a_lost_worker(other) and not has_waited(other, self._now)
+            for other in self._roster.active
+        )
 
     def _lost_too_long(self, worker: Worker) -> bool:
         if worker.state in (WorkerState.FAILED, WorkerState.CREATING):

@@ -28,7 +28,7 @@ def _is_placed(worker: Worker) -> bool:
     return worker.scheduled_pods >= worker.pods
 
 
-def _has_waited(worker: Worker, now: float) -> bool:
+def has_waited(worker: Worker, now: float) -> bool:
     """Its lack of a node is more than the wait for a neighbour to exit."""
     gave_up = worker.last_failure is not None and worker.last_failure.reason == "Unschedulable"
     overdue = unschedulable(worker) and now - worker.since >= PATIENCE_SECONDS
@@ -42,7 +42,7 @@ def notice_lack_of_room(roster: Roster, rollout: PoolRollout) -> None:
     if stated or not roster.rolling or not roster.new:
         roster.in_place = False
     elif not roster.in_place and not roster.leaving and len(roster.active) > roster.desired:
-        roster.in_place = any(_has_waited(worker, roster.now) for worker in roster.new)
+        roster.in_place = any(has_waited(worker, roster.now) for worker in roster.new)
         if roster.in_place:
             message = f"No room for an extra {roster.role} worker: replacing them in place"
             roster.events.append(Event("Normal", "RollingInPlace", message))
@@ -54,4 +54,4 @@ def must_give_way(roster: Roster, pairing: Pairing, budgets: Mapping[Role, Budge
     placed = sum(map(_is_placed, peer.remaining))
     stuck = placed <= budgets[peer.role].floor and placed < peer.desired
     awaited = bool(peer.old) or (not placed and pairing.needs_peer(roster))
-    return stuck and awaited and any(_has_waited(worker, peer.now) for worker in peer.active)
+    return stuck and awaited and any(has_waited(worker, peer.now) for worker in peer.active)

@@ -180,6 +180,32 @@ def test_workers_whose_node_is_known_to_be_gone_are_replaced_together():
     assert len(world.deleted) == 3
 
 
+def test_a_replacement_that_finds_no_node_does_not_hold_up_the_next_lost_worker():
+    world = World({"decode": {"replicas": 2}}, slots=3).settle()
+    on_a_dead_node, frozen = world.pods_of("decode")
+    world.freeze(on_a_dead_node)
+    world.slots -= 1
+    world.run(600, step=5)
+    assert world.reason("Degraded") == "Unschedulable"
+    world.freeze(frozen)
+    world.run(60)
+    assert frozen.name not in world.pods
+    assert world.status.holds("Available")
+
+
+def test_replacements_that_are_lost_before_they_serve_do_not_wait_for_each_other():
+    world = World({"decode": {"replicas": 2}}).settle()
+    for pod in world.pods_of("decode"):
+        world.freeze(pod)
+        world.pods[pod.name] = dataclasses.replace(pod, ready=False)
+    world.run(30)
+    while not all(pod.ready for pod in world.pods_of("decode")):
+        world.tick(1)
+    for pod in world.pods_of("decode"):
+        world.freeze(pod)
+    world.settle()
+
+
 def test_a_slow_load_is_not_a_hang_until_startup_seconds():
     world = World()
     world.load_seconds = 1790
