@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 
+from pd_operator.dashboard.timeline import request_path
 from pd_operator.load import judge, snapshot
 from pd_operator.load.arrivals import concurrently
 from pd_operator.load.client import DISCONNECTED, HANG, MALFORMED, OK, SECOND_ENDING, Answer, Client
@@ -72,6 +73,8 @@ class Drill:
         if not self.in_pods:
             present.add(COORDINATOR)
         harms = [Stage(f, r) for r in roles if r in present for f in faults if f is not Fault.NONE]
+        if not harms and set(faults) != {Fault.NONE}:
+            raise LoadError(f"no {' or '.join(roles)} worker is ready; see `pdcluster status`")
         for worker in fleet.ready() if harms else ():
             async with self.strike(Victim.worker(worker, in_pod=self.in_pods), Fault.NONE, 0):
                 pass
@@ -81,6 +84,8 @@ class Drill:
         try:
             await self._under_load(stage)
             self._check_endings(stage)
+            if stage.fault is Fault.NONE and not self.in_pods and not stage.breaches:
+                await self._check_one_fleet(stage.answers[-1])
             await self._check_leaks(stage)
             if stage.fault is Fault.NONE or stage.recover_seconds is not None:
                 await self._check_answers(stage)
@@ -165,6 +170,13 @@ class Drill:
             if code in forbidden:
                 first = next(answer for answer in stage.answers if answer.code == code)
                 stage.breaches.append(f"{count} ended in {code}: {_named(first)}{first.message}")
+
+    async def _check_one_fleet(self, answer: Answer) -> None:
+        """Or the drill would load one local fleet and harm another."""
+        try:
+            await self.admins[0].call(request_path(answer.request_id))
+        except LoadError as error:
+            raise LoadError(f"are --port and --admin-port those of one fleet? {error}") from None
 
     async def _check_leaks(self, stage: Stage) -> None:
         if await snapshot.wait_for(self.admins, lambda now: now.idle, self.patience_seconds):

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import subprocess
+from unittest.mock import Mock
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -15,6 +16,7 @@ from aiohttp import web
 from typer.testing import CliRunner
 
 from pd_operator.cli.drill import drill
+from tests.support.canned import canned
 from tests.support.scripted_server import piece, serving
 from tests.support.up import PDCLUSTER, Up
 
@@ -27,6 +29,12 @@ def up(tmp_path_factory):
 
 def ports(api_url, admin_url):
     return ["--port", str(urlsplit(api_url).port), "--admin-port", str(urlsplit(admin_url).port)]
+
+
+def run(*arguments, typed=None):
+    app = typer.Typer()
+    app.command()(drill)
+    return CliRunner().invoke(app, arguments, input=typed, catch_exceptions=False)
 
 
 def drill_through(up, *options, stream=None, fleet=None):
@@ -45,13 +53,11 @@ def drill_through(up, *options, stream=None, fleet=None):
             document = json.loads(data)
             fleet(document, served)
             data = json.dumps(document)
-        return web.Response(status=reply.status, body=data)
+        headers = {"x-request-id": reply.headers.get("x-request-id", "")}
+        return web.Response(status=reply.status, body=data, headers=headers)
 
-    app = typer.Typer()
-    app.command()(drill)
     with serving(proxy) as url:
-        arguments = [*ports(url, url), *(options or ["--fault", "none"])]
-        return CliRunner().invoke(app, arguments, catch_exceptions=False)
+        return run(*ports(url, url), *(options or ["--fault", "none"]))
 
 
 def test_an_honest_proxy_changes_nothing(up):
@@ -114,6 +120,46 @@ def test_a_fleet_whose_pids_are_not_its_own_here_is_refused(up):
     assert result.exit_code == 1
     assert f"pid {stranger.pid} is not one of its processes" in result.stderr
     assert "[1/" not in result.stderr
+
+
+def test_a_fleet_that_does_not_get_the_load_is_not_harmed(up, tmp_path):
+    with Up(tmp_path, env={"UCX_TLS": "tcp"}) as other:
+        before = [worker["pid"] for worker in other.workers()]
+        result = run(*ports(up.url, other.admin_url), "--role", "decode", "--fault", "kill")
+        assert [worker["pid"] for worker in other.workers()] == before
+    assert result.exit_code == 1
+    assert "--port and --admin-port" in result.stderr
+
+
+def test_a_drill_with_nobody_to_harm_does_not_pass(up):
+    def without_prefill(document, _):
+        document["workers"] = [w for w in document["workers"] if w["role"] != "prefill"]
+
+    result = drill_through(up, "--role", "prefill", fleet=without_prefill)
+    assert result.exit_code == 1
+    assert "no prefill worker is ready" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "typed", "said", "starts"),
+    [
+        ((), None, "Pass --yes to agree", False),
+        ((), "\n", "PDCluster team/chat; their requests will fail. Go on? [y/N]", False),
+        ((), "y\n", "Go on?", True),
+        (("--yes",), None, "", True),
+    ],
+)
+def test_on_a_cluster_it_asks_before_it_starts(options, typed, said, starts, monkeypatch):
+    """`typed` is None without a terminal."""
+    monkeypatch.setattr("typer.testing._NamedTextIOWrapper.isatty", lambda _: typed is not None)
+    with canned({"/admin/fleet": {"workers": []}}) as server:
+        cluster = Mock(namespace="team", api_url=lambda: server.url)
+        cluster.configure_mock(name="chat", admin_urls=lambda: {"pod": server.url})
+        monkeypatch.setattr("pd_operator.cli.remote.RemoteCluster", lambda *_: cluster)
+        result = run("chat", *options, typed=typed)
+    assert result.exit_code == 1
+    assert said in result.stderr
+    assert ("/v1/models" in server.asked) == starts
 
 
 def test_each_role_is_killed_and_frozen_and_the_fleet_comes_back(up):
