@@ -1,6 +1,10 @@
 """A fleet whose decode worker spans two nodes loses pods and other children, and gets them back."""
 
+import os
+import pty
+import re
 import signal
+import subprocess
 
 import pytest
 
@@ -127,11 +131,27 @@ def test_a_secret_that_is_lost_for_good_gets_a_new_key_and_new_pods(fleet, clust
     assert_serves(fleet)
 
 
-def test_the_drill_passes(fleet):
+def test_the_drill_asks_first(fleet):
+    lives = fleet.lives()
+    command = ["pdcluster", "drill", NAME, "-n", fleet.namespace]
+    unattended = run(*command, stdin="y\n", check=False)
+    assert unattended.returncode == 1
+    assert "Pass --yes to agree" in unattended.stderr
+
+    keyboard, terminal = pty.openpty()
+    with os.fdopen(keyboard, "wb", buffering=0) as keys, os.fdopen(terminal) as stdin:
+        keys.write(b"\n")
+        declined = subprocess.run(command, stdin=stdin, capture_output=True, text=True)
+    assert declined.returncode == 1
+    assert f"{fleet.namespace}/{NAME}; their requests will fail. Go on? [y/N]" in declined.stderr
+    assert fleet.lives() == lives
+
+
+def test_the_drill_kills_and_freezes_in_pods_and_passes(fleet):
     lives = fleet.lives("prefill")
-    run(
-        "pdcluster", "drill", NAME, "-n", fleet.namespace, "--yes", "--role=prefill", "--fault=kill"
-    )
+    options = "--yes", "--role=prefill", "--freeze-seconds=1"
+    table = run("pdcluster", "drill", NAME, "-n", fleet.namespace, *options).stdout
+    assert re.findall(r"^ *(kill|freeze) ", table, re.MULTILINE) == ["kill", "freeze"]
     assert not lives & fleet.lives("prefill")
 
 

@@ -156,6 +156,9 @@ def _print_table(stages: Sequence["Stage"]) -> None:
     def seconds(value: float | None) -> str:
         return "-" if value is None else f"{value:.2f} s"
 
+    def count(value: int | None) -> str:
+        return "-" if value is None else str(value)
+
     table = Table(box=box.SIMPLE_HEAD)
     for heading in "Fault", "Requests ended":
         table.add_column(heading, overflow="fold")
@@ -164,10 +167,10 @@ def _print_table(stages: Sequence["Stage"]) -> None:
     for stage in stages:
         table.add_row(
             f"{stage.fault} {stage.victim}" if stage.victim else stage.title,
-            "\n".join(f"{count} {code}" for code, count in stage.endings.most_common()),
+            "\n".join(f"{times} {code}" for code, times in stage.endings.most_common()),
             seconds(stage.detect_seconds),
             seconds(stage.recover_seconds),
-            str(stage.leaked_blocks),
-            str(stage.wrong_answers),
+            count(stage.leaked_blocks),
+            count(stage.wrong_answers),
         )
     Console(markup=False, highlight=False).print(table)

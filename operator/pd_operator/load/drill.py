@@ -35,8 +35,9 @@ class Stage:
     """From the fault until no coordinator would use the worker."""
     recover_seconds: float | None = None
     """From the kill or the thaw, until all workers are ready and a new request has succeeded."""
-    leaked_blocks: int = 0
-    wrong_answers: int = 0
+    leaked_blocks: int | None = None
+    wrong_answers: int | None = None
+    """Both are None until they have been counted."""
     breaches: list[str] = field(default_factory=list)
     """The promises that the fleet broke, or that could not be checked."""
 
@@ -180,18 +181,19 @@ class Drill:
 
     async def _check_leaks(self, stage: Stage) -> None:
         if await snapshot.wait_for(self.admins, lambda now: now.idle, self.patience_seconds):
+            stage.leaked_blocks = 0
             return
         fleet = await snapshot.take(self.admins)
         stage.leaked_blocks = fleet.busy_blocks
         stage.breaches.append(f"{fleet.busy_blocks} blocks and {fleet.routes} routes leaked")
 
     async def _check_answers(self, stage: Stage) -> None:
-        async def check(answer: Answer) -> None:
+        async def is_wrong(answer: Answer) -> bool:
             if reason := await judge.objection(self.client, answer, self.tolerance):
-                stage.wrong_answers += 1
                 stage.breaches.append(f"a wrong answer: {_named(answer)}{reason}")
+            return bool(reason)
 
-        await concurrently(check, stage.answers, self.concurrency)
+        stage.wrong_answers = sum(await concurrently(is_wrong, stage.answers, self.concurrency))
 
 
 def _named(answer: Answer) -> str:

@@ -5,7 +5,6 @@ import json
 import os
 import re
 import subprocess
-from unittest.mock import Mock
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -16,7 +15,6 @@ from aiohttp import web
 from typer.testing import CliRunner
 
 from pd_operator.cli.drill import drill
-from tests.support.canned import canned
 from tests.support.scripted_server import piece, serving
 from tests.support.up import PDCLUSTER, Up
 
@@ -31,10 +29,10 @@ def ports(api_url, admin_url):
     return ["--port", str(urlsplit(api_url).port), "--admin-port", str(urlsplit(admin_url).port)]
 
 
-def run(*arguments, typed=None):
+def run(*arguments):
     app = typer.Typer()
     app.command()(drill)
-    return CliRunner().invoke(app, arguments, input=typed, catch_exceptions=False)
+    return CliRunner().invoke(app, arguments, catch_exceptions=False)
 
 
 def drill_through(up, *options, stream=None, fleet=None):
@@ -140,26 +138,23 @@ def test_a_drill_with_nobody_to_harm_does_not_pass(up):
     assert "no prefill worker is ready" in result.stderr
 
 
-@pytest.mark.parametrize(
-    ("options", "typed", "said", "starts"),
-    [
-        ((), None, "Pass --yes to agree", False),
-        ((), "\n", "PDCluster team/chat; their requests will fail. Go on? [y/N]", False),
-        ((), "y\n", "Go on?", True),
-        (("--yes",), None, "", True),
-    ],
-)
-def test_on_a_cluster_it_asks_before_it_starts(options, typed, said, starts, monkeypatch):
-    """`typed` is None without a terminal."""
-    monkeypatch.setattr("typer.testing._NamedTextIOWrapper.isatty", lambda _: typed is not None)
-    with canned({"/admin/fleet": {"workers": []}}) as server:
-        cluster = Mock(namespace="team", api_url=lambda: server.url)
-        cluster.configure_mock(name="chat", admin_urls=lambda: {"pod": server.url})
-        monkeypatch.setattr("pd_operator.cli.remote.RemoteCluster", lambda *_: cluster)
-        result = run("chat", *options, typed=typed)
+def test_a_fleet_that_neither_notices_nor_recovers_fails_the_drill(up):
+    noticed = []
+
+    def blind_and_broken(document, _):
+        workers = document["workers"]
+        noticed.extend(worker for worker in workers if worker["state"] == "Lost")
+        if noticed:
+            document["workers"] = [w | {"state": "Ready"} for w in workers if w["role"] == "decode"]
+
+    harm = "--role", "decode", "--fault", "freeze", "--freeze-seconds", "0"
+    limits = "--patience-seconds", "6", "--recover-seconds", "1"
+    result = drill_through(up, *harm, *limits, fleet=blind_and_broken)
     assert result.exit_code == 1
-    assert said in result.stderr
-    assert ("/v1/models" in server.asked) == starts
+    assert "decode-0 still counted as ready after 6 s" in result.stderr
+    assert "the fleet was not whole again within 1 s" in result.stderr
+    [row] = [line for line in result.stdout.splitlines() if "freeze" in line]
+    assert row.split()[-4:] == ["-", "-", "0", "-"]  # its answers were not judged
 
 
 def test_each_role_is_killed_and_frozen_and_the_fleet_comes_back(up):
