@@ -55,4 +55,4 @@ class Carrier(Protocol):
     def fetch(self, fetch: Fetch) -> None: ...
 
     def forget(self, origin: Origin) -> None:
-        """Drops the connection, once its fetches have ended."""
+        """The connection may be dropped, once its fetches have ended."""

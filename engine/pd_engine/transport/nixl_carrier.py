@@ -21,7 +21,7 @@ import numpy as np
 
 from pd_engine.protocol.errors import Cause, FatalError
 from pd_engine.settings import WorkerSettings
-from pd_engine.transport.carrier import Fetch, NixlEndpoint, Origin
+from pd_engine.transport.carrier import Endpoint, Fetch, NixlEndpoint, Origin
 from pd_engine.transport.memory import Memory
 from pd_engine.transport.resharding import DESTINATION, LENGTH, SOURCE, Extents
 
@@ -30,6 +30,9 @@ log = logging.getLogger(__name__)
 _IDLE_PROGRESS_MICROSECONDS = 100_000
 """The progress thread's longest sleep. Traffic wakes it at once."""
 _SHORTEST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.0001, 0.05
+_KEPT_PEERS = 256
+"""Forgotten peers that stay loaded. UCX closes a connection only when one of its ends dies, so each
+unloading of a peer that lives, and is read again, would leave a socket open on both sides."""
 
 
 def ucx_defaults(settings: WorkerSettings) -> dict[str, str]:
@@ -61,6 +64,8 @@ def _is_loopback(host: str) -> bool:
 class _Peer:
     loaded_as: bytes | None = None
     """The agent's name, while its metadata is loaded."""
+    endpoint: Endpoint | None = None
+    """What it was last loaded from."""
     broken: bool = False
     """After a disconnect NIXL fails every read, until the peer is removed and added again."""
     forgotten: bool = False
@@ -84,6 +89,8 @@ class NixlCarrier:
             raise FatalError(Cause.TRANSPORT_UNAVAILABLE, message) from None
         self.endpoint = NixlEndpoint(self._agent.getLocalMD(), memory.address, memory.gpu)
         self._peers: dict[Origin, _Peer] = {}
+        self._kept: dict[Origin, _Peer] = {}
+        """Longest forgotten first."""
         self._asked: queue.SimpleQueue[Fetch | Origin] = queue.SimpleQueue()
         threading.Thread(target=self._run_or_exit, name="nixl", daemon=True).start()
 
@@ -131,11 +138,15 @@ class NixlCarrier:
             for origin, peer in list(self._peers.items()):
                 self._advance(peer)
                 if peer.forgotten and not (peer.posted or peer.waiting):
-                    self._unload(self._peers.pop(origin))
+                    self._kept[origin] = self._peers.pop(origin)
+            while len(self._kept) > _KEPT_PEERS:
+                self._unload(self._kept.pop(next(iter(self._kept))))
 
     def _take(self, asked: Fetch | Origin) -> None:
         if isinstance(asked, Fetch):
-            peer = self._peers.setdefault(asked.origin, _Peer())
+            kept = self._kept.pop(asked.origin, None)
+            peer = self._peers.setdefault(asked.origin, kept or _Peer())
+            peer.broken |= peer.forgotten and peer.endpoint != asked.endpoint
             peer.forgotten = False
             peer.waiting.append(asked)
         elif asked in self._peers:
@@ -158,6 +169,7 @@ class NixlCarrier:
         try:
             if fresh:
                 peer.loaded_as = self._agent.loadRemoteMD(fetch.endpoint.metadata)
+                peer.endpoint = fetch.endpoint
             ours = self._descriptors(fetch.extents, DESTINATION, self.endpoint)
             theirs = self._descriptors(fetch.extents, SOURCE, fetch.endpoint)
             handle = self._agent.createXferReq(self._nixl.NIXL_READ, ours, theirs, peer.loaded_as)

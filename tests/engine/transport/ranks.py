@@ -19,6 +19,7 @@ import numpy as np
 from pd_engine.protocol.commands import Read, ReadEnded
 from pd_engine.protocol.topology import Geometry, Shape, Source, shard_of
 from pd_engine.settings import WorkerSettings
+from pd_engine.transport import nixl_carrier
 from pd_engine.transport.choice import transport_over
 from pd_engine.transport.memory import HostMemory
 from tests.support.relay import Relay
@@ -155,6 +156,7 @@ def _serve():
         "cache": lambda: cache,
         "clear": lambda: cache.fill(0),
         "idle_share": idle_share,
+        "keep_peers": lambda count: setattr(nixl_carrier, "_KEPT_PEERS", count),
     }
     while sys.stdin.buffer.peek(1):
         name, arguments = pickle.load(sys.stdin.buffer)

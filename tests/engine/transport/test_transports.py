@@ -3,9 +3,11 @@
 import os
 import signal
 import socket
+import time
 
 import msgspec
 import numpy as np
+import psutil
 import pytest
 
 from pd_engine.protocol.errors import Code
@@ -124,6 +126,20 @@ def test_a_forgotten_source_is_unknown_until_it_is_added_again(prefill, reader):
     assert_reads_everything(reader, prefill)
 
 
+def test_a_source_that_is_forgotten_again_and_again_leaves_no_connections(transport, reader):
+    """As happens whenever a session of either worker ends, while both live on."""
+    with Worker(transport, seed=1) as living:
+        source = living.direct_source()
+        ends = [psutil.Process(rank.pid) for rank in (reader, *living.ranks)]
+        before = [end.num_fds() for end in ends]
+        for _ in range(20):
+            reader.call("add_source", source)
+            assert reader.read(living.incarnation, [0], [0]) is None
+            reader.call("forget_source", living.incarnation)
+            time.sleep(0.02)  # Or the next read may catch the connection before it is dropped.
+        assert max(end.num_fds() - fds for end, fds in zip(ends, before, strict=True)) < 10
+
+
 def test_a_flipped_byte_fails_its_checksum(prefill, reader, relays):
     relays[1].down.flip(after=100_000)
     failure = reader.read(prefill.incarnation, ALL, ALL, digests_of(prefill, ALL))
@@ -160,11 +176,15 @@ def test_nothing_lands_after_a_failure_and_the_next_read_reconnects(prefill, rea
     assert not reader.call("cache")[1:].any()
 
 
-def test_a_connection_that_died_while_idle_costs_no_read(prefill, reader, relays):
+@pytest.mark.parametrize("forgotten", [False, True])
+def test_a_connection_that_died_while_idle_costs_no_read(prefill, reader, relays, forgotten):
     assert_reads_everything(reader, prefill)
     accepted = relays[0].accepted
+    if forgotten:
+        reader.call("forget_source", prefill.incarnation)
     relays[0].reset()
     reader.call("idle_share")  # It stays idle for a while.
+    reader.call("add_source", prefill.source())
     assert_reads_everything(reader, prefill)
     assert relays[0].accepted == accepted + 1
 
@@ -210,3 +230,14 @@ def test_nixl_over_shared_memory_survives_its_sources_death():
         prefill.ranks[0].kill()
         for _ in range(3):
             assert reader.read(prefill.incarnation, ALL, ALL).code is Code.KV_TRANSFER_FAILED
+
+
+def test_nixl_keeps_only_the_sources_that_it_forgot_last():
+    with Worker("Nixl") as decode, Worker("Nixl", seed=1) as old, Worker("Nixl", seed=1) as new:
+        [reader] = decode.ranks
+        reader.call("keep_peers", 1)
+        for worker in (old, new, new, old):
+            reader.call("add_source", worker.source())
+            assert_reads_everything(reader, worker)
+            reader.call("forget_source", worker.incarnation)
+        assert (old.relays[0].accepted, new.relays[0].accepted) == (2, 1)
