@@ -42,19 +42,25 @@ class TcpServer:
         while True:
             try:
                 connection, (host, *_) = self._listener.accept()
-            except OSError as error:  # Most likely out of descriptors, which passes.
+                self._start_serving(connection, host)
+            except (OSError, RuntimeError) as error:  # Out of descriptors or threads, which passes.
                 log.warning("the TCP transport cannot accept a reader: %s", error)
                 time.sleep(0.1)
-                continue
-            with self._lock:
-                self._strangers.append(connection)
-                if len(self._strangers) > _MAX_STRANGERS:
-                    with contextlib.suppress(OSError):
-                        self._strangers.pop(0).shutdown(socket.SHUT_RDWR)
-            arguments = connection, host
-            threading.Thread(
-                target=self._serve, args=arguments, name="kv-serve", daemon=True
-            ).start()
+
+    def _start_serving(self, connection: socket.socket, host: str) -> None:
+        with self._lock:
+            self._strangers.append(connection)
+            if len(self._strangers) > _MAX_STRANGERS:
+                with contextlib.suppress(OSError):
+                    self._strangers.pop(0).shutdown(socket.SHUT_RDWR)
+        arguments = connection, host
+        thread = threading.Thread(target=self._serve, args=arguments, name="kv-serve", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:
+            self._no_longer_a_stranger(connection)
+            connection.close()
+            raise
 
     def _serve(self, connection: socket.socket, host: str) -> None:
         with connection:
@@ -76,8 +82,11 @@ class TcpServer:
             stream.set_timeout(0)
             return stream
         finally:
-            with self._lock, contextlib.suppress(ValueError):
-                self._strangers.remove(connection)
+            self._no_longer_a_stranger(connection)
+
+    def _no_longer_a_stranger(self, connection: socket.socket) -> None:
+        with self._lock, contextlib.suppress(ValueError):
+            self._strangers.remove(connection)
 
     def _next_request(self, stream: Stream) -> list[Span]:
         [count] = COUNT.unpack(stream.receive(COUNT.size))

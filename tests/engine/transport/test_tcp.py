@@ -121,6 +121,21 @@ def test_strangers_that_say_nothing_do_not_keep_a_reader_out(source, monkeypatch
         assert len(rest_of(strangers[0])) <= len(GREETING) + 32
 
 
+def test_a_moment_without_threads_costs_only_the_reader_that_came_in_it(monkeypatch):
+    """As at a pod's limit of process ids."""
+
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    source = serving(HostMemory(CACHE.reshape(-1)))
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        with connect(source) as connection:
+            connection.settimeout(10)
+            assert rest_of(connection) == b""
+    assert read(source) is None
+
+
 def test_even_with_the_secret_nothing_outside_the_cache_can_be_read(source):
     chance = random.Random(8)
     spans = [(CACHE.nbytes, 1), (CACHE.nbytes - 1, 2), (0, CACHE.nbytes + 1), (2**64 - 1, 2)]
