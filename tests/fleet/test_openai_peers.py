@@ -21,6 +21,9 @@ pytestmark = [pytest.mark.soak, pytest.mark.timeout(1800)]
 
 PEERS = ["lm-eval[api,hf]==0.4.13", "guidellm==0.8.1"]
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
+SLOW_POLL = {"GUIDELLM__MP_POLL_INTERVAL": "5"}
+"""guidellm flags its shutdown before it queues its last result, and drops that result if a poll
+times out in between. No poll times out while requests are shorter than this."""
 FACTS = [
     ("The capital of France is", ["Paris", "Rome", "a small dog"], 0),
     ("Water freezes into", ["steam", "ice", "sand"], 1),
@@ -67,7 +70,8 @@ def model_folder(fleet):
 
 
 def run(command, folder):
-    environment = os.environ | OFFLINE | {"HF_DATASETS_CACHE": str(folder), "OMP_NUM_THREADS": "1"}
+    environment = os.environ | OFFLINE | SLOW_POLL
+    environment |= {"HF_DATASETS_CACHE": str(folder), "OMP_NUM_THREADS": "1"}
     subprocess.run(command, cwd=folder, env=environment, check=True)
 
 
