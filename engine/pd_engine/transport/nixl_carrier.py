@@ -32,7 +32,8 @@ _IDLE_PROGRESS_MICROSECONDS = 100_000
 _SHORTEST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.0001, 0.05
 _KEPT_PEERS = 256
 """Forgotten peers that stay loaded. UCX closes a connection only when one of its ends dies, so each
-unloading of a peer that lives, and is read again, would leave a socket open on both sides."""
+unloading of a peer that lives, and is read again, would leave a socket open on both sides. A GPU's
+rank keeps none: a loaded peer's memory can be mapped here, and would outlive that peer."""
 
 
 def ucx_defaults(settings: WorkerSettings) -> dict[str, str]:
@@ -139,7 +140,7 @@ class NixlCarrier:
                 self._advance(peer)
                 if peer.forgotten and not (peer.posted or peer.waiting):
                     self._kept[origin] = self._peers.pop(origin)
-            while len(self._kept) > _KEPT_PEERS:
+            while len(self._kept) > (_KEPT_PEERS if self._memory.gpu is None else 0):
                 self._unload(self._kept.pop(next(iter(self._kept))))
 
     def _take(self, asked: Fetch | Origin) -> None:
