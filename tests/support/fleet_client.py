@@ -13,6 +13,7 @@ from tests.support.fleet_waiting import DEADLINE_SECONDS, until
 @dataclass
 class Answer:
     prompt: list[int] | str
+    max_tokens: int | None = None
     status: int | None = None
     request_id: str | None = None
     tokens: list[int] = field(default_factory=list)
@@ -35,7 +36,7 @@ class Call:
     """One request, sent at once and read on a thread. `answer` grows as tokens arrive."""
 
     def __init__(self, port, body, headers=None):
-        self.answer = Answer(body["prompt"])
+        self.answer = Answer(body["prompt"], body.get("max_tokens"))
         self._streamed = body.get("stream", False)
         self._failure = None
         self._connection = http.client.HTTPConnection("127.0.0.1", port, timeout=DEADLINE_SECONDS)

@@ -81,11 +81,11 @@ class TappedFleet(Fleet):
     def last_attempt(self):
         return self.decode.tap.down.seen(Reserve)[-1].attempt
 
-    def stall_transfer(self, rank=0, length=400):
+    def stall_transfer(self, rank=0, length=400, **parameters):
         """Returns a call whose KV stopped crossing in mid-block, after its token 1 was delivered."""
         lane = self.prefill.relays[rank].down
         lane.hold(after=50_000)
-        call = self.send(new_prompt(length), 8).wait_for_tokens(1)
+        call = self.send(new_prompt(length), 8, **parameters).wait_for_tokens(1)
         until(lambda: lane.waiting)
         return call
 
@@ -177,7 +177,7 @@ def assert_ended(fleet, answer, *codes):
     if answer.code == "ok":
         assert answer.finish_reason == "length"
         assert answer.usage["prompt_tokens"] == len(answer.prompt)
-        assert answer.usage["completion_tokens"] == len(answer.tokens)
+        assert answer.usage["completion_tokens"] == len(answer.tokens) == answer.max_tokens
     if answer.tokens:
         reference.assert_greedy(fleet.model, answer.prompt, answer.tokens)
 
@@ -200,6 +200,8 @@ def storm(fleet, requests, longest_prompt, max_tokens):
     for number, answer in enumerate(answers):
         assert_ended(fleet, answer, "ok", *["broken"] * bool(number % 3))
     until(lambda: fleet.metric("requests_total", code="cancelled") > cancelled)
+    fleet.assert_settled()
+    assert any(reply.outcome is Outcome.ABORTED for reply in fleet.decode.tap.up.seen(Reply))
 
 
 @contextlib.contextmanager
