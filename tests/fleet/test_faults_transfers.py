@@ -3,19 +3,25 @@
 import os
 import signal
 
+import msgspec
 import pytest
+from msgspec.structs import replace
+from tokenizers import Tokenizer
 
 from pd_engine.protocol.errors import Code
 from pd_engine.protocol.messages import (
     Abort,
     Commit,
     Drained,
+    Introduce,
+    Offer,
     Outcome,
     Prefill,
     Release,
     Reply,
     Reserved,
 )
+from pd_engine.transport.carrier import Endpoint, NixlEndpoint
 from tests.support.fleet_faults import (
     BLOCK,
     POOL_TOKENS,
@@ -56,6 +62,36 @@ def test_a_read_that_fails_gets_one_failed_reply(fleet):
     assert drains(fleet, attempt) == [False]
     [reply] = fleet.decode.tap.up.seen(Reply, attempt)
     assert (reply.outcome, reply.failure.code) == (Outcome.FAILED, Code.KV_TRANSFER_FAILED)
+
+
+def introduce_again(fleet):
+    """Prefill's session ends, so decode forgets how to reach it."""
+    tap = fleet.prefill.tap
+    offers = len(tap.up.seen(Offer))
+    tap.reset()
+    until(lambda: len(tap.up.seen(Offer)) > offers)
+    fleet.catch_up(fleet.prefill)
+    fleet.wait_ready()
+    fleet.catch_up(fleet.decode)
+
+
+def unusable(introduce):
+    """NIXL raises on the metadata. A TCP endpoint has none, so it cannot be read at all."""
+    endpoint = msgspec.msgpack.decode(introduce.source.endpoints[0], type=Endpoint)
+    spoiled = replace(endpoint, metadata=b"junk") if isinstance(endpoint, NixlEndpoint) else "junk"
+    return Introduce(replace(introduce.source, endpoints=[msgspec.msgpack.encode(spoiled)]))
+
+
+def test_a_read_that_raises_before_it_starts_gets_one_failed_reply(fleet):
+    introduce_again(fleet)
+    trap = fleet.decode.tap.down.edit(Introduce, unusable)
+    assert_ended(fleet, fleet.send(new_prompt(100), 8).result(), "kv_transfer_failed")
+    assert trap.wait()
+    fleet.assert_settled()
+    assert drains(fleet, fleet.last_attempt()) == [False]
+    [reply] = fleet.decode.tap.up.seen(Reply, fleet.last_attempt())
+    assert reply.failure.code is Code.KV_TRANSFER_FAILED
+    introduce_again(fleet)
 
 
 def test_a_read_from_a_dead_worker_stays_quarantined_until_it_ends(fleet):
@@ -115,6 +151,21 @@ def test_abort_with_no_read_out_is_acknowledged_once_and_at_once(fleet, paused_a
     fleet.heal()
     fleet.assert_settled()
     assert drains(fleet, attempt) == [complete]
+
+
+@pytest.mark.parametrize("ending", ["stop_token_ids", "stop"])
+def test_an_answer_that_ends_on_token_one_does_not_wait_for_its_transfer(fleet, ending):
+    word = Tokenizer.from_file(str(fleet.model / "tokenizer.json")).token_to_id("Hello")
+    stop = {ending: [word if ending == "stop_token_ids" else "ll"]}
+    answer = fleet.stall_transfer(logit_bias={word: 100}, **stop).result()
+    assert (answer.code, answer.finish_reason, answer.tokens) == ("ok", "stop", [word])
+    attempt = fleet.last_attempt()
+    until(lambda: fleet.blocks(fleet.decode)["quarantined"])
+    assert drains(fleet, attempt) == []
+    fleet.heal()
+    fleet.assert_settled()
+    assert drains(fleet, attempt) == [False]
+    assert not fleet.decode.tap.down.seen(Commit)
 
 
 def test_the_late_bytes_of_an_abandoned_transfer_hurt_nobody(fleet):
