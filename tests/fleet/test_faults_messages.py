@@ -42,9 +42,9 @@ at_each_step_of_the_handoff = pytest.mark.parametrize(
 )
 
 
-@pytest.fixture(scope="module")
-def shared():
-    with tapped_fleet(transport="Nixl") as fleet:
+@pytest.fixture(scope="module", params=["Nixl", pytest.param("Tcp", marks=pytest.mark.soak)])
+def shared(request):
+    with tapped_fleet(transport=request.param) as fleet:
         yield fleet
 
 
@@ -81,16 +81,25 @@ def outside_the_vocabulary(message):
 
 
 @pytest.mark.parametrize("spoil", [unreadable, outside_the_vocabulary])
-@pytest.mark.parametrize(("role", "kind"), [("decode", m.Reserve), ("prefill", m.Prefill)])
+@pytest.mark.parametrize(
+    ("role", "kind"), [("decode", m.Reserve), ("prefill", m.Prefill), ("prefill", m.Generate)]
+)
 def test_a_bad_submission_fails_alone(fleet, role, kind, spoil):
     worker = getattr(fleet, role)
     bystander = fleet.stall_transfer()
     trap = worker.tap.down.edit(kind, spoil)
-    answer = fleet.send(new_prompt(50), 8).result()
+    answer = fleet.send(new_prompt(50), 1 if kind is m.Generate else 8).result()
     assert (answer.status, answer.code, answer.tokens) == (400, "invalid_request", [])
+    attempt = trap.wait().attempt
     fleet.heal()
     assert_right(fleet, bystander.result())
-    assert len(worker.tap.up.seen(m.Reply, trap.caught.attempt)) == 1
+    [reply] = worker.tap.up.seen(m.Reply, attempt)
+    assert answer.error["message"] == reply.failure.message
+    assert not worker.tap.up.seen(m.Reserved | m.Started | m.Chunk, attempt)
+    if kind is m.Reserve:
+        assert not fleet.prefill.tap.down.seen(m.Prefill, attempt)
+    if kind is m.Prefill:
+        assert fleet.reply_to(fleet.decode, attempt).outcome is m.Outcome.ABORTED
 
 
 def test_a_submission_for_the_other_role_gets_a_reply_and_holds_nothing(fleet):
@@ -155,7 +164,11 @@ def test_kv_that_is_not_what_decode_reserved_is_never_committed(fleet, mismatch)
     role, kind, spoil = MISMATCHES[mismatch]
     trap = lane(fleet, role, "down").edit(kind, spoil)
     prompt = new_prompt(100)
-    assert fleet.send(prompt, 8).result().code == "kv_handoff_mismatch"
+    answer = fleet.send(prompt, 8).result()
+    assert answer.code == "kv_handoff_mismatch"
+    assert len(answer.tokens) <= 1
+    if spoil is not other_tokens:  # There, token 1 answers the prompt that prefill was given.
+        assert_ended(fleet, answer, "kv_handoff_mismatch")
     assert trap.wait()
     assert not fleet.decode.tap.down.seen(m.Commit)
     assert_right(fleet, fleet.complete(prompt, 8))
@@ -232,6 +245,7 @@ def restart_coordinator_without_decode(fleet):
     [
         ("decode", "down", m.Abort, leave_in_mid_transfer),
         ("prefill", "down", m.Generate, ask_for_one_token),
+        ("decode", "up", m.Reply, complete_or_fail),
         ("decode", "up", m.Status, complete_or_fail),
         ("decode", "up", m.Totals, complete_or_fail),
         ("decode", "up", m.CacheNews, complete_or_fail),
@@ -245,6 +259,7 @@ def restart_coordinator_without_decode(fleet):
 )
 def test_any_other_lost_message_costs_only_its_session(fleet, role, direction, kind, provoke):
     assert_right(fleet, fleet.complete(new_prompt(20), 2))  # The two workers are introduced.
+    fleet.assert_settled()
     worker = getattr(fleet, role)
     sessions_at_the_loss = []
     trap = lane(fleet, role, direction).lose(

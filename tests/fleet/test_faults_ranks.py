@@ -17,6 +17,7 @@ from tests.support.fleet_faults import (
     POOL_TOKENS,
     assert_ended,
     assert_right,
+    assert_sound,
     new_prompt,
     scenario,
     storm,
@@ -68,6 +69,27 @@ def test_one_ranks_cut_data_link_fails_the_request_on_all(fleet):
     assert_ended(fleet, call.result(), "kv_transfer_failed")
     assert "from rank 1 " in call.answer.error["message"]
     assert not fleet.decode.tap.down.seen(m.Commit)
+
+
+@pytest.mark.soak
+def test_one_ranks_silent_data_link_times_the_request_out(fleet):
+    fleet.wait_ready(fleet.restart(fleet.decode, transfer_seconds=3))
+    assert_right(fleet, fleet.complete(new_prompt(20), 2))
+    first, second = fleet.prefill.relays
+    target = first.down.forwarded + 120 * KV_BYTES_PER_TOKEN * 2 // LAYERS
+    dropped = second.up.dropped
+    second.cut()
+    assert_ended(fleet, fleet.send(new_prompt(120), 8).result(), "kv_transfer_timeout")
+    assert first.down.forwarded >= target
+    assert second.up.dropped > dropped
+    fleet.assert_computes(fleet.decode, new_prompt(50), 8)
+    assert not fleet.decode.tap.down.seen(m.Commit, fleet.last_attempt())
+    if fleet.settings["transport"] == "Nixl":
+        assert fleet.blocks(fleet.decode)["quarantined"] == 8
+    second.heal()
+    second.reset()  # As the kernel would, which never sees this cut.
+    assert_sound(fleet)
+    fleet.restart(fleet.decode, transfer_seconds=60)
 
 
 def test_one_ranks_failed_read_frees_nothing_while_anothers_is_out(fleet):

@@ -40,13 +40,18 @@ def can_cancel(fleet):
 
 
 def test_a_read_that_never_ends_times_out_while_others_decode(fleet):
+    """Its chunks and a commit, sent after the timeout, bring nothing back."""
     started = time.monotonic()
     call = fleet.stall_transfer()
     attempt = fleet.last_attempt()
     fleet.assert_computes(fleet.decode, new_prompt(100), 50)
     assert_ended(fleet, call.result(), "kv_transfer_timeout")
     assert time.monotonic() - started >= TRANSFER_SECONDS
+    for late in (*fleet.decode.tap.down.seen(m.Chunk, attempt), m.Commit(attempt, 7)):
+        fleet.decode.tap.down.inject(late)
     fleet.assert_computes(fleet.decode, new_prompt(100), 50)
+    [reply] = fleet.decode.tap.up.seen(m.Reply, attempt)
+    assert reply.outcome is m.Outcome.FAILED
     if not can_cancel(fleet):
         assert fleet.blocks(fleet.decode)["quarantined"]
         assert not fleet.decode.tap.up.seen(m.Drained, attempt)
@@ -108,27 +113,46 @@ def test_decode_that_thaws_and_reads_another_prompts_kv_never_uses_it(fleet):
     assert fleet.decode.tap.up.seen(m.Reserved)[-1].cached_tokens == 0
 
 
-@pytest.mark.parametrize("direction", ["up", "down"])
+def side(relay, direction):
+    return relay if direction == "both" else getattr(relay, direction)
+
+
+@pytest.mark.parametrize("direction", ["up", "down", pytest.param("both", marks=pytest.mark.soak)])
 def test_a_cut_data_link_fails_the_transfer_and_loses_no_worker(fleet, direction):
     assert_right(fleet, fleet.complete(new_prompt(20), 2))
     [relay] = fleet.prefill.relays
-    lane = getattr(relay, direction)
-    dropped = lane.dropped
-    lane.cut()
+    dropped = relay.up.dropped + relay.down.dropped
+    side(relay, direction).cut()
     assert_ended(fleet, fleet.send(new_prompt(100), 8).result(), "kv_transfer_timeout")
-    assert lane.dropped > dropped
+    assert relay.up.dropped + relay.down.dropped > dropped
     assert not fleet.prefill.tap.up.seen(m.Hello) + fleet.decode.tap.up.seen(m.Hello)
     relay.heal()
     relay.reset()  # As the kernel would, which never sees this cut.
 
 
 @with_one_transport
-@pytest.mark.parametrize(("role", "direction"), [("decode", "up"), ("prefill", "down")])
+@pytest.mark.parametrize(
+    ("role", "direction"),
+    [
+        ("decode", "up"),
+        ("prefill", "down"),
+        pytest.param("decode", "down", marks=pytest.mark.soak),
+        pytest.param("prefill", "up", marks=pytest.mark.soak),
+        pytest.param("decode", "both", marks=pytest.mark.soak),
+        pytest.param("prefill", "both", marks=pytest.mark.soak),
+    ],
+)
 def test_a_cut_control_link_loses_the_worker_until_it_heals(fleet, role, direction):
     """The data link works throughout, and every byte of the KV crosses it."""
     worker = getattr(fleet, role)
-    lane = getattr(worker.tap, direction)
-    trap = lane.edit(m.Drained | m.Release, lambda _: lane.cut())
+    lane = worker.tap.up if role == "decode" else worker.tap.down
+    severed = side(worker.tap, direction)
+
+    def cut(message):
+        severed.cut()
+        return None if severed in (lane, worker.tap) else message
+
+    trap = lane.edit(m.Drained | m.Release, cut)
     answer = fleet.send(new_prompt(300), 8).result()
     assert trap.wait()
     assert_ended(fleet, answer, "worker_lost")
