@@ -80,6 +80,10 @@ def test_workers_with_different_weights_never_pair(fleet):
     fleet.wait_lost(fleet.decode)
     assert (fleet.health(), fleet.status()["canServe"]) == (503, False)
     assert fleet.view(stranger)["fingerprint"] != fleet.view(fleet.prefill)["fingerprint"]
+    waiting = fleet.send(new_prompt(100), 8)  # Only the stranger could decode it.
+    until(lambda: fleet.status()["requests"]["queued"] == 1)
+    fleet.heal()
+    assert_right(fleet, waiting.result())
     assert not stranger.tap.down.seen(m.Introduce | m.Reserve | m.Generate)
     stranger.pods[0].terminate()
     assert fleet.workers.pop(stranger.name).pods[0].wait() == 0
@@ -126,20 +130,40 @@ def test_a_worker_without_the_secret_cannot_join(secret):
         assert fleet.view(intruder) is None
 
 
+def stall_a_transfer_on_each_pair(fleet):
+    """Returns two calls that share no worker, each with its workers by role."""
+    lanes = [relay.down for worker in fleet.workers.values() for relay in worker.relays]
+    for lane in lanes:
+        lane.hold(after=50_000)
+    calls = [fleet.send(new_prompt(400), 8).wait_for_tokens(1) for _ in lanes]
+    until(lambda: all(lane.waiting for lane in lanes))
+    places = [{} for _ in calls]
+    for worker in fleet.workers.values():
+        [message] = worker.tap.down.seen(m.Reserve | m.Prefill)
+        index = [call.answer.prompt for call in calls].index(message.submission.prompt)
+        places[index][worker.settings["role"]] = worker
+    return zip(calls, places, strict=True)
+
+
 @pytest.mark.soak
-def test_with_default_timeouts_a_lost_workers_requests_end_promptly():
-    with tapped_fleet(peer_seconds=None, transfer_seconds=None) as fleet:
+def test_with_default_timeouts_a_lost_workers_requests_end_promptly_and_no_others():
+    defaults = {"peer_seconds": None, "transfer_seconds": None}
+    with tapped_fleet(prefill=[{}, {}], decode=[{}, {}], **defaults) as fleet:
         for fault, limit in [("freeze", 3 + 1), ("kill", 1)]:
             for role in ("prefill", "decode"):
                 with scenario(fleet):
-                    call, worker = fleet.stall_transfer(), getattr(fleet, role)
+                    (call, workers), (bystander, _) = stall_a_transfer_on_each_pair(fleet)
                     started = time.monotonic()
-                    getattr(worker, fault)()
+                    getattr(workers[role], fault)()
                     call.result()
                     seconds = time.monotonic() - started
                     print(f"{fault} {role}: the request ended after {seconds:.3f} s")
+                    assert not bystander.done
+                    if fault == "kill":
+                        workers["prefill"].relays[0].reset()
+                    fleet.heal()
                     assert_ended(fleet, call.answer, "worker_lost")
                     assert seconds < limit
+                    assert_right(fleet, bystander.result())
                     if fault == "kill":
-                        fleet.prefill.relays[0].reset()
-                        fleet.restart(worker)
+                        fleet.restart(workers[role])

@@ -10,6 +10,8 @@ import pytest
 from pd_engine.protocol import messages as m
 from tests.support.fleet import MODEL_NAME, Fleet
 from tests.support.fleet_faults import (
+    BLOCK,
+    POOL_TOKENS,
     SMALL_POOLS,
     assert_ended,
     assert_right,
@@ -21,12 +23,13 @@ from tests.support.fleet_faults import (
 )
 from tests.support.fleet_processes import freeze, thaw
 from tests.support.fleet_waiting import until
+from tests.support.reference import assert_greedy
 from tests.support.relay_tap import Tap
 
 
-@pytest.fixture(scope="module")
-def shared():
-    with tapped_fleet(transport="Nixl") as fleet:
+@pytest.fixture(scope="module", params=["Nixl", pytest.param("Tcp", marks=pytest.mark.soak)])
+def shared(request):
+    with tapped_fleet(transport=request.param) as fleet:
         yield fleet
 
 
@@ -62,6 +65,28 @@ def test_a_storm_of_long_prompts_and_cancels_wedges_nothing(fleet):
     assert fleet.health() == 200
 
 
+def test_more_choices_than_the_pool_holds_each_get_their_own_handoff(fleet):
+    answers = fleet.complete_all([new_prompt(300) for _ in range(4)], 8, n=3, stream=False)
+    for answer in answers:
+        choices = answer.events[0]["choices"]
+        assert [(each["index"], len(each["token_ids"])) for each in choices] == [
+            (index, 8) for index in range(3)
+        ]
+        for choice in choices:
+            assert_greedy(fleet.model, answer.prompt, choice["token_ids"])
+    attempts = [commit.attempt for commit in fleet.decode.tap.down.seen(m.Commit)]
+    assert len(attempts) == len(set(attempts)) == 4 * 3
+
+
+def test_answers_of_one_and_two_tokens_fit_at_the_edge_of_the_pool(fleet):
+    """One token needs no decode worker."""
+    for max_tokens in (1, 2):
+        for stream in (False, True):
+            prompt = new_prompt(POOL_TOKENS - max_tokens)
+            assert_right(fleet, fleet.complete(prompt, max_tokens, stream=stream))
+        assert len(fleet.decode.tap.down.seen(m.Reserve)) == 2 * (max_tokens - 1)
+
+
 def test_a_client_that_stops_reading_is_aborted_and_slows_nobody(fleet):
     body = {
         "model": MODEL_NAME,
@@ -88,7 +113,7 @@ def test_a_client_that_stops_reading_is_aborted_and_slows_nobody(fleet):
 
 
 def test_workers_free_everything_when_their_coordinator_is_killed(fleet):
-    """With requests decoding, reading, reserved and queued."""
+    """With requests decoding, reading, reserved and queued. They keep their caches."""
     [rank] = fleet.view(fleet.decode)["rankPids"]
     commit = fleet.decode.tap.down.pause_at(m.Commit)
     decoding = fleet.send(new_prompt(100), 50)
@@ -109,10 +134,16 @@ def test_workers_free_everything_when_their_coordinator_is_killed(fleet):
     fleet.wait_ready()
     until(lambda: fleet.blocks(fleet.decode)["quarantined"])
     assert fleet.blocks(fleet.prefill)["held"] == 0
+    fleet.heal()
+    answer = fleet.complete(decoding.answer.prompt, 8)
+    assert_right(fleet, answer)
+    assert answer.usage["prompt_tokens_details"]["cached_tokens"] == 96
+    assert fleet.decode.tap.up.seen(m.Reserved)[-1].cached_tokens == 96
 
 
-def test_requests_that_reach_two_tiny_pools_in_opposite_orders_do_not_deadlock():
-    """Two coordinators see the same room, and each pool holds one request."""
+@pytest.fixture(scope="module")
+def two_coordinators():
+    """They share one worker of each role, whose taps are given by role, then by coordinator."""
     settings = SMALL_POOLS | {"secret": "", "transport": "Tcp"}
     with contextlib.ExitStack() as stack:
         one, two = (stack.enter_context(Fleet(**settings)) for _ in range(2))
@@ -123,22 +154,52 @@ def test_requests_that_reach_two_tiny_pools_in_opposite_orders_do_not_deadlock()
         for role, pair in taps.items():
             worker = one.start_worker(role, coordinators=",".join(tap.address for tap in pair))
             two.workers[worker.name] = worker
-        one.wait_ready()
-        two.wait_ready()
+        yield one, two, taps
 
-        # Left to itself, the first would reach prefill first, and the second decode.
-        slow_to_decode = taps["decode"][0].down.pause_at(m.Reserve)
-        slow_to_prefill = taps["prefill"][1].down.pause_at(m.Prefill)
-        first = one.send(new_prompt(900), 8)
-        slow_to_decode.wait()
-        second = two.send(new_prompt(900), 8)
-        slow_to_prefill.wait()
-        taps["decode"][0].heal()
-        until(lambda: one.view(one.decode)["waiting"] == 1)
-        assert not taps["prefill"][0].down.seen(m.Prefill)
 
-        taps["prefill"][1].heal()
-        assert_right(one, first.result())
-        assert_right(two, second.result())
-        assert_sound(one)
-        two.assert_settled()
+def test_requests_that_reach_two_tiny_pools_in_opposite_orders_do_not_deadlock(two_coordinators):
+    """Two coordinators see the same room, and each pool holds one request."""
+    one, two, taps = two_coordinators
+    one.wait_ready()
+    two.wait_ready()
+    taps["prefill"][0].down.log.clear()
+
+    # Left to itself, the first would reach prefill first, and the second decode.
+    slow_to_decode = taps["decode"][0].down.pause_at(m.Reserve)
+    slow_to_prefill = taps["prefill"][1].down.pause_at(m.Prefill)
+    first = one.send(new_prompt(900), 8)
+    slow_to_decode.wait()
+    second = two.send(new_prompt(900), 8)
+    slow_to_prefill.wait()
+    taps["decode"][0].heal()
+    until(lambda: one.view(one.decode)["waiting"] == 1)
+    assert not taps["prefill"][0].down.seen(m.Prefill)
+
+    taps["prefill"][1].heal()
+    assert_right(one, first.result())
+    assert_right(two, second.result())
+    assert_sound(one)
+    two.assert_settled()
+
+
+def test_a_coordinators_death_leaves_another_coordinators_requests_alone(two_coordinators):
+    """Each has a request that holds blocks on both workers."""
+    one, two, taps = two_coordinators
+    calls = []
+    for each, tap in zip((one, two), taps["prefill"], strict=True):
+        each.wait_ready()
+        release = tap.down.pause_at(m.Release)
+        calls.append(each.send(new_prompt(10 * BLOCK - 8), 8))
+        release.wait()
+
+    def held():
+        return [two.view(worker)["blocks"]["held"] for worker in (two.prefill, two.decode)]
+
+    until(lambda: held() == [20, 20])
+    one.coordinator.kill()
+    assert_ended(one, calls[0].result(), "broken")
+    until(lambda: held() == [10, 10])
+    taps["prefill"][1].heal()
+    assert_right(two, calls[1].result())
+    assert_sound(two)
+    one.start_coordinator()
