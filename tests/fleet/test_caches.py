@@ -6,11 +6,10 @@ import pytest
 
 from tests.support.checkpoints import KV_BYTES_PER_TOKEN
 from tests.support.fleet import running_fleet
+from tests.support.fleet_faults import BLOCK, assert_sound
 from tests.support.fleet_processes import freeze, thaw
 from tests.support.fleet_waiting import until
 from tests.support.reference import assert_greedy, greedy, random_prompt
-
-BLOCK = 16
 
 
 def cached_tokens(answer):
@@ -94,7 +93,7 @@ def test_aborting_a_preempted_request_releases_its_host_slots(uncached):
     fleet.assert_settled()
     assert host()["free"] == host()["total"]
     assert_greedy(fleet.model, older.answer.prompt, older.answer.tokens[:100])
-    assert len(fleet.complete(random_prompt(4090), 6).tokens) == 6
+    assert_sound(fleet)
 
 
 def test_a_seeded_sample_is_the_same_alone_in_a_batch_after_preemption_and_after_a_resume(uncached):
@@ -121,4 +120,4 @@ def test_a_seeded_sample_is_the_same_alone_in_a_batch_after_preemption_and_after
     fleet.restart(fleet.decode)
     assert resumed.result().tokens == alone
     assert fleet.metric("retries_total") == 1
-    fleet.assert_settled()
+    assert_sound(fleet)

@@ -8,8 +8,10 @@ from pd_engine.protocol import messages as m
 from tests.support.checkpoints import tiny_llama
 from tests.support.fleet import Fleet
 from tests.support.fleet_faults import (
+    SMALL_POOLS,
     assert_ended,
     assert_right,
+    assert_sound,
     new_prompt,
     scenario,
     steady_load,
@@ -87,6 +89,20 @@ def test_workers_with_different_weights_never_pair(fleet):
     assert not stranger.tap.down.seen(m.Introduce | m.Reserve | m.Generate)
     stranger.pods[0].terminate()
     assert fleet.workers.pop(stranger.name).pods[0].wait() == 0
+
+
+def test_a_request_that_finds_only_different_weights_ends_after_queue_seconds():
+    with Fleet(**SMALL_POOLS | {"transport": "Tcp", "queue_seconds": 1}) as fleet:
+        fleet.wait_ready(
+            fleet.start_worker("prefill"), fleet.start_worker("decode", model=tiny_llama(seed=1))
+        )
+        answer = fleet.send(new_prompt(100), 8).result()
+        assert (answer.status, answer.code, answer.tokens) == (503, "no_capacity", [])
+        assert "worker was ready within 1 s" in answer.error["message"]
+
+        fleet.restart(fleet.decode, model=fleet.model)
+        fleet.wait_ready()
+        assert_sound(fleet)
 
 
 @pytest.mark.parametrize("role", ["prefill", "decode"])

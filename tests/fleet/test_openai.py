@@ -18,6 +18,7 @@ from tokenizers import Tokenizer
 from tests.support import reference
 from tests.support.checkpoints import BOS, CONTEXT_TOKENS, EOS, tiny_llama
 from tests.support.fleet import MODEL_NAME, Fleet
+from tests.support.fleet_faults import assert_sound
 from tests.support.fleet_waiting import DEADLINE_SECONDS, until
 from tests.support.random_schemas import random_schema
 from tests.support.reference import assert_greedy, random_prompt
@@ -41,7 +42,8 @@ class Weather(pydantic.BaseModel):
 @pytest.fixture(scope="module")
 def fleet():
     """Decode talks to the coordinator through `fleet.relay`, so that a test can break their link."""
-    with Fleet(api_key=KEY, max_retries=1) as fleet, Relay(fleet.link_port) as fleet.relay:
+    settings = {"api_key": KEY, "max_retries": 1, "kv_cache_tokens": CONTEXT_TOKENS}
+    with Fleet(**settings) as fleet, Relay(fleet.link_port) as fleet.relay:
         fleet.start_worker("prefill")
         fleet.start_worker("decode", coordinators=fleet.relay.address)
         fleet.wait_ready()
@@ -216,6 +218,7 @@ def test_text_and_its_token_ids_give_the_same_answer(fleet, http, add_special_to
     )
     assert from_ids.usage["prompt_tokens_details"]["cached_tokens"] == (len(tokens) - 1) // 16 * 16
     assert http.post("/detokenize", json={"tokens": tokens}).json()["prompt"].endswith(text)
+    assert_sound(fleet)
 
 
 def test_tokenize_shows_the_prompt_that_a_chat_gets(http):
@@ -282,6 +285,7 @@ def test_penalties_carry_across_the_handoff(fleet, http):
     [choice] = streamed_choices(http, body | PENALTIES)
     assert assert_greedy_under_penalties(prompt, choice["tokens"]) > 0
     assert_logprobs(prompt + choice["tokens"], choice["top"], 3)
+    assert_sound(fleet)
 
 
 def test_the_second_token_pays_the_penalty_for_the_first(fleet):
@@ -295,6 +299,7 @@ def test_the_second_token_pays_the_penalty_for_the_first(fleet):
         favourite,
         rival,
     ]
+    assert_sound(fleet)
 
 
 def test_several_requests_for_three_choices_each_get_their_own(fleet, http):

@@ -163,7 +163,7 @@ def scenario(fleet):
 def assert_sound(fleet):
     fleet.wait_ready(*fleet.workers.values())
     fleet.assert_settled()
-    assert_right(fleet, fleet.complete(new_prompt(POOL_TOKENS - BLOCK), 4))
+    assert_right(fleet, fleet.complete(new_prompt(fleet.settings["kv_cache_tokens"] - BLOCK), 4))
     fleet.assert_settled()
 
 
