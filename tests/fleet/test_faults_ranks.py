@@ -212,3 +212,16 @@ def test_a_frozen_rank_ends_its_worker_though_the_leader_lives(fleet):
     second.thaw()
     assert second.wait() == 1
     fleet.restart(fleet.decode, peer_seconds=60, pod_count=1)
+
+
+@pytest.mark.soak
+def test_a_prefill_rank_that_freezes_while_it_is_read_ends_its_worker(fleet):
+    """Its leader kills it, which also ends the read."""
+    fleet.wait_ready(fleet.restart(fleet.prefill, peer_seconds=3))
+    call = stall_the_second_rank(fleet)
+    freeze(fleet.view(fleet.prefill)["rankPids"][1])
+    assert_ended(fleet, call.result(), "worker_lost")
+    assert fleet.prefill.pods[0].wait() == 1
+    assert fleet.prefill.pods[0].last_words == "RankLost: rank 1 was lost: silent for 3 s"
+    fleet.heal()
+    fleet.restart(fleet.prefill, peer_seconds=60)

@@ -106,14 +106,15 @@ class Fleet:
         self.coordinator = self._start("coordinator", "coordinator", ports | settings)
         return self.coordinator
 
-    def start_worker(self, role, name=None, **settings):
-        """Returns at once. With `pod_count`, starts that many pods."""
+    def start_worker(self, role, name=None, followers=None, **settings):
+        """Returns at once. With `pod_count`, starts that many pods; `followers` sets all but pod 0."""
         name = name or f"{role}-{sum(w.settings['role'] == role for w in self.workers.values())}"
         own = {"role": role, "name": name, "incarnation": uuid.uuid4().hex[:8]}
         own |= {"coordinators": f"127.0.0.1:{self.link_port}", "rank_port": free_port()}
         own = own | settings
-        indexes = range((self.settings | own).get("pod_count", 1))
-        pods = [self._start("worker", name, own | {"pod_index": index}) for index in indexes]
+        pods = [self._start("worker", name, own | {"pod_index": 0})]
+        for index in range(1, (self.settings | own).get("pod_count", 1)):
+            pods.append(self._start("worker", name, own | (followers or {}) | {"pod_index": index}))
         self.workers[name] = Worker(pods)
         return self.workers[name]
 

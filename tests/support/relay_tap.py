@@ -1,4 +1,4 @@
-"""A relay between a leader and a coordinator that reads their messages, and can meddle with them.
+"""A relay on a leader's link to a coordinator or a rank. It reads messages, and can meddle with them.
 
 It speaks ZeroMQ's framing, so the link must have no secret. It numbers what it forwards itself, so
 that only `lose` leaves a gap; heartbeats and disconnects pass as they are.
@@ -11,6 +11,7 @@ import msgspec
 
 from pd_engine.link import framing
 from pd_engine.link.session import Frame, Kind
+from pd_engine.protocol.commands import Command, Fact
 from pd_engine.protocol.messages import ToCoordinator, ToLeader
 from tests.support.fleet_waiting import until
 from tests.support.relay import Relay, receive, send
@@ -150,6 +151,13 @@ class Tap(Relay):
 
     def _lanes(self):
         return MessageLane(ToCoordinator), MessageLane(ToLeader)
+
+
+class RankTap(Relay):
+    """`up` carries what a rank reports, and `down` what it is told."""
+
+    def _lanes(self):
+        return MessageLane(Fact), MessageLane(Command)
 
 
 def _frames(source, destination):

@@ -1,0 +1,114 @@
+"""A message is lost between a leader and the rank in its second pod. That ends the whole worker.
+
+Each case costs two starts of a worker, so `make test` has only the loss that matters most: the word
+that a read has ended.
+"""
+
+import pytest
+
+from pd_engine.protocol import commands as c
+from tests.support.fleet_faults import (
+    BLOCK,
+    POOL_TOKENS,
+    assert_ended,
+    assert_right,
+    new_prompt,
+    scenario,
+    tapped_fleet,
+)
+from tests.support.fleet_processes import free_port
+from tests.support.fleet_waiting import until
+from tests.support.relay_tap import RankTap
+
+TWO_PODS = {"pipeline_parallel": 2, "pod_count": 2, "host_cache_tokens": POOL_TOKENS}
+ONE_POD = {"pipeline_parallel": 1, "pod_count": 1}
+
+
+@pytest.fixture(scope="module")
+def shared():
+    with tapped_fleet(transport="Nixl") as fleet:
+        yield fleet
+
+
+@pytest.fixture
+def lose(shared):
+    """Gives a function that replaces decode by a worker whose link will lose a message of a kind."""
+    port = free_port()
+    with scenario(shared), RankTap(port) as tap:
+
+        def lose(kind):
+            trap = (tap.up if issubclass(kind, c.Fact) else tap.down).lose(kind)
+            shared.restart(
+                shared.decode, rank_port=port, followers={"rank_port": tap.port}, **TWO_PODS
+            )
+            return trap
+
+        yield lose
+        shared.restart(shared.decode, **ONE_POD)
+
+
+def only_start(fleet):
+    pass
+
+
+def ask(fleet, length=100):
+    fleet.wait_ready(fleet.decode)
+    assert_ended(fleet, fleet.send(new_prompt(length), 8).result(), "worker_lost")
+
+
+def push_blocks_to_the_host(fleet):
+    fleet.wait_ready(fleet.decode)
+    assert_right(fleet, fleet.complete(new_prompt(POOL_TOKENS - BLOCK), 2))
+    ask(fleet, POOL_TOKENS - BLOCK)
+
+
+def reconnect_prefill(fleet):
+    fleet.wait_ready(fleet.decode)
+    assert_right(fleet, fleet.complete(new_prompt(100), 2))
+    fleet.prefill.tap.reset()
+
+
+def evict_the_second_pod(fleet):
+    fleet.wait_ready(fleet.decode)
+    fleet.decode.pods[1].terminate()
+
+
+PROVOKED_BY = {
+    **dict.fromkeys([c.Load, c.Loaded, c.Allocate, c.Allocated], only_start),
+    **dict.fromkeys([c.AddSource, c.Read, c.ReadEnded, c.Step, c.StepEnded], ask),
+    **dict.fromkeys([c.Copy, c.CopyEnded], push_blocks_to_the_host),
+    c.ForgetSource: reconnect_prefill,
+    c.DrainAsked: evict_the_second_pod,
+}
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [pytest.param(k, marks=() if k is c.ReadEnded else pytest.mark.soak) for k in PROVOKED_BY],
+)
+def test_a_message_lost_on_a_ranks_link_ends_its_worker(shared, lose, kind):
+    trap = lose(kind)
+    PROVOKED_BY[kind](shared)
+    trap.wait()
+    first, second = shared.decode.pods
+    assert (first.wait(), second.wait()) == (1, 1)
+    assert first.last_words.startswith("RankLost: rank 1 was lost: ")
+    assert "a message was lost" in (first.last_words if issubclass(kind, c.Fact) else second.log)
+
+
+@pytest.mark.soak
+def test_a_rank_whose_greeting_is_lost_ends_its_pod(shared, lose):
+    """The leader never knew it, and waits on. The operator replaces a worker when any pod exits."""
+    lose(c.Joined).wait()
+    assert shared.decode.pods[1].wait() == 1
+    assert until(lambda: shared.view(shared.decode))["state"] == "Starting"
+
+
+@pytest.mark.soak
+def test_a_rank_whose_dismissal_is_lost_exits_all_the_same(shared, lose):
+    trap = lose(c.Exit)
+    shared.wait_ready(shared.decode)
+    first, second = shared.decode.pods
+    first.terminate()
+    trap.wait()
+    assert (first.wait(), second.wait()) == (0, 1)
