@@ -4,6 +4,8 @@ Each case costs two starts of a worker, so `make test` has only the loss that ma
 that a read has ended.
 """
 
+from typing import get_args
+
 import pytest
 
 from pd_engine.protocol import commands as c
@@ -31,20 +33,23 @@ def shared():
 
 
 @pytest.fixture
-def lose(shared):
-    """Gives a function that replaces decode by a worker whose link will lose a message of a kind."""
-    port = free_port()
-    with scenario(shared), RankTap(port) as tap:
-
-        def lose(kind):
-            trap = (tap.up if issubclass(kind, c.Fact) else tap.down).lose(kind)
-            shared.restart(
-                shared.decode, rank_port=port, followers={"rank_port": tap.port}, **TWO_PODS
-            )
-            return trap
-
-        yield lose
+def tap(shared):
+    with scenario(shared), RankTap(free_port()) as tap:
+        yield tap
         shared.restart(shared.decode, **ONE_POD)
+
+
+@pytest.fixture
+def lose(shared, tap):
+    """Gives a function that replaces decode by a worker whose link will lose a message of a kind."""
+
+    def lose(kind):
+        trap = (tap.up if issubclass(kind, c.Fact) else tap.down).lose(kind)
+        ports = {"rank_port": tap.target_port, "followers": {"rank_port": tap.port}}
+        shared.restart(shared.decode, **ports, **TWO_PODS)
+        return trap
+
+    return lose
 
 
 def only_start(fleet):
@@ -112,3 +117,19 @@ def test_a_rank_whose_dismissal_is_lost_exits_all_the_same(shared, lose):
     first.terminate()
     trap.wait()
     assert (first.wait(), second.wait()) == (0, 1)
+
+
+@pytest.mark.soak
+def test_a_rank_whose_report_of_failure_is_lost_ends_its_worker_and_logs_why(shared, tap, lose):
+    trap = lose(c.Failed)
+    shared.wait_ready(shared.decode)
+    tap.down.inject("no command")
+    report = trap.wait()
+    first, second = shared.decode.pods
+    assert (first.wait(), second.wait()) == (1, 1)
+    assert first.last_words.startswith("RankLost: rank 1 was lost: ")
+    assert report.message in second.log
+
+
+def test_every_kind_of_message_is_lost_here():
+    assert {*PROVOKED_BY, c.Joined, c.Exit, c.Failed} == {*get_args(c.Command), *get_args(c.Fact)}

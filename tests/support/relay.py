@@ -99,7 +99,7 @@ class Relay:
         """
         self.up, self.down = self._lanes()
         self.accepted = 0
-        self._target_port, self._spare_target = target_port, spare_target
+        self.target_port, self._spare_target = target_port, spare_target
         self._refusing = False
         self._connections = {}
         self._listener = socket.create_server(("127.0.0.1", 0))
@@ -160,7 +160,7 @@ class Relay:
             if self._refusing:
                 _reset(near)
                 return
-            with socket.create_connection(("127.0.0.1", self._target_port)) as far:
+            with socket.create_connection(("127.0.0.1", self.target_port)) as far:
                 for end in (near, far):
                     end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 broken = threading.Event()
