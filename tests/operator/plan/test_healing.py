@@ -171,11 +171,15 @@ def test_lost_workers_that_still_run_are_replaced_one_at_a_time():
     assert len(world.deleted) == 3
 
 
-def test_workers_whose_node_is_known_to_be_gone_are_replaced_together():
-    world = World({"decode": {"replicas": 3}}).settle()
+def lose_the_nodes_of_decode(world):
     for pod in world.pods_of("decode"):
         world.freeze(pod)
         world.pods[pod.name] = dataclasses.replace(pod, ready=False)
+
+
+def test_workers_whose_node_is_known_to_be_gone_are_replaced_together():
+    world = World({"decode": {"replicas": 3}}).settle()
+    lose_the_nodes_of_decode(world)
     world.run(30)
     assert len(world.deleted) == 3
 
@@ -195,15 +199,14 @@ def test_a_replacement_that_finds_no_node_does_not_hold_up_the_next_lost_worker(
 
 def test_replacements_that_are_lost_before_they_serve_do_not_wait_for_each_other():
     world = World({"decode": {"replicas": 2}}).settle()
-    for pod in world.pods_of("decode"):
-        world.freeze(pod)
-        world.pods[pod.name] = dataclasses.replace(pod, ready=False)
+    lose_the_nodes_of_decode(world)
     world.run(30)
     while not all(pod.ready for pod in world.pods_of("decode")):
         world.tick(1)
     for pod in world.pods_of("decode"):
         world.freeze(pod)
     world.settle()
+    assert (world.status.holds("Ready"), len(world.deleted)) == (True, 4)
 
 
 def test_a_slow_load_is_not_a_hang_until_startup_seconds():
