@@ -31,6 +31,8 @@ def worker_view(worker: Worker, now: float) -> dict[str, Any]:
         "state": worker.state,
         "revision": hello.revision,
         "transport": offer and offer.transport,
+        "kernels": offer and offer.kernels,
+        "warnings": [asdict(warning) for warning in worker.status.warnings],
         "tensorParallel": hello.shape.tensor,
         "pipelineParallel": hello.shape.pipeline,
         "pid": hello.pid,

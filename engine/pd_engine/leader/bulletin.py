@@ -8,7 +8,14 @@ from pd_engine.leader.roster import Roster
 from pd_engine.leader.scheduler import Scheduler
 from pd_engine.leader.sequence import Kind, Sequence, Stage
 from pd_engine.protocol.hashing import short
-from pd_engine.protocol.messages import STEP_BUCKETS, CacheNews, Status, ToCoordinator, Totals
+from pd_engine.protocol.messages import (
+    STEP_BUCKETS,
+    CacheNews,
+    Status,
+    ToCoordinator,
+    Totals,
+    WorkerWarning,
+)
 
 TOTALS_SECONDS = 0.5
 BUSY_WINDOW_SECONDS = 3
@@ -47,12 +54,14 @@ class Bulletin:
         """For a new session."""
         return [self._status, self._totals, CacheNews(list(self._prefixes), [])]
 
-    def news(self, now: float, draining: bool) -> list[ToCoordinator]:
+    def news(
+        self, now: float, draining: bool, warnings: tuple[WorkerWarning, ...]
+    ) -> list[ToCoordinator]:
         self._track_busy(now)
         news: list[ToCoordinator] = []
         if cache_news := self._cache_news():
             news.append(cache_news)
-        if (status := self._current_status(draining)) != self._status:
+        if (status := self._current_status(draining, warnings)) != self._status:
             self._status = status
             news.append(status)
         due = not self._was_busy or now - self._totals_at >= TOTALS_SECONDS
@@ -66,7 +75,7 @@ class Bulletin:
         self._busy_ratio = self._busy_ratio * kept + self._was_busy * (1 - kept)
         self._looked_at, self._was_busy = now, bool(self._scheduler.steps_out)
 
-    def _current_status(self, draining: bool) -> Status:
+    def _current_status(self, draining: bool, warnings: tuple[WorkerWarning, ...]) -> Status:
         memory, roster = self._memory, self._roster
         return Status(
             blocks=memory.device.census(),
@@ -76,6 +85,7 @@ class Bulletin:
             waiting=len(roster.waiting),
             backlog=sum(map(_backlog, roster.live.values())),
             draining=draining,
+            warnings=warnings,
         )
 
     def _current_totals(self) -> Totals:

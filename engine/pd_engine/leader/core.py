@@ -10,10 +10,11 @@ from pd_engine.leader.outbox import Outbox
 from pd_engine.leader.serving import Serving
 from pd_engine.leader.startup import Startup
 from pd_engine.leader.tally import Tally
+from pd_engine.leader.warnings import Warnings
 from pd_engine.protocol import commands, messages
 from pd_engine.protocol.commands import Command, Fact
 from pd_engine.protocol.errors import Cause, Code, Failure, FatalError
-from pd_engine.protocol.messages import Outcome, ToCoordinator, ToLeader
+from pd_engine.protocol.messages import Outcome, ToCoordinator, ToLeader, WorkerWarning
 from pd_engine.settings import WorkerSettings
 
 FAREWELL_SECONDS = 2
@@ -25,6 +26,8 @@ class Effects(NamedTuple):
     commands: list[Command]
     drained: bool
     """The worker has nothing left to do, and should exit."""
+    warnings: list[WorkerWarning]
+    """New ones, for the log."""
 
 
 class Leader:
@@ -41,6 +44,7 @@ class Leader:
             pid=pid,
         )
         self._outbox = Outbox()
+        self._warnings = Warnings()
         self._startup = Startup(self._outbox, settings)
         self._startup_deadline = now + settings.startup_seconds
         self._tally = Tally(settings.shape.ranks)
@@ -98,6 +102,8 @@ class Leader:
                     self.serving.ended(reports)
             case commands.DrainAsked():
                 self.drain(now)
+            case commands.Warned():
+                self._warnings.add(fact.reason, fact.message)
             case commands.Failed():
                 raise FatalError(fact.cause, fact.message)
             case _:
@@ -118,7 +124,8 @@ class Leader:
         outgoing, self._greetings = self._greetings, []
         if self.serving:
             self.serving.advance(now)
-            news = self.serving.bulletin.news(now, draining=self.drain_deadline is not None)
+            draining = self.drain_deadline is not None
+            news = self.serving.bulletin.news(now, draining, self._warnings.current)
             outgoing += [(session, item) for session in sorted(self._sessions) for item in news]
         outgoing += self._outbox.messages
         for_ranks = self._outbox.commands
@@ -128,7 +135,8 @@ class Leader:
         drained = self._is_drained(now)
         if drained and self._sickness:
             raise self._sickness
-        return Effects([item for item in outgoing if item[0] in self._sessions], for_ranks, drained)
+        outgoing = [item for item in outgoing if item[0] in self._sessions]
+        return Effects(outgoing, for_ranks, drained, self._warnings.take_unlogged())
 
     def _offer(self, session: int, serving: Serving) -> None:
         self._greetings += [(session, item) for item in (*serving.bulletin.so_far(), serving.offer)]

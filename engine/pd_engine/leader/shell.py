@@ -90,6 +90,8 @@ class Shell:
         except FatalError as error:
             self.end(error)
             return
+        for warning in effects.warnings:
+            log.warning("%s: %s", warning.reason, warning.message)
         for command in effects.commands:
             for peer in self.ranks.values():
                 peer.send(command)

@@ -85,6 +85,7 @@ class Startup:
             prefix_caching=settings.prefix_caching,
             model_revision=first.model.revision,
             transport=transport,
+            kernels=self._allocated[0].kernels,
             rank_pids=[self._joined[rank].pid for rank in self._ranks],
             pods=self._pods(),
         )

@@ -8,7 +8,7 @@ the same commands, and answers each numbered one with exactly one fact of the sa
 import msgspec
 
 from pd_engine.protocol.assets import Assets
-from pd_engine.protocol.errors import Cause, Failure
+from pd_engine.protocol.errors import Cause, Failure, WarningReason
 from pd_engine.protocol.sampling import Sample, Submission
 from pd_engine.protocol.topology import Geometry, Source
 
@@ -120,6 +120,8 @@ class Loaded(Message, frozen=True):
 class Allocated(Message, frozen=True):
     transport: str
     endpoint: bytes
+    kernels: str = ""
+    """The name of the kernels that will serve, such as `triton` or `torch`."""
 
 
 class StepEnded(Message, frozen=True):
@@ -151,6 +153,13 @@ class DrainAsked(Message, frozen=True):
     """This rank's pod got SIGTERM."""
 
 
+class Warned(Message, frozen=True):
+    """Something is wrong, but the rank goes on. It may send this at any time after `Joined`."""
+
+    reason: WarningReason
+    message: str
+
+
 class Failed(Message, frozen=True):
     """A rank's last words."""
 
@@ -159,4 +168,6 @@ class Failed(Message, frozen=True):
 
 
 Command = Load | Allocate | Step | Copy | Read | AddSource | ForgetSource | Exit
-Fact = Joined | Loaded | Allocated | StepEnded | CopyEnded | ReadEnded | DrainAsked | Failed
+Fact = (
+    Joined | Loaded | Allocated | StepEnded | CopyEnded | ReadEnded | DrainAsked | Warned | Failed
+)

@@ -55,6 +55,13 @@ class Cause(StrEnum):
     QUARANTINE_EXPIRED = "QuarantineExpired"
 
 
+class WarningReason(StrEnum):
+    """What is wrong with a worker that still serves. These are shown in status."""
+
+    KERNEL_FALLBACK = "KernelFallback"
+    SLOW_KV_TRANSPORT = "SlowKvTransport"
+
+
 class FatalError(Exception):
     """Ends the process with one line that names the cause, and no traceback."""
 

@@ -54,6 +54,7 @@ class Offer(Message, frozen=True, kw_only=True):
     prefix_caching: bool
     model_revision: str = ""
     transport: str = ""
+    kernels: str = ""
     rank_pids: list[int] = []
     pods: list[Pod] = []
 
@@ -64,6 +65,12 @@ class Census(msgspec.Struct, frozen=True):
     cached: int = 0
     held: int = 0
     quarantined: int = 0
+
+
+class WorkerWarning(msgspec.Struct, frozen=True):
+    reason: str
+    """A `WarningReason`, typed as a string so that a newer worker may send a newer one."""
+    message: str
 
 
 class Status(Message, frozen=True, kw_only=True):
@@ -79,6 +86,7 @@ class Status(Message, frozen=True, kw_only=True):
     backlog: int = 0
     """Prompt tokens that it has yet to compute."""
     draining: bool = False
+    warnings: tuple[WorkerWarning, ...] = ()
 
 
 class Totals(Message, frozen=True, kw_only=True):

@@ -99,8 +99,8 @@ class Rank:
             os._exit(1)
 
     def _work(self) -> None:
-        def allocated(transport: Transport) -> None:
-            self._loop.call_soon_threadsafe(self._allocated, transport)
+        def allocated(transport: Transport, kernels: str) -> None:
+            self._loop.call_soon_threadsafe(self._allocated, transport, kernels)
 
         try:
             work(self._settings, self._rank, self._store, self._jobs, self._report, allocated)
@@ -116,10 +116,10 @@ class Rank:
         assert self._peer
         self._loop.call_soon_threadsafe(self._peer.send, fact)
 
-    def _allocated(self, transport: Transport) -> None:
+    def _allocated(self, transport: Transport, kernels: str) -> None:
         assert self._peer
         self._transport = transport
-        self._peer.send(Allocated(transport.name, transport.endpoint))
+        self._peer.send(Allocated(transport.name, transport.endpoint, kernels))
         os.write(self._lifeline_fd, b"\0")
         self._loop.call_later(_PATIENCE_SECONDS, self._peer.set_patient, False)
 

@@ -22,7 +22,7 @@ def work(
     store: socket.socket | None,
     jobs: SimpleQueue[Job],
     report: Callable[[Fact], None],
-    allocated: Callable[[Transport], None],
+    allocated: Callable[[Transport, str], None],
 ) -> None:
     """Ends only by raising."""
     load = jobs.get()
@@ -54,7 +54,7 @@ def work(
     # Otherwise each full collection walks all of torch's objects, in the middle of a stream.
     gc.collect()
     gc.freeze()
-    allocated(transport)
+    allocated(transport, startup.model.kernels.name)
 
     with explaining_exhaustion("a step", STEP_HINT):
         while True:

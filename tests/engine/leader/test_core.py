@@ -8,7 +8,7 @@ from pd_engine.leader.core import Leader
 from pd_engine.leader.shell import AwakeClock
 from pd_engine.protocol import commands, messages
 from pd_engine.protocol.assets import Assets
-from pd_engine.protocol.errors import Cause, Code, Failure, FatalError
+from pd_engine.protocol.errors import Cause, Code, Failure, FatalError, WarningReason
 from pd_engine.protocol.messages import Outcome, Reply
 from pd_engine.protocol.sampling import Sample, Sampling, Submission
 from pd_engine.protocol.topology import Geometry
@@ -30,7 +30,7 @@ def loaded(role="decode", **settings):
     facts = commands.ModelFacts("weights", "", Geometry(1, 1, 8, 4, 4), context_tokens=100)
     leader.reported(0, commands.Joined("i", 0, 2, "pod", "node"), 0)
     leader.reported(0, commands.Loaded(facts, None, 8, Assets(50, {})), 0)
-    leader.reported(0, commands.Allocated("Tcp", b""), 0)
+    leader.reported(0, commands.Allocated("Tcp", b"", "native"), 0)
     leader.advance(0)
     return leader
 
@@ -147,6 +147,22 @@ def test_a_start_that_takes_too_long_names_the_late_ranks():
     with pytest.raises(FatalError, match=r"ranks \[1\] had not joined after 5 s") as caught:
         leader.advance(5)
     assert caught.value.cause is Cause.STARTUP_TIMEOUT
+
+
+def test_a_ranks_warning_is_logged_once_and_told_to_every_coordinator():
+    leader = loaded()
+    for message in ("x" * 9000, "another rank says so too"):
+        leader.reported(0, commands.Warned(WarningReason.KERNEL_FALLBACK, message), 0)
+    warning = messages.WorkerWarning("KernelFallback", "x" * 499 + "…")
+    effects = leader.advance(0)
+    assert effects.warnings == [warning]
+    assert [status.warnings for status in said(effects, messages.Status)] == [(warning,)]
+
+    leader.opened(SESSION + 1)
+    effects = leader.advance(0)
+    assert effects.warnings == []
+    assert [status.warnings for status in said(effects, messages.Status)] == [(warning,)]
+    assert [offer.kernels for offer in said(effects, messages.Offer)] == ["native"]
 
 
 def test_the_leaders_clock_skips_its_own_pause():
