@@ -46,7 +46,7 @@ class Emitter:
             block_size=16,
             block_bytes=0,
             batch_tokens=512,
-            seats=_SEATS,
+            max_sequences=_SEATS,
             prefix_caching=True,
         )
         self._send(self._hello, offer, self._status())
@@ -65,7 +65,7 @@ class Emitter:
                 chunk = messages.Chunk(attempt, 0, len(submission.prompt), [0], sample=_WORDS[0])
                 self._send(messages.Started(attempt, 0), chunk)
             case messages.Chunk(attempt):
-                self._send(messages.Drained(attempt, complete=True))
+                self._send(messages.TransferEnded(attempt, complete=True))
             case messages.Release(attempt):
                 self._send(Reply(attempt, Outcome.DONE))
             case messages.Commit(attempt):
@@ -87,7 +87,7 @@ class Emitter:
 
     def _status(self) -> messages.Status:
         return messages.Status(
-            room=_BLOCKS, seats=_SEATS - len(self._reserved) - len(self.decoding)
+            spare_blocks=_BLOCKS, spare_sequences=_SEATS - len(self._reserved) - len(self.decoding)
         )
 
     def _send(self, *batch: Struct) -> None:

@@ -67,7 +67,7 @@ def test_a_workers_death_leaves_another_workers_requests_alone(fleet):
     fleet.wait_lost(doomed)
     fleet.heal()
     for call in calls:
-        was_there = call.answer.prompt == reserve.submission.prompt
+        was_there = call.answer.prompt == reserve.data.prompt
         assert_ended(fleet, call.result(), "worker_lost" if was_there else "ok")
 
 
@@ -156,7 +156,7 @@ def stall_a_transfer_on_each_pair(fleet):
     places = [{} for _ in calls]
     for worker in fleet.workers.values():
         [message] = worker.tap.down.seen(m.Reserve | m.Prefill)
-        index = [call.answer.prompt for call in calls].index(message.submission.prompt)
+        index = [call.answer.prompt for call in calls].index(message.data.prompt)
         places[index][worker.settings["role"]] = worker
     return zip(calls, places, strict=True)
 

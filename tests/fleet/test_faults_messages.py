@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from pd_engine.protocol import messages as m
 from pd_engine.protocol.errors import Code
-from pd_engine.protocol.sampling import Sampling, Submission
+from pd_engine.protocol.sampling import Sampling, SequenceData
 from tests.support.fleet_faults import (
     BLOCK,
     assert_ended,
@@ -19,7 +19,7 @@ from tests.support.reference import assert_greedy
 
 
 def is_last(chunk):
-    return chunk.seal is not None
+    return chunk.summary is not None
 
 
 HANDOFF = [
@@ -31,7 +31,7 @@ HANDOFF = [
     pytest.param("decode", "down", m.Chunk, None, id="first Chunk to decode"),
     pytest.param("prefill", "up", m.Chunk, is_last, id="last Chunk from prefill"),
     pytest.param("decode", "down", m.Chunk, is_last, id="last Chunk to decode"),
-    pytest.param("decode", "up", m.Drained, None, id="Drained"),
+    pytest.param("decode", "up", m.TransferEnded, None, id="TransferEnded"),
     pytest.param("prefill", "down", m.Release, None, id="Release"),
     pytest.param("prefill", "up", m.Reply, None, id="Reply"),
     pytest.param("decode", "down", m.Commit, None, id="Commit"),
@@ -77,7 +77,7 @@ def unreadable(message):
 
 
 def outside_the_vocabulary(message):
-    return replace(message, submission=replace(message.submission, prompt=[5, 10**6]))
+    return replace(message, data=replace(message.data, prompt=[5, 10**6]))
 
 
 @pytest.mark.parametrize("spoil", [unreadable, outside_the_vocabulary])
@@ -103,7 +103,7 @@ def test_a_bad_submission_fails_alone(fleet, role, kind, spoil):
 
 
 def test_a_submission_for_the_other_role_gets_a_reply_and_holds_nothing(fleet):
-    submission = Submission(new_prompt(50), [], Sampling(max_tokens=8))
+    submission = SequenceData(new_prompt(50), [], Sampling(max_tokens=8))
     for worker, message in [
         (fleet.decode, m.Prefill(10**6, submission, 0)),
         (fleet.prefill, m.Reserve(10**6, submission, fleet.prefill.incarnation)),
@@ -127,7 +127,16 @@ def test_messages_about_an_attempt_that_is_over_bring_nothing_back(fleet, cancel
     assert_ended(fleet, call.result(), "broken" if cancelled else "ok")
     fleet.assert_settled()
     attempt, endings = fleet.last_attempt(), fleet.metric("requests_total")
-    late = m.Chunk | m.Release | m.Commit | m.Abort | m.Reserved | m.Started | m.Drained | m.Reply
+    late = (
+        m.Chunk
+        | m.Release
+        | m.Commit
+        | m.Abort
+        | m.Reserved
+        | m.Started
+        | m.TransferEnded
+        | m.Reply
+    )
     lanes = [each for w in (fleet.prefill, fleet.decode) for each in (w.tap.up, w.tap.down)]
     before = [each.seen(late, attempt) for each in lanes]
     for each in lanes:
@@ -140,7 +149,7 @@ def test_messages_about_an_attempt_that_is_over_bring_nothing_back(fleet, cancel
 
 
 def other_tokens(prefill):
-    return replace(prefill, submission=replace(prefill.submission, prompt=new_prompt(100)))
+    return replace(prefill, data=replace(prefill.data, prompt=new_prompt(100)))
 
 
 MISMATCHES = {
@@ -152,7 +161,7 @@ MISMATCHES = {
     "another model": (
         "decode",
         m.Chunk,
-        lambda c: replace(c, seal=replace(c.seal, fingerprint="x")),
+        lambda c: replace(c, summary=replace(c.summary, fingerprint="x")),
     ),
     "prefix left out": ("prefill", m.Prefill, lambda prefill: replace(prefill, export_from=BLOCK)),
     "other tokens": ("prefill", m.Prefill, other_tokens),
@@ -196,7 +205,11 @@ def test_a_client_may_leave_at_any_step_of_the_handoff(fleet, role, direction, k
     fleet.heal()
     assert_right(fleet, successor.result())
     assert (
-        len(fleet.decode.tap.up.seen(m.Drained, fleet.decode.tap.down.seen(m.Reserve)[0].attempt))
+        len(
+            fleet.decode.tap.up.seen(
+                m.TransferEnded, fleet.decode.tap.down.seen(m.Reserve)[0].attempt
+            )
+        )
         == 1
     )
 
@@ -248,7 +261,7 @@ def restart_coordinator_without_decode(fleet):
         ("decode", "up", m.Reply, complete_or_fail),
         ("decode", "up", m.Status, complete_or_fail),
         ("decode", "up", m.Totals, complete_or_fail),
-        ("decode", "up", m.CacheNews, complete_or_fail),
+        ("decode", "up", m.CacheUpdate, complete_or_fail),
         ("prefill", "up", m.Hello, reconnect_prefill),
         ("prefill", "up", m.Offer, reconnect_prefill),
         ("decode", "down", m.Forget, reconnect_prefill),

@@ -44,7 +44,7 @@ def lose(shared, tap):
     """Gives a function that replaces decode by a worker whose link will lose a message of a kind."""
 
     def lose(kind):
-        trap = (tap.up if issubclass(kind, c.Fact) else tap.down).lose(kind)
+        trap = (tap.up if issubclass(kind, c.Report) else tap.down).lose(kind)
         ports = {"rank_port": tap.target_port, "followers": {"rank_port": tap.port}}
         shared.restart(shared.decode, **ports, **TWO_PODS)
         return trap
@@ -98,7 +98,7 @@ def test_a_message_lost_on_a_ranks_link_ends_its_worker(shared, lose, kind):
     first, second = shared.decode.pods
     assert (first.wait(), second.wait()) == (1, 1)
     assert first.last_words.startswith("RankLost: rank 1 was lost: ")
-    assert "a message was lost" in (first.last_words if issubclass(kind, c.Fact) else second.log)
+    assert "a message was lost" in (first.last_words if issubclass(kind, c.Report) else second.log)
 
 
 @pytest.mark.soak
@@ -132,4 +132,4 @@ def test_a_rank_whose_report_of_failure_is_lost_ends_its_worker_and_logs_why(sha
 
 
 def test_every_kind_of_message_is_lost_here():
-    assert {*PROVOKED_BY, c.Joined, c.Exit, c.Failed} == {*get_args(c.Command), *get_args(c.Fact)}
+    assert {*PROVOKED_BY, c.Joined, c.Exit, c.Failed} == {*get_args(c.Command), *get_args(c.Report)}

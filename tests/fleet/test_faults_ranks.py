@@ -49,7 +49,7 @@ def stall_the_second_rank(fleet):
     call = fleet.stall_transfer(rank=1, length=120)
     until(lambda: first.forwarded >= target)
     fleet.catch_up(fleet.decode)
-    assert not fleet.decode.tap.up.seen(m.Drained)
+    assert not fleet.decode.tap.up.seen(m.TransferEnded)
     return call
 
 
@@ -101,10 +101,10 @@ def test_one_ranks_failed_read_frees_nothing_while_anothers_is_out(fleet):
     assert_ended(fleet, call.result(), "kv_transfer_failed")
     fleet.assert_computes(fleet.decode, new_prompt(50), 8)
     assert fleet.blocks(fleet.decode)["quarantined"] == 8
-    assert not fleet.decode.tap.up.seen(m.Drained)
+    assert not fleet.decode.tap.up.seen(m.TransferEnded)
     second.heal()
-    assert until(lambda: fleet.decode.tap.up.seen(m.Drained)) == [
-        m.Drained(fleet.last_attempt(), False)
+    assert until(lambda: fleet.decode.tap.up.seen(m.TransferEnded)) == [
+        m.TransferEnded(fleet.last_attempt(), False)
     ]
 
 

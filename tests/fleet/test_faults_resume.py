@@ -45,7 +45,7 @@ def events(fleet, answer, name):
 def assert_resumed(fleet, answer, after):
     assert_right(fleet, answer)
     assert len(answer.tokens) == MAX_TOKENS
-    assert fleet.decode.tap.down.seen(m.Reserve)[-1].submission.generated == answer.tokens[:after]
+    assert fleet.decode.tap.down.seen(m.Reserve)[-1].data.generated == answer.tokens[:after]
 
 
 def test_a_stream_outlives_its_killed_worker(fleet):

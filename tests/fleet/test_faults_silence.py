@@ -54,11 +54,11 @@ def test_a_read_that_never_ends_times_out_while_others_decode(fleet):
     assert reply.outcome is m.Outcome.FAILED
     if not can_cancel(fleet):
         assert fleet.blocks(fleet.decode)["quarantined"]
-        assert not fleet.decode.tap.up.seen(m.Drained, attempt)
+        assert not fleet.decode.tap.up.seen(m.TransferEnded, attempt)
         assert fleet.health() == 503
         fleet.heal()
-    assert until(lambda: fleet.decode.tap.up.seen(m.Drained, attempt)) == [
-        m.Drained(attempt, False)
+    assert until(lambda: fleet.decode.tap.up.seen(m.TransferEnded, attempt)) == [
+        m.TransferEnded(attempt, False)
     ]
 
 
@@ -152,7 +152,7 @@ def test_a_cut_control_link_loses_the_worker_until_it_heals(fleet, role, directi
         severed.cut()
         return None if severed in (lane, worker.tap) else message
 
-    trap = lane.edit(m.Drained | m.Release, cut)
+    trap = lane.edit(m.TransferEnded | m.Release, cut)
     answer = fleet.send(new_prompt(300), 8).result()
     assert trap.wait()
     assert_ended(fleet, answer, "worker_lost")
@@ -168,7 +168,7 @@ def test_workers_let_go_of_a_frozen_coordinators_requests(fleet):
     commit = fleet.decode.tap.down.pause_at(m.Commit)
     decoding = fleet.send(new_prompt(100), 900)
     commit.wait()
-    fleet.decode.tap.up.pause_at(m.Drained)
+    fleet.decode.tap.up.pause_at(m.TransferEnded)
     fleet.decode.tap.down.resume()
     exported = fleet.send(new_prompt(200), 8).wait_for_tokens(1)
     queued = fleet.send(new_prompt(POOL_TOKENS - BLOCK), 8)

@@ -12,7 +12,6 @@ from pd_engine.protocol.errors import Code
 from pd_engine.protocol.messages import (
     Abort,
     Commit,
-    Drained,
     Introduce,
     Offer,
     Outcome,
@@ -20,6 +19,7 @@ from pd_engine.protocol.messages import (
     Release,
     Reply,
     Reserved,
+    TransferEnded,
 )
 from pd_engine.transport.carrier import Endpoint, NixlEndpoint
 from tests.support.fleet_faults import (
@@ -49,7 +49,7 @@ def fleet(shared):
 
 def drains(fleet, attempt):
     fleet.catch_up(fleet.decode)
-    return [drained.complete for drained in fleet.decode.tap.up.seen(Drained, attempt)]
+    return [drained.complete for drained in fleet.decode.tap.up.seen(TransferEnded, attempt)]
 
 
 def test_a_read_that_fails_gets_one_failed_reply(fleet):

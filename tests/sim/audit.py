@@ -11,7 +11,7 @@ class WorkerAudit:
     def __init__(self, worker):
         self._worker = worker
         self._owes_reply = set()
-        self._owes_drained = set()
+        self._owes_transfer_ended = set()
         self._reads = {}
         """By number: the attempt, its blocks, and the ranks on which it can still land."""
         self._queued = {}
@@ -28,14 +28,14 @@ class WorkerAudit:
         if isinstance(message, SUBMISSIONS):
             self._owes_reply.add((session, message.attempt))
         if isinstance(message, messages.Reserve):
-            self._owes_drained.add((session, message.attempt))
+            self._owes_transfer_ended.add((session, message.attempt))
         if isinstance(message, messages.Commit):
             key = session, message.attempt
             self._unverified = {b: owner for b, owner in self._unverified.items() if owner != key}
 
     def closed(self, session):
         self._owes_reply = {key for key in self._owes_reply if key[0] != session}
-        self._owes_drained = {key for key in self._owes_drained if key[0] != session}
+        self._owes_transfer_ended = {key for key in self._owes_transfer_ended if key[0] != session}
 
     def landed(self, rank, read):
         _, blocks, ranks = self._reads[read.number]
@@ -44,11 +44,11 @@ class WorkerAudit:
         if not ranks:
             del self._reads[read.number]
 
-    def reported(self, rank, fact):
-        if isinstance(fact, commands.StepEnded | commands.CopyEnded):
-            self._queued[fact.number][1].remove(rank)
-            if not self._queued[fact.number][1]:
-                del self._queued[fact.number]
+    def reported(self, rank, report):
+        if isinstance(report, commands.StepEnded | commands.CopyEnded):
+            self._queued[report.number][1].remove(rank)
+            if not self._queued[report.number][1]:
+                del self._queued[report.number]
 
     def advanced(self, effects):
         for command in effects.commands:
@@ -57,7 +57,7 @@ class WorkerAudit:
             self._sent(session, message)
         if not self._serving:
             return
-        live = self._serving.roster.live.keys()
+        live = self._serving.sequences.live.keys()
         require(live >= self._owes_reply, "no reply to {}", self._owes_reply - live)
         require(
             live <= self._owes_reply, "state for {}, which had its reply", live - self._owes_reply
@@ -66,29 +66,31 @@ class WorkerAudit:
             self._require_held(blocks, "a read is still out to")
         for blocks, _ in self._queued.values():
             self._require_held(blocks, "a queued step or copy uses")
-        device = self._serving.memory.device
+        device = self._serving.block_manager.device
         published = self._unverified.keys() & device._hash_of.keys()
         require(not published, "blocks {} were published before their commit", published)
-        self._check_holders(device, self._serving.memory.host)
+        self._check_holders(device, self._serving.block_manager.host)
 
     def at_rest(self):
-        require(not self._owes_drained, "no Drained for {}", self._owes_drained)
+        require(not self._owes_transfer_ended, "no TransferEnded for {}", self._owes_transfer_ended)
         if self._serving and not self._worker.settings.prefix_caching:
-            memory = self._serving.memory
-            kept = memory.device.census().cached, memory.host.census().cached
+            block_manager = self._serving.block_manager
+            kept = block_manager.device.counts().cached, block_manager.host.counts().cached
             require(not any(kept), "{} blocks and host slots are cached for nobody", kept)
 
     def _check_holders(self, device, host):
-        sequences = self._serving.roster.seated
-        known = {s.tenancy.number for s in sequences} | self._tables.keys()
+        sequences = self._serving.sequences.admitted
+        known = {s.number for s in sequences} | self._tables.keys()
         known |= self._queued.keys() | self._serving.imports._by_read.keys()
         for ledger, kind in ((device, "blocks"), (host, "host slots")):
             strays = ledger._holdings.keys() - known
             require(not strays, "{} are held by {}, which is nobody", kind, strays)
-            ledger.census()
+            ledger.counts()
 
     def _require_held(self, blocks, what):
-        loose = [block for block in blocks if block not in self._serving.memory.device._references]
+        loose = [
+            block for block in blocks if block not in self._serving.block_manager.device._references
+        ]
         require(not loose, "{} blocks {}, which nobody holds", what, loose)
 
     def _commanded(self, command):
@@ -134,12 +136,12 @@ class WorkerAudit:
             key = session, message.attempt
             require(key in self._owes_reply, "a second reply to {}", key)
             self._owes_reply.remove(key)
-        elif isinstance(message, messages.Drained):
+        elif isinstance(message, messages.TransferEnded):
             key = session, message.attempt
-            require(key in self._owes_drained, "a second Drained for {}", key)
-            self._owes_drained.remove(key)
+            require(key in self._owes_transfer_ended, "a second TransferEnded for {}", key)
+            self._owes_transfer_ended.remove(key)
             out = any(owner == key for owner, _, _ in self._reads.values())
-            require(not out, "Drained for {} before its last read", key)
+            require(not out, "TransferEnded for {} before its last read", key)
 
 
 class CoordinatorAudit:
@@ -155,7 +157,7 @@ class CoordinatorAudit:
             self._routes.discard((session, message.attempt))
             if (session, message.attempt) in self._exports and message.outcome is Outcome.DONE:
                 self._held.add(message.attempt)
-        elif isinstance(message, messages.Drained) and message.complete:
+        elif isinstance(message, messages.TransferEnded) and message.complete:
             self._drained.add(message.attempt)
 
     def closed(self, session):
@@ -169,7 +171,7 @@ class CoordinatorAudit:
         elif isinstance(message, messages.Release):
             require(
                 message.attempt in self._drained,
-                "attempt {} was released undrained",
+                "attempt {} was released before its transfer ended",
                 message.attempt,
             )
         elif isinstance(message, messages.Commit):

@@ -4,13 +4,13 @@ from pd_engine.coordinator import effects, fleet
 from pd_engine.coordinator.core import Coordinator as Core
 from pd_engine.protocol import messages
 from pd_engine.protocol.errors import Failure
-from pd_engine.protocol.orders import Order
+from pd_engine.protocol.request import EngineRequest
 from tests.sim import model
 from tests.sim.audit import CoordinatorAudit
 from tests.sim.worker import TICK_SECONDS
 from tests.sim.world import Process, require
 
-_CHATTER = (messages.Status, messages.Totals, messages.CacheNews)
+_CHATTER = (messages.Status, messages.Totals, messages.CacheUpdate)
 
 
 class Client:
@@ -112,7 +112,7 @@ class Coordinator(Process):
             self.world.after(0.1, self, self._submit, client)
             return
         fingerprint = min(reversed(cohorts), key=lambda cohort: cohort.load()).fingerprint
-        client.order = Order(client.name, 0, fingerprint, client.prompt, client.sampling)
+        client.order = EngineRequest(client.name, 0, fingerprint, client.prompt, client.sampling)
         client.expected = model.answer(
             self.fleet.weights(fingerprint), client.prompt, client.sampling
         )

@@ -12,7 +12,7 @@ LOST = (Code.NO_CAPACITY, Code.WORKER_LOST, Code.KV_TRANSFER_FAILED, Code.KV_TRA
 # An aborted export's blocks are reused, and a read of them may fail its checksum first.
 ANY = (*LOST, Code.KV_HANDOFF_MISMATCH)
 LOSABLE = (
-    *("Reserve", "Reserved", "Prefill", "Started", "Chunk", "Drained", "Release", "Commit"),
+    *("Reserve", "Reserved", "Prefill", "Started", "Chunk", "TransferEnded", "Release", "Commit"),
     *("Reply", "Tokens", "Abort", "Status", "Generate", "Introduce"),
 )
 
@@ -106,7 +106,7 @@ def repeat_late(run):
             (end, message)
             for end, message in worker.heard
             if isinstance(message, follow_ups)
-            and (end.id, message.attempt) not in worker.core.serving.roster.live
+            and (end.id, message.attempt) not in worker.core.serving.sequences.live
         ],
     )
     worker.run(worker.received, end, message)
@@ -254,11 +254,11 @@ def _without_prefix(chunk):
 
 
 def _other_tokens(chunk):
-    return replace(chunk, seal=replace(chunk.seal, token_hash=b"other"))
+    return replace(chunk, summary=replace(chunk.summary, token_hash=b"other"))
 
 
 def _other_model(chunk):
-    return replace(chunk, seal=replace(chunk.seal, fingerprint="other"))
+    return replace(chunk, summary=replace(chunk.summary, fingerprint="other"))
 
 
 DISTORTIONS = (_short, _long, _rounded, _without_prefix, _other_tokens, _other_model)
@@ -266,7 +266,9 @@ DISTORTIONS = (_short, _long, _rounded, _without_prefix, _other_tokens, _other_m
 
 def distorting(distort):
     def meddle(message):
-        return distort(message) if isinstance(message, messages.Chunk) and message.seal else message
+        return (
+            distort(message) if isinstance(message, messages.Chunk) and message.summary else message
+        )
 
     return meddle
 

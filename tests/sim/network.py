@@ -76,5 +76,5 @@ class End:
     def _check(self):
         if self._session.ended is not None and not self._closed and self.owner.alive:
             self._closed = True
-            self._network.carry(self, self.peer._take, [self._session.farewell()])
+            self._network.carry(self, self.peer._take, [self._session.close_frame()])
             self.owner.closed(self, self._session.ended)

@@ -100,8 +100,8 @@ class Rank(Process):
     def _step(self, step):
         for number in step.retired:
             del self.sequences[number]
-        for number, submission in step.admitted.items():
-            self.sequences[number] = _Sequence(self.worker.weights, submission)
+        for number, data in step.admitted.items():
+            self.sequences[number] = _Sequence(self.worker.weights, data)
         samples, digests = {}, {}
         for piece in step.slices:
             sequence = self.sequences[piece.sequence]
@@ -191,9 +191,9 @@ class Rank(Process):
 
 
 class _Sequence:
-    def __init__(self, weights, submission):
-        self.sampling = submission.sampling
-        self.tokens = submission.prompt + submission.generated
+    def __init__(self, weights, data):
+        self.sampling = data.sampling
+        self.tokens = data.prompt + data.generated
         self.tags = model.extend([], weights, self.tokens)
         self.table = []
 

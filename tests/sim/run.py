@@ -56,13 +56,13 @@ def leftovers(fleet):
     left = []
     for worker in fleet.workers:
         if serving := worker.core.serving:
-            tiers = serving.memory.device.census(), serving.memory.host.census()
+            tiers = serving.block_manager.device.counts(), serving.block_manager.host.counts()
             left += [(worker.name, tier) for tier in tiers if tier.held or tier.quarantined]
             left += [(rank.name, "sequences") for rank in worker.ranks if rank.sequences]
     for coordinator in fleet.coordinators:
         for known in coordinator.core.membership.workers.values():
             left += [(coordinator.name, known.name, *known.routes)] * bool(
-                known.routes or known.undrained
+                known.routes or known.open_transfers
             )
     return left
 
@@ -143,21 +143,21 @@ class Run:
         fill_the_pool(self.fleet)
         for worker in self.fleet.everyone.values():
             world.reached["preemption"] += (
-                worker.core.serving.roster.preemptions if worker.core.serving else 0
+                worker.core.serving.sequences.preemptions if worker.core.serving else 0
             )
 
     def _strike(self, name):
         strike, excuses = FAULTS[name]
         states = [
-            f"attempt {route.attempt.stage.name}"
+            f"attempt {route.attempt.state.name}"
             for coordinator in self.fleet.coordinators
             for worker in coordinator.core.membership.workers.values()
             for route in worker.routes.values()
         ] + [
-            f"sequence {sequence.kind.name} {sequence.stage.name}"
+            f"sequence {sequence.kind.name} {sequence.state.name}"
             for worker in self.fleet.workers
             if worker.core.serving
-            for sequence in worker.core.serving.roster.live.values()
+            for sequence in worker.core.serving.sequences.live.values()
         ]
         self.world.fate.log("FAULT", name)
         try:

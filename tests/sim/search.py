@@ -34,7 +34,7 @@ class SteeredWorld(World):
         self.channels = {}
 
 
-class Stage:
+class Trial:
     """A fleet of one pair, with a request on its way in and a fault in the wings."""
 
     def __init__(self, fault, manifest):
@@ -81,24 +81,24 @@ def search(fault, manifest=None):
     manifest = manifest or spec()
     seen, endings, paths = set(), [], [[]]
     while paths:
-        path, stage = paths.pop(), Stage(fault, manifest)
+        path, trial = paths.pop(), Trial(fault, manifest)
         try:
             for choice in path:
-                stage.take(choice)
-            while choices := stage.choices():
-                states = {frozenset(stage.histories_after(c).items()): c for c in choices}
+                trial.take(choice)
+            while choices := trial.choices():
+                states = {frozenset(trial.histories_after(c).items()): c for c in choices}
                 new = [choice for state, choice in states.items() if state not in seen]
                 seen.update(states)
                 if not new:
                     break
                 paths += [[*path, choice] for choice in new[1:]]
                 path = [*path, new[0]]
-                stage.take(new[0])
+                trial.take(new[0])
             else:
-                stage.finish()
-                endings.append(getattr(stage.client.ending, "code", stage.client.ending))
+                trial.finish()
+                endings.append(getattr(trial.client.ending, "code", trial.client.ending))
         except Exception as error:
-            error.add_note(f"after {path}\n{stage.world.story(last=60)}")
+            error.add_note(f"after {path}\n{trial.world.story(last=60)}")
             raise
     return len(seen), endings
 
@@ -106,49 +106,49 @@ def search(fault, manifest=None):
 # Each returns the strike, and the processes that can tell when it came.
 
 
-def client_leaves(stage):
-    return lambda: stage.coordinator.cancel(stage.client), [stage.coordinator]
+def client_leaves(trial):
+    return lambda: trial.coordinator.cancel(trial.client), [trial.coordinator]
 
 
-def coordinator_dies(stage):
-    return stage.coordinator.die, [stage.coordinator]
+def coordinator_dies(trial):
+    return trial.coordinator.die, [trial.coordinator]
 
 
-def prefill_dies(stage):
-    prefill = stage.prefill
-    return lambda: prefill.die(137), [prefill, *prefill.ranks, *stage.decode.ranks]
+def prefill_dies(trial):
+    prefill = trial.prefill
+    return lambda: prefill.die(137), [prefill, *prefill.ranks, *trial.decode.ranks]
 
 
-def decode_dies(stage):
-    return lambda: stage.decode.die(137), [stage.decode, *stage.decode.ranks]
+def decode_dies(trial):
+    return lambda: trial.decode.die(137), [trial.decode, *trial.decode.ranks]
 
 
-def prefill_drains(stage):
-    return lambda: stage.fleet.evict(stage.prefill), [stage.prefill]
+def prefill_drains(trial):
+    return lambda: trial.fleet.evict(trial.prefill), [trial.prefill]
 
 
-def decode_drains(stage):
-    return lambda: stage.fleet.evict(stage.decode), [stage.decode]
+def decode_drains(trial):
+    return lambda: trial.fleet.evict(trial.decode), [trial.decode]
 
 
-def prefill_session_ends(stage):
-    [end] = stage.prefill.ends.values()
-    return lambda: end.close("reset"), [stage.prefill]
+def prefill_session_ends(trial):
+    [end] = trial.prefill.ends.values()
+    return lambda: end.close("reset"), [trial.prefill]
 
 
-def decode_session_ends(stage):
-    [end] = stage.decode.ends.values()
-    return lambda: end.close("reset"), [stage.decode]
+def decode_session_ends(trial):
+    [end] = trial.decode.ends.values()
+    return lambda: end.close("reset"), [trial.decode]
 
 
-def read_fails(stage):
-    rank = stage.decode.ranks[-1]
+def read_fails(trial):
+    rank = trial.decode.ranks[-1]
     return lambda: rank.mishaps.append("fail"), [rank]
 
 
-def read_times_out(stage):
+def read_times_out(trial):
     def strike():
-        stage.decode.skew += stage.decode.settings.transfer_seconds + 0.01
-        stage.decode.tick()
+        trial.decode.skew += trial.decode.settings.transfer_seconds + 0.01
+        trial.decode.tick()
 
-    return strike, [stage.decode]
+    return strike, [trial.decode]

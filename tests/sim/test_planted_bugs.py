@@ -4,16 +4,16 @@ import re
 
 import pytest
 
+from pd_engine.coordinator.attempt import AttemptState
 from pd_engine.coordinator.core import Coordinator
 from pd_engine.coordinator.handoff import Handoffs
-from pd_engine.coordinator.request import Stage as AttemptStage
+from pd_engine.leader.block_manager import BlockManager
 from pd_engine.leader.imports import Imports
-from pd_engine.leader.memory import Memory
-from pd_engine.leader.roster import Roster
-from pd_engine.leader.sequence import Kind, Sequence
+from pd_engine.leader.sequence import Sequence, SequenceKind
+from pd_engine.leader.sequence_table import SequenceTable
 from pd_engine.leader.serving import Serving
-from pd_engine.protocol.messages import Chunk, Drained, Reply
-from pd_engine.protocol.sampling import Sampling, Submission
+from pd_engine.protocol.messages import Chunk, Reply, TransferEnded
+from pd_engine.protocol.sampling import Sampling, SequenceData
 from tests.sim.run import Run
 from tests.sim.world import Violation
 
@@ -46,20 +46,20 @@ def route_freed_on_client_disconnect(real, self, order, now):
 @bug(Imports, "_time_out", ["hang_read"], "a read is still out to blocks|reused under a read")
 def destination_freed_on_a_timer(real, self, entry, now):
     real(self, entry, now)
-    if entry.sequence.tenancy is None:
+    if not entry.sequence.block_table:
         for number in entry.posted:
-            self._memory.device.release(number)
-            self._memory.device.share(number, [])
+            self._block_manager.device.release(number)
+            self._block_manager.device.share(number, [])
 
 
-@bug(Imports, "_drain", ["cancel"], "a second Drained")
+@bug(Imports, "_end_transfer", ["cancel"], "a second TransferEnded")
 def drained_twice(real, self, entry, complete):
     real(self, entry, complete)
     if not complete:
-        self._outbox.send(entry.sequence.session, Drained(entry.sequence.attempt, False))
+        self._outbox.send(entry.sequence.session, TransferEnded(entry.sequence.attempt, False))
 
 
-@bug(Imports, "_drain", ["cancel"], "no Drained")
+@bug(Imports, "_end_transfer", ["cancel"], "no TransferEnded")
 def drained_never(real, self, entry, complete):
     real(self, entry, complete)
     if not complete:
@@ -69,14 +69,14 @@ def drained_never(real, self, entry, complete):
 @bug(Imports, "_quarantine", ["cancel", "hang_read"], "before its last read")
 def drained_before_the_last_read(real, self, entry, now):
     real(self, entry, now)
-    self._drain(entry, complete=False)
+    self._end_transfer(entry, complete=False)
 
 
-@bug(Handoffs, "drained", ["cancel"], "without prefill's reply")
+@bug(Handoffs, "transfer_ended", ["cancel"], "without prefill's reply")
 def commit_without_prefills_reply(real, self, worker, message, now):
-    attempt = worker.undrained[message.attempt]
+    attempt = worker.open_transfers[message.attempt]
     real(self, worker, message, now)
-    if attempt.stage is AttemptStage.RELEASING:
+    if attempt.state is AttemptState.RELEASING:
         self._commit(attempt, now)
 
 
@@ -88,9 +88,9 @@ def no_length_check(real, self, entry, chunk):
 
 @bug(Serving, "follow_up", ["repeat_late", "cancel"], "which had its reply")
 def late_message_recreates_state(real, self, session, message):
-    if isinstance(message, Chunk) and (session, message.attempt) not in self.roster.live:
-        submission = Submission([0] * message.end, [], Sampling(max_tokens=2))
-        self.roster.add(Sequence(session, message.attempt, Kind.IMPORT, submission, 1e9))
+    if isinstance(message, Chunk) and (session, message.attempt) not in self.sequences.live:
+        submission = SequenceData([0] * message.end, [], Sampling(max_tokens=2))
+        self.sequences.add(Sequence(session, message.attempt, SequenceKind.IMPORT, submission, 1e9))
     else:
         real(self, session, message)
 
@@ -99,35 +99,37 @@ def late_message_recreates_state(real, self, session, message):
 def rejected_request_allocates(real, self, session, message, now):
     refusal = real(self, session, message, now)
     if refusal:
-        self.memory.admit(Sequence(session, message.attempt, Kind.LOCAL, message.submission, now))
+        self.block_manager.admit(
+            Sequence(session, message.attempt, SequenceKind.LOCAL, message.data, now)
+        )
     return refusal
 
 
-@bug(Roster, "vacate", ["cancel"], "a queued step or copy uses")
+@bug(SequenceTable, "free_blocks", ["cancel"], "a queued step or copy uses")
 def blocks_freed_under_a_queued_step(real, self, sequence):
-    if sequence.tenancy and sequence.tenancy.steps_out:
-        self._memory.device.release(sequence.tenancy.number)
-        self._memory.device.share(sequence.tenancy.number, [])
+    if sequence.block_table and sequence.steps_in_flight:
+        self._block_manager.device.release(sequence.number)
+        self._block_manager.device.share(sequence.number, [])
     real(self, sequence)
 
 
-@bug(Memory, "copy_ended", ["cancel"], "host slots are held by .* nobody")
+@bug(BlockManager, "copy_ended", ["cancel"], "host slots are held by .* nobody")
 def host_slots_leak_on_abort(real, self, number, ok):
     waiter = self._copies[number].waiter
-    if waiter and waiter.tenancy is None:
+    if waiter and not waiter.block_table:
         self.host.share(-number, self.host._holdings[number])
     return real(self, number, ok)
 
 
-@bug(Imports, "_drain", ["cancel"], "published before their commit")
+@bug(Imports, "_end_transfer", ["cancel"], "published before their commit")
 def block_published_before_its_commit(real, self, entry, complete):
     real(self, entry, complete)
     if complete:
-        entry.sequence.held.computed = len(entry.sequence.tokens)
-        self._memory.publish(entry.sequence)
+        entry.sequence.computed_tokens = len(entry.sequence.tokens)
+        self._block_manager.publish(entry.sequence)
 
 
-@bug(Memory, "copy_ended", ["fail_copy"], "used the wrong KV")
+@bug(BlockManager, "copy_ended", ["fail_copy"], "used the wrong KV")
 def failed_restore_is_trusted(real, self, number, ok):
     return real(self, number, True)
 

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from pd_engine.leader.sequence import Stage
+from pd_engine.leader.sequence import SequenceState
 from pd_engine.protocol import messages
 from pd_engine.protocol.errors import Code
 from pd_engine.protocol.sampling import Sampling
@@ -44,7 +44,7 @@ class Scene:
         return client
 
     def blocks(self, tier="device"):
-        return getattr(self.decode.core.serving.memory, tier).census()
+        return getattr(self.decode.core.serving.block_manager, tier).counts()
 
     def told(self, kind):
         return [message for _, message in self.decode.heard if isinstance(message, kind)]
@@ -82,7 +82,7 @@ def test_a_stream_resumes_elsewhere_from_its_tokens():
     scene = Scene(decode=WIDE | {"replicas": 2}, routing={"maxRetries": 1})
     client = scene.ask(max_tokens=45, seed=3)
     scene.until(lambda: len(client.tokens) > 3)
-    next(w for w in scene.fleet.role("decode") if w.core.serving.roster.live).die(137)
+    next(w for w in scene.fleet.role("decode") if w.core.serving.sequences.live).die(137)
     assert len(client.tokens) < 45
     scene.finish()
     assert client.ending == "length"
@@ -96,7 +96,7 @@ def test_a_request_that_keeps_killing_workers_stops_at_its_retry_limit():
     while not client.ending:
         scene.world.run_until(lambda: False, 0.01)
         for worker in scene.fleet.role("decode"):
-            if worker.core.serving and worker.core.serving.roster.live:
+            if worker.core.serving and worker.core.serving.sequences.live:
                 worker.die(137)
                 killed.append(worker)
     assert (client.ending.code, len(killed)) == (Code.WORKER_LOST, 3)
@@ -165,7 +165,7 @@ def test_an_abort_frees_nothing_while_one_rank_is_still_restoring():
     client = scene.ask(prompt)
     scene.until(lambda: scene.blocks("host").held)
     scene.coordinator.cancel(client)
-    scene.until(lambda: not scene.decode.core.serving.roster.live)
+    scene.until(lambda: not scene.decode.core.serving.sequences.live)
     assert scene.blocks().held and scene.blocks("host").held
     scene.decode.ranks[2].thaw()
     scene.finish()
@@ -173,18 +173,18 @@ def test_an_abort_frees_nothing_while_one_rank_is_still_restoring():
 
 
 def test_a_dead_prefill_worker_costs_one_retry_even_if_the_failed_read_is_heard_of_first():
-    stage = search.Stage(search.prefill_dies, spec(routing={"maxRetries": 1}))
-    while not stage.client.tokens:
-        stage.take(stage.choices()[0])
-    stage.take("fault")
-    while channels := [name for name in stage.choices() if stage.prefill.name not in str(name)]:
-        stage.take(channels[0])
-    [request] = stage.coordinator.core.requests.live.values()
+    trial = search.Trial(search.prefill_dies, spec(routing={"maxRetries": 1}))
+    while not trial.client.tokens:
+        trial.take(trial.choices()[0])
+    trial.take("fault")
+    while channels := [name for name in trial.choices() if trial.prefill.name not in str(name)]:
+        trial.take(channels[0])
+    [request] = trial.coordinator.core.requests.live.values()
     assert request.first_failure.code is Code.KV_TRANSFER_FAILED
-    while stage.choices():
-        stage.take(stage.choices()[0])
-    stage.finish()
-    assert stage.client.ending == "length"
+    while trial.choices():
+        trial.take(trial.choices()[0])
+    trial.finish()
+    assert trial.client.ending == "length"
 
 
 @pytest.mark.parametrize("slot", ["cached", "held"], ids=["copied", "still copying"])
@@ -193,9 +193,9 @@ def test_aborting_a_preempted_request_frees_its_host_copy(slot):
     scene.decode.ranks[0].slowness = 20
     clients = [scene.ask(20, max_tokens=44), scene.ask(20, max_tokens=44)]
     scene.until(lambda: getattr(scene.blocks("host"), slot))
-    [waiting] = scene.decode.core.serving.roster.waiting
-    scene.coordinator.cancel(next(c for c in clients if c.prompt == waiting.submission.prompt))
-    scene.until(lambda: waiting.stage is Stage.ENDED and not scene.blocks("host").held)
+    [waiting] = scene.decode.core.serving.sequences.waiting
+    scene.coordinator.cancel(next(c for c in clients if c.prompt == waiting.data.prompt))
+    scene.until(lambda: waiting.state is SequenceState.ENDED and not scene.blocks("host").held)
     assert scene.blocks("host").free == 16
     scene.finish()
 
@@ -226,7 +226,7 @@ def test_a_slow_stage_at_high_concurrency_only_slows_things():
     for rank in (*scene.prefill.ranks[2:], *scene.decode.ranks[:2]):
         rank.slowness = 8
     clients = [scene.ask() for _ in range(40)]
-    scene.until(lambda: len(scene.decode.core.serving.scheduler.steps_out) == 2)
+    scene.until(lambda: len(scene.decode.core.serving.scheduler.steps_in_flight) == 2)
     scene.finish()
     assert {client.ending for client in clients} == {"length"}
 
@@ -251,7 +251,7 @@ def test_two_coordinators_cannot_deadlock_pools_that_hold_one_request():
     clients = [Client(f"client-{n}", [n] * 24, Sampling(max_tokens=8)) for n in range(12)]
     for n, client in enumerate(clients):
         fleet.coordinators[n % 2].submit(client)
-    assert world.run_until(lambda: any(w.core.serving.roster.waiting for w in fleet.workers), 1)
+    assert world.run_until(lambda: any(w.core.serving.sequences.waiting for w in fleet.workers), 1)
     settle(fleet, clients)
     assert {client.ending for client in clients} == {"length"}
 
@@ -293,10 +293,10 @@ def test_a_cached_prefix_does_not_draw_a_request_to_a_worker_without_room():
     scene = Scene({}, {"replicas": 2})
     prefix = scene.answer(24, max_tokens=2).prompt
     warm = next(
-        w for w in scene.fleet.role("decode") if w.core.serving.memory.device.census().cached
+        w for w in scene.fleet.role("decode") if w.core.serving.block_manager.device.counts().cached
     )
     # Something else keeps 8 of its 16 blocks. The prefix is 6 of the other 8.
-    warm.core.serving.memory.device.take(-1, 8)
+    warm.core.serving.block_manager.device.take(-1, 8)
     warm.audit._tables[-1] = []
     scene.world.run_until(lambda: False, 0.5)
     assert scene.answer([*prefix, *range(12)], max_tokens=4).ending == "length"
@@ -308,7 +308,7 @@ def test_a_stream_under_way_resumes_even_without_a_prefill_pool():
     scene.until(lambda: len(client.tokens) > 2)
     scene.fleet.apply(spec({"replicas": 0}, {"replicas": 2}))
     scene.prefill.die(137)
-    next(w for w in scene.fleet.role("decode") if w.core.serving.roster.live).die(137)
+    next(w for w in scene.fleet.role("decode") if w.core.serving.sequences.live).die(137)
     scene.until(lambda: client.ending)
     assert (client.ending, scene.world.reached["event generating"]) == ("length", 1)
 

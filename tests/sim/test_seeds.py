@@ -5,17 +5,17 @@ from collections import Counter
 
 import pytest
 
-from pd_engine.coordinator.request import Stage
+from pd_engine.coordinator.attempt import AttemptState
 from tests.sim.faults import FAULTS, LOSABLE
 from tests.sim.run import Run
 
 SEQUENCE_STATES = (
     *("EXPORT RUNNING", "EXPORT EXPORTED", "LOCAL WAITING", "LOCAL RUNNING"),
-    *("IMPORT COPYING", "IMPORT READING", "IMPORT DRAINED"),
+    *("IMPORT COPYING", "IMPORT READING", "IMPORT TRANSFERRED"),
 )
 ALWAYS_REACHED = (
     *(f"fault {name}" for name in FAULTS),
-    *(f"struck attempt {stage.name}" for stage in Stage),
+    *(f"struck attempt {stage.name}" for stage in AttemptState),
     *(f"struck sequence {state}" for state in SEQUENCE_STATES),
     *("preemption", "host restore", "event retried", "ending superseded"),
     *("exit QuarantineExpired", "exit StepStalled", "exit RankLost"),

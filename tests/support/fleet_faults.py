@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from msgspec.structs import replace
 
 from pd_engine.protocol.messages import Generate, Offer, Outcome, Reply, Reserve, Tokens
-from pd_engine.protocol.sampling import Sampling, Submission
+from pd_engine.protocol.sampling import Sampling, SequenceData
 from tests.support import reference
 from tests.support.checkpoints import tiny_llama
 from tests.support.fleet import Fleet, running_fleet
@@ -93,7 +93,7 @@ class TappedFleet(Fleet):
         """Has the worker compute an answer alone, as a second coordinator could ask it to."""
         attempt = next(_injected_attempts)
         worker.tap.down.inject(
-            Generate(attempt, Submission(prompt, [], Sampling(max_tokens=max_tokens)))
+            Generate(attempt, SequenceData(prompt, [], Sampling(max_tokens=max_tokens)))
         )
         return attempt
 

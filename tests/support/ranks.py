@@ -8,7 +8,7 @@ import torch
 from pd_engine.model.config import parse_config
 from pd_engine.model.files import locate
 from pd_engine.protocol.commands import Allocate, Slice, Step
-from pd_engine.protocol.sampling import Sampling, Submission
+from pd_engine.protocol.sampling import Sampling, SequenceData
 from pd_engine.protocol.topology import Shape, blocks_for
 from pd_engine.rank.group import Group
 from pd_engine.rank.startup import Startup
@@ -40,8 +40,8 @@ def runner_for(model, group=None, device="cpu", **fields):
     return startup.runner(poisoned_cache(startup), None)
 
 
-def ask(prompt, max_tokens=8, generated=(), **sampling) -> Submission:
-    return Submission(list(prompt), list(generated), Sampling(max_tokens=max_tokens, **sampling))
+def ask(prompt, max_tokens=8, generated=(), **sampling) -> SequenceData:
+    return SequenceData(list(prompt), list(generated), Sampling(max_tokens=max_tokens, **sampling))
 
 
 _numbers = itertools.count(1)

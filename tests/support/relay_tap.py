@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import msgspec
 
 from pd_engine.link import framing
-from pd_engine.link.session import Frame, Kind
-from pd_engine.protocol.commands import Command, Fact
+from pd_engine.link.session import Frame, FrameKind
+from pd_engine.protocol.commands import Command, Report
 from pd_engine.protocol.messages import ToCoordinator, ToLeader
 from tests.support.fleet_waiting import until
 from tests.support.relay import Relay, receive, send
@@ -52,7 +52,7 @@ class _Flow:
         for start in range(0, len(payload), framing.PIECE_BYTES):
             end = start + framing.PIECE_BYTES
             self.sequence += 1
-            kind = Kind.PIECE if end < len(payload) else Kind.MESSAGE
+            kind = FrameKind.PIECE if end < len(payload) else FrameKind.MESSAGE
             self.write(Frame(kind, self.sequence, payload[start:end]))
 
 
@@ -117,11 +117,11 @@ class MessageLane:
                 if self._cut:
                     self.dropped += 1
                 elif frame.body is None:
-                    self._flow = flow if frame.kind is Kind.OPEN else self._flow
+                    self._flow = flow if frame.kind is FrameKind.OPEN else self._flow
                     flow.write(Frame(frame.kind, flow.sequence, reason=frame.reason))
                 else:
                     pieces.append(frame.body)
-                    if frame.kind is Kind.MESSAGE:
+                    if frame.kind is FrameKind.MESSAGE:
                         self.log.append(self._decoder.decode(b"".join(pieces)))
                         self._pass(flow, self.prepare(self.log[-1]))
                         pieces.clear()
@@ -157,7 +157,7 @@ class RankTap(Relay):
     """`up` carries what a rank reports, and `down` what it is told."""
 
     def _lanes(self):
-        return MessageLane(Fact), MessageLane(Command)
+        return MessageLane(Report), MessageLane(Command)
 
 
 def _frames(source, destination):

@@ -8,7 +8,7 @@ from pd_engine.api.job import Job
 from pd_engine.api.stops import StopScanner
 from pd_engine.api.vocabulary import Detokenizer
 from pd_engine.protocol.errors import Failure
-from pd_engine.protocol.orders import Ending, Order
+from pd_engine.protocol.request import Ending, EngineRequest
 from pd_engine.protocol.sampling import FinishReason, Sample
 
 
@@ -46,7 +46,7 @@ class Receiver(Protocol):
 class Choice:
     """The gateway's `Sink` for one order."""
 
-    def __init__(self, job: Job, order: Order, receiver: Receiver) -> None:
+    def __init__(self, job: Job, order: EngineRequest, receiver: Receiver) -> None:
         self.order = order
         self.generated = 0
         self.cached_tokens = 0

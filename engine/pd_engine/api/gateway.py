@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from pd_engine.protocol.assets import Assets
-from pd_engine.protocol.orders import Ending, Order
+from pd_engine.protocol.request import Ending, EngineRequest
 from pd_engine.protocol.sampling import Sample
 
 
@@ -37,10 +37,10 @@ class Gateway(Protocol):
     async def model(self, name: str | None) -> Served:
         """Raises `RequestError`: `model_not_found`, or `no_capacity` after waiting in vain."""
 
-    def submit(self, order: Order, sink: Sink) -> None:
+    def submit(self, order: EngineRequest, sink: Sink) -> None:
         """Never raises. A refusal goes to the sink, perhaps before this returns."""
 
-    def cancel(self, order: Order) -> None:
+    def cancel(self, order: EngineRequest) -> None:
         """The sink hears nothing more. Harmless if the order has ended."""
 
     def answered(self, request_id: str, code: str) -> None:

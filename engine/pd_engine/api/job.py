@@ -14,7 +14,7 @@ from pd_engine.api.errors import invalid
 from pd_engine.api.gateway import Served
 from pd_engine.api.vocabulary import Vocabulary
 from pd_engine.protocol.errors import Code, RequestError
-from pd_engine.protocol.orders import Order
+from pd_engine.protocol.request import EngineRequest
 from pd_engine.protocol.sampling import Sampling
 
 _COMPLETION_TOKENS = 16
@@ -24,7 +24,7 @@ _SEEDS = 2**63
 @dataclass(frozen=True, slots=True)
 class Job:
     body: CompletionBody | ChatBody
-    orders: list[Order]
+    orders: list[EngineRequest]
     """The `n` choices of the first prompt, then those of the next."""
     constraint: Constraint
     vocabulary: Vocabulary
@@ -62,7 +62,7 @@ def prepare(body: CompletionBody | ChatBody, request_id: str, served: Served, mo
         logprobs=logprobs,
         prompt_logprobs=logprobs if echo else None,
     )
-    orders: list[Order] = []
+    orders: list[EngineRequest] = []
     echoes = []
     for prompt in prompts:
         tokens = _tokens(prompt, param, body.add_special_tokens, model, served.context_tokens)
@@ -75,7 +75,9 @@ def prepare(body: CompletionBody | ChatBody, request_id: str, served: Served, mo
             sampling = replace(common, max_tokens=max_tokens, seed=seed, choice=choice)
             index = len(orders)
             orders.append(
-                Order(request_id, index, served.fingerprint, tokens, sampling, body.cache_salt)
+                EngineRequest(
+                    request_id, index, served.fingerprint, tokens, sampling, body.cache_salt
+                )
             )
         if echo:
             echoes.append(prompt if isinstance(prompt, str) else vocabulary.decode(prompt))

@@ -6,8 +6,8 @@ changes the model there are two.
 
 from dataclasses import dataclass, field
 
+from pd_engine.coordinator.attempt import Request
 from pd_engine.coordinator.pool import Pool
-from pd_engine.coordinator.request import Request
 from pd_engine.coordinator.worker import Worker
 from pd_engine.protocol.assets import Assets
 from pd_engine.protocol.topology import Role
@@ -44,7 +44,7 @@ class Cohort:
         self.pool(worker).remove(worker)
         self._describe()
 
-    def is_whole(self, adaptive: bool) -> bool:
+    def is_complete(self, adaptive: bool) -> bool:
         """Whether it has the workers that a request needs."""
         return bool(self.decode.workers and (adaptive or self.prefill.workers))
 
@@ -52,7 +52,7 @@ class Cohort:
         """Whether they can also reach each other."""
         pairs = ((d, p) for d in self.decode.workers for p in self.prefill.workers)
         reachable = adaptive or any(decode.can_read_from(prefill, now) for decode, prefill in pairs)
-        return self.assets is not None and self.is_whole(adaptive) and reachable
+        return self.assets is not None and self.is_complete(adaptive) and reachable
 
     def load(self) -> float:
         sequences = len(self.queue) + sum(worker.occupancy for worker in self.decode.workers)

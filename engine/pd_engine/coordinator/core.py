@@ -4,23 +4,23 @@ Tell it what happened, then call `advance` for what to do. Call `tick` a few tim
 """
 
 from pd_engine.coordinator import routing
+from pd_engine.coordinator.attempt import Request
 from pd_engine.coordinator.cohort import Cohort
 from pd_engine.coordinator.effects import Close, Effect, End
 from pd_engine.coordinator.handoff import Handoffs
 from pd_engine.coordinator.membership import Membership
-from pd_engine.coordinator.request import Request
-from pd_engine.coordinator.requests import Requests
-from pd_engine.coordinator.worker import State, Worker
+from pd_engine.coordinator.request_table import RequestTable
+from pd_engine.coordinator.worker import Worker, WorkerState
 from pd_engine.protocol import messages
 from pd_engine.protocol.errors import Code, Failure
-from pd_engine.protocol.orders import Ending, Order
+from pd_engine.protocol.request import Ending, EngineRequest
 from pd_engine.settings import CoordinatorSettings
 
 _MAKES_ROOM = (
     messages.Offer,
     messages.Reserved,
     messages.Started,
-    messages.Drained,
+    messages.TransferEnded,
     messages.Reply,
 )
 
@@ -29,7 +29,7 @@ class Coordinator:
     def __init__(self, settings: CoordinatorSettings) -> None:
         self._effects: list[Effect] = []
         self.membership = Membership(self._effects)
-        self.requests = Requests(self._effects, self.membership, settings)
+        self.requests = RequestTable(self._effects, self.membership, settings)
         self.handoffs = Handoffs(
             self._effects, self.membership, self.requests, settings.transfer_seconds
         )
@@ -43,13 +43,13 @@ class Coordinator:
     def open_cohorts(self) -> list[Cohort]:
         """Those that take new requests: the whole ones or, failing that, any that are known."""
         known = [c for c in self.membership.cohorts.values() if c.assets is not None]
-        return [cohort for cohort in known if cohort.is_whole(self._adaptive)] or known
+        return [cohort for cohort in known if cohort.is_complete(self._adaptive)] or known
 
     def overload(self) -> Failure:
         limit = self._settings.max_queued_requests
         return Failure(Code.OVERLOADED, f"the queue is full ({limit} requests); try again later")
 
-    def submit(self, order: Order, now: float) -> None:
+    def submit(self, order: EngineRequest, now: float) -> None:
         cohort = self.membership.cohorts.get(order.fingerprint)
         if cohort is None:
             self._effects.append(End(order, "superseded"))
@@ -63,12 +63,12 @@ class Coordinator:
         if is_waiting and self.requests.queued > self._settings.max_queued_requests:
             self._end_queued(request, self.overload())
 
-    def cancel(self, order: Order, now: float) -> None:
+    def cancel(self, order: EngineRequest, now: float) -> None:
         request = self.requests.live.get(order.key)
         if request is None or request.order is not order:
             return
         if request.attempt:
-            self.handoffs.abandon(request.attempt, "aborted", now)
+            self.handoffs.end(request.attempt, "aborted", now)
         else:
             self.requests.cohort(request).queue.remove(request)
         self.requests.drop(request)
@@ -89,16 +89,16 @@ class Coordinator:
                 self._status(worker, message, now)
             case messages.Totals():
                 worker.totals = message
-            case messages.CacheNews():
-                self.membership.cache_news(worker, message)
-            case messages.Drained():
-                self.handoffs.drained(worker, message, now)
+            case messages.CacheUpdate():
+                self.membership.cache_updated(worker, message)
+            case messages.TransferEnded():
+                self.handoffs.transfer_ended(worker, message, now)
             case messages.Offer() if worker.offer is None:
                 self.membership.offered(worker, message)
             case messages.AssetsGiven():
                 self.membership.assets_given(worker, message)
             case messages.Hello() | messages.Offer():
-                self.expel(session, "it introduced itself twice", now)
+                self.close_session(session, "it introduced itself twice", now)
             case _:
                 self.handoffs.received(worker, message, now)
 
@@ -108,7 +108,7 @@ class Coordinator:
             self.handoffs.lost(worker, reason, now)
             self._room_changed = True
 
-    def expel(self, session: int, reason: str, now: float) -> None:
+    def close_session(self, session: int, reason: str, now: float) -> None:
         self._effects.append(Close(session, reason))
         self.closed(session, reason, now)
 
@@ -117,7 +117,7 @@ class Coordinator:
         successor = self.can_serve(now)
         for cohort in list(self.membership.cohorts.values()):
             self._dispatch(cohort, now)
-            superseded = successor and not cohort.is_whole(self._adaptive)
+            superseded = successor and not cohort.is_complete(self._adaptive)
             for request in list(cohort.queue):
                 if superseded and not request.generated and not request.retries:
                     self._end_queued(request, "superseded")
@@ -135,16 +135,19 @@ class Coordinator:
 
     def _join(self, session: int, hello: messages.Hello, now: float) -> None:
         if earlier := self.membership.find(hello.incarnation):
-            self.expel(earlier.session, "it opened a new session", now)
+            self.close_session(earlier.session, "it opened a new session", now)
         self.membership.join(session, hello)
 
     def _status(self, worker: Worker, status: messages.Status, now: float) -> None:
-        self._room_changed |= status.room > worker.status.room or status.seats > worker.status.seats
+        self._room_changed |= (
+            status.spare_blocks > worker.status.spare_blocks
+            or status.spare_sequences > worker.status.spare_sequences
+        )
         worker.status = status
-        if status.draining and worker.state is not State.DRAINING:
-            self.membership.withdraw(worker, State.DRAINING)
+        if status.draining and worker.state is not WorkerState.DRAINING:
+            self.membership.withdraw(worker, WorkerState.DRAINING)
             self.handoffs.reroute(worker, now)
-            self.membership.dismiss_if_idle(worker)
+            self.membership.say_goodbye_if_idle(worker)
             self._room_changed = True
 
     def _dispatch(self, cohort: Cohort, now: float) -> None:

@@ -4,7 +4,7 @@ from enum import StrEnum
 from typing import Literal, NamedTuple
 
 from pd_engine.protocol.messages import ToLeader
-from pd_engine.protocol.orders import Ending, Order
+from pd_engine.protocol.request import Ending, EngineRequest
 from pd_engine.protocol.sampling import Sample
 
 
@@ -21,13 +21,13 @@ class Close(NamedTuple):
 
 
 class Deliver(NamedTuple):
-    order: Order
+    order: EngineRequest
     sample: Sample
     cached_tokens: int
 
 
 class End(NamedTuple):
-    order: Order
+    order: EngineRequest
     ending: Ending
 
 
@@ -39,7 +39,7 @@ class Event(StrEnum):
     GENERATING = "generating"
     STARTED = "started"
     FIRST_TOKEN = "first_token"
-    DRAINED = "drained"
+    TRANSFERRED = "drained"
     COMMITTED = "committed"
     REQUEUED = "requeued"
     RETRIED = "retried"
@@ -51,7 +51,7 @@ class Event(StrEnum):
 class Note(NamedTuple):
     """A line for the request's timeline."""
 
-    order: Order
+    order: EngineRequest
     event: Event
     worker: str | None = None
     detail: str | None = None

@@ -5,7 +5,7 @@ from typing import Any
 from msgspec.structs import asdict
 
 from pd_engine.coordinator.membership import Membership
-from pd_engine.coordinator.worker import State, Worker
+from pd_engine.coordinator.worker import Worker, WorkerState
 from pd_engine.protocol.topology import Role
 
 
@@ -23,7 +23,7 @@ def waiting(membership: Membership) -> dict[Role, int]:
 
 
 def worker_view(worker: Worker, now: float) -> dict[str, Any]:
-    hello, offer, lost = worker.hello, worker.offer, worker.state is State.LOST
+    hello, offer, lost = worker.hello, worker.offer, worker.state is WorkerState.LOST
     return {
         "name": hello.name,
         "incarnation": hello.incarnation,

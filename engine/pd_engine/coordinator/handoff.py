@@ -6,12 +6,12 @@ Abandoning answers the client at once and frees nothing: a route that was submit
 
 from msgspec.structs import replace
 
+from pd_engine.coordinator.attempt import Attempt, AttemptState, Request, Route
 from pd_engine.coordinator.effects import Effect, Event, HandoffEnded, HandoffOutcome, Send
 from pd_engine.coordinator.membership import Membership
-from pd_engine.coordinator.request import Attempt, Request, Route, Stage
-from pd_engine.coordinator.requests import RETRIABLE, Requests
-from pd_engine.coordinator.routing import Claim, Placement
-from pd_engine.coordinator.worker import Pairing, Worker
+from pd_engine.coordinator.request_table import RETRIABLE, RequestTable
+from pd_engine.coordinator.routing import Assignment, Placement
+from pd_engine.coordinator.worker import PairHealth, Worker
 from pd_engine.protocol import messages
 from pd_engine.protocol.errors import Code, Failure
 from pd_engine.protocol.messages import Outcome, Reply
@@ -25,7 +25,7 @@ class Handoffs:
         self,
         effects: list[Effect],
         membership: Membership,
-        requests: Requests,
+        requests: RequestTable,
         transfer_seconds: float,
     ) -> None:
         self._effects = effects
@@ -38,8 +38,8 @@ class Handoffs:
         self._attempts += 1
         decode = placement.decode.worker
         prefill = placement.prefill.worker if placement.prefill else None
-        stage = Stage.RESERVING if prefill else Stage.DECODING
-        attempt = request.attempt = Attempt(self._attempts, request, stage, decode, prefill)
+        state = AttemptState.RESERVING if prefill else AttemptState.DECODING
+        attempt = request.attempt = Attempt(self._attempts, request, state, decode, prefill)
         self._add_route(attempt, placement.decode, submitted=True)
         if not prefill or not placement.prefill:
             self._send(decode, messages.Generate(attempt.id, request.submission()))
@@ -47,10 +47,10 @@ class Handoffs:
             return
         self._add_route(attempt, placement.prefill, submitted=False)
         source = prefill.serves.source
-        if source.incarnation not in decode.pairings:
-            decode.pairings[source.incarnation] = Pairing()
+        if source.incarnation not in decode.pairs:
+            decode.pairs[source.incarnation] = PairHealth()
             self._send(decode, messages.Introduce(source))
-        decode.undrained[attempt.id] = attempt
+        decode.open_transfers[attempt.id] = attempt
         self._send(decode, messages.Reserve(attempt.id, request.submission(), source.incarnation))
         self._requests.note(request, Event.RESERVING, decode.name)
 
@@ -65,16 +65,16 @@ class Handoffs:
             return  # A late message brings nothing back.
         worker.seen(route)
         attempt = route.attempt
-        match message, attempt.stage:
+        match message, attempt.state:
             case Reply(), _:
                 self._replied(worker, route, message, now)
-            case _, Stage.ABANDONED:
+            case _, AttemptState.ENDED:
                 pass
-            case messages.Reserved(), Stage.RESERVING:
+            case messages.Reserved(), AttemptState.RESERVING:
                 self._reserved(attempt, message)
-            case messages.Started(), Stage.PREFILLING | Stage.DECODING:
+            case messages.Started(), AttemptState.PREFILLING | AttemptState.DECODING:
                 self._started(worker, attempt.request, message)
-            case messages.Chunk(), Stage.PREFILLING if worker is attempt.prefill:
+            case messages.Chunk(), AttemptState.PREFILLING if worker is attempt.prefill:
                 self._chunk(worker, attempt, message, now)
             case _:
                 self._out_of_turn(worker, attempt, message, now)
@@ -82,26 +82,26 @@ class Handoffs:
     def tokens(self, worker: Worker, message: messages.Tokens, now: float) -> None:
         for attempt_id, sample in message.samples:
             route = worker.routes.get(attempt_id)
-            if route is not None and route.attempt.stage is Stage.DECODING:
+            if route is not None and route.attempt.state is AttemptState.DECODING:
                 self._deliver(worker, route.attempt, sample, now)
 
-    def drained(self, worker: Worker, message: messages.Drained, now: float) -> None:
-        attempt = worker.undrained.pop(message.attempt, None)
+    def transfer_ended(self, worker: Worker, message: messages.TransferEnded, now: float) -> None:
+        attempt = worker.open_transfers.pop(message.attempt, None)
         if attempt is None or attempt.prefill is None:
             return
-        if attempt.stage is Stage.ABANDONED:
-            self._pairing(attempt).drains_due.pop(attempt.id, None)
-        elif attempt.stage is Stage.READING and message.complete:
-            attempt.move(Stage.RELEASING)
+        if attempt.state is AttemptState.ENDED:
+            self._pair(attempt).transfer_deadlines.pop(attempt.id, None)
+        elif attempt.state is AttemptState.READING and message.complete:
+            attempt.move(AttemptState.RELEASING)
             self._send(attempt.prefill, messages.Release(attempt.id))
-            self._requests.note(attempt.request, Event.DRAINED, worker.name)
+            self._requests.note(attempt.request, Event.TRANSFERRED, worker.name)
         else:
             self._out_of_turn(worker, attempt, message, now)
 
     def reroute(self, worker: Worker, now: float) -> None:
         """Requeues the attempts that had only planned to use a worker that is going."""
         for route in [route for route in worker.routes.values() if not route.submitted]:
-            self.abandon(route.attempt, "aborted", now)
+            self.end(route.attempt, "aborted", now)
             self._requests.requeue(route.attempt.request, f"{worker.name} is {worker.state}", now)
 
     def lost(self, worker: Worker, reason: str, now: float) -> None:
@@ -110,12 +110,12 @@ class Handoffs:
         failure = Failure(Code.WORKER_LOST, f"{worker.name} was lost: {reason}")
         for attempt_id, route in list(worker.routes.items()):
             self._replied(worker, route, Reply(attempt_id, Outcome.FAILED, failure), now)
-        worker.undrained.clear()
+        worker.open_transfers.clear()
 
-    def abandon(self, attempt: Attempt, outcome: HandoffOutcome, now: float) -> None:
-        if attempt.stage is not Stage.DECODING:
+    def end(self, attempt: Attempt, outcome: HandoffOutcome, now: float) -> None:
+        if attempt.state is not AttemptState.DECODING:
             self._effects.append(HandoffEnded(outcome))
-        attempt.move(Stage.ABANDONED)
+        attempt.move(AttemptState.ENDED)
         attempt.request.attempt = None
         for worker in (attempt.decode, attempt.prefill):
             if worker and (route := worker.routes.get(attempt.id)):
@@ -123,13 +123,13 @@ class Handoffs:
                     self._send(worker, messages.Abort(attempt.id))
                 else:
                     worker.free_route(route)
-        if attempt.id in attempt.decode.undrained:
-            self._pairing(attempt).drains_due[attempt.id] = now + self._transfer_seconds
+        if attempt.id in attempt.decode.open_transfers:
+            self._pair(attempt).transfer_deadlines[attempt.id] = now + self._transfer_seconds
 
     def _reserved(self, attempt: Attempt, message: messages.Reserved) -> None:
         request, prefill = attempt.request, attempt.prefill
         assert prefill
-        attempt.move(Stage.PREFILLING)
+        attempt.move(AttemptState.PREFILLING)
         prefill.routes[attempt.id].submitted = True
         self._send(
             prefill, messages.Prefill(attempt.id, request.submission(), message.cached_tokens)
@@ -146,29 +146,29 @@ class Handoffs:
 
     def _chunk(self, worker: Worker, attempt: Attempt, chunk: messages.Chunk, now: float) -> None:
         if chunk.sample:
-            attempt.move(Stage.READING)
+            attempt.move(AttemptState.READING)
             attempt.exported_at = now
             self._deliver(worker, attempt, chunk.sample, now)
-        if attempt.stage is not Stage.ABANDONED:
+        if attempt.state is not AttemptState.ENDED:
             attempt.blocks_read += len(chunk.blocks)
             self._send(attempt.decode, replace(chunk, sample=None))
 
     def _deliver(self, worker: Worker, attempt: Attempt, sample: Sample, now: float) -> None:
         if reason := self._requests.deliver(attempt.request, sample, worker.name):
-            self.abandon(attempt, "aborted", now)
+            self.end(attempt, "aborted", now)
             self._requests.end(attempt.request, reason)
 
     def _replied(self, worker: Worker, route: Route, reply: Reply, now: float) -> None:
         worker.free_route(route)
-        self._membership.dismiss_if_idle(worker)
+        self._membership.say_goodbye_if_idle(worker)
         attempt = route.attempt
-        if attempt.stage is Stage.ABANDONED:
+        if attempt.state is AttemptState.ENDED:
             return
         held = worker is attempt.prefill and reply.outcome is Outcome.DONE
-        if held and attempt.stage is Stage.RELEASING:
+        if held and attempt.state is AttemptState.RELEASING:
             self._commit(attempt, now)
         elif reply.outcome is Outcome.DRAINING:
-            self.abandon(attempt, "aborted", now)
+            self.end(attempt, "aborted", now)
             self._requests.requeue(attempt.request, f"{worker.name} is draining", now)
         elif reply.failure:
             self._fail(attempt, reply.failure, now)
@@ -176,32 +176,32 @@ class Handoffs:
             self._out_of_turn(worker, attempt, reply, now)
 
     def _commit(self, attempt: Attempt, now: float) -> None:
-        attempt.move(Stage.DECODING)
-        self._pairing(attempt).failures = 0
+        attempt.move(AttemptState.DECODING)
+        self._pair(attempt).failures = 0
         self._send(attempt.decode, messages.Commit(attempt.id, attempt.request.generated[-1]))
         size = attempt.blocks_read * attempt.decode.serves.block_bytes
         self._effects.append(HandoffEnded("committed", size, now - attempt.exported_at))
         self._requests.note(attempt.request, Event.COMMITTED, attempt.decode.name, f"{size} bytes")
 
     def _fail(self, attempt: Attempt, failure: Failure, now: float) -> None:
-        self.abandon(attempt, "failed", now)
+        self.end(attempt, "failed", now)
         if failure.code in _TRANSFER_FAULTS:
-            pairing = self._pairing(attempt)
-            pairing.back_off(now)
-            if failure.code is Code.KV_TRANSFER_TIMEOUT and attempt.id in pairing.drains_due:
-                pairing.drains_due[attempt.id] = now
+            pair = self._pair(attempt)
+            pair.back_off(now)
+            if failure.code is Code.KV_TRANSFER_TIMEOUT and attempt.id in pair.transfer_deadlines:
+                pair.transfer_deadlines[attempt.id] = now
         self._requests.retry_or_fail(attempt.request, failure, now)
 
     def _out_of_turn(self, worker: Worker, attempt: Attempt, message: object, now: float) -> None:
-        text = f"{worker.name} sent {type(message).__name__} while {attempt.stage.name.lower()}"
+        text = f"{worker.name} sent {type(message).__name__} while {attempt.state.name.lower()}"
         self._fail(attempt, Failure(Code.INTERNAL_ERROR, text), now)
 
-    def _pairing(self, attempt: Attempt) -> Pairing:
+    def _pair(self, attempt: Attempt) -> PairHealth:
         """A throwaway one, if the prefill worker has left and its record with it."""
         source = attempt.prefill.hello.incarnation if attempt.prefill else ""
-        return attempt.decode.pairings.get(source) or Pairing()
+        return attempt.decode.pairs.get(source) or PairHealth()
 
-    def _add_route(self, attempt: Attempt, claim: Claim, submitted: bool) -> None:
+    def _add_route(self, attempt: Attempt, claim: Assignment, submitted: bool) -> None:
         worker = claim.worker
         worker.add_route(Route(attempt, submitted, claim.blocks, claim.tokens))
         self._membership.cohort(worker).pool(worker).count_route(worker)

@@ -4,7 +4,7 @@ import asyncio
 import gc
 
 from pd_engine.api.server import serve
-from pd_engine.coordinator.shell import Shell
+from pd_engine.coordinator.shell import CoordinatorShell
 from pd_engine.lifetime import on_termination, spawn
 from pd_engine.link.listener import Listener
 from pd_engine.protocol.messages import ToCoordinator
@@ -14,7 +14,7 @@ from pd_engine.settings import CoordinatorSettings
 async def run(settings: CoordinatorSettings) -> None:
     stop = asyncio.Event()
     on_termination(stop.set)
-    shell = Shell(settings, stop)
+    shell = CoordinatorShell(settings, stop)
     listener = Listener(
         settings.host,
         settings.link_port,
@@ -23,7 +23,7 @@ async def run(settings: CoordinatorSettings) -> None:
         secret=settings.secret,
         peer_seconds=settings.peer_seconds,
     )
-    spawn(shell.keep_time())
+    spawn(shell.tick_forever())
     gc.freeze()  # or every full collection would walk the libraries, and pause all streams
     await serve(shell, settings, stop)
     listener.close()

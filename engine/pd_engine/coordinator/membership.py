@@ -2,7 +2,7 @@
 
 from pd_engine.coordinator.cohort import Cohort
 from pd_engine.coordinator.effects import Effect, Send
-from pd_engine.coordinator.worker import State, Worker
+from pd_engine.coordinator.worker import Worker, WorkerState
 from pd_engine.protocol import messages
 
 LOST_LISTED_SECONDS = 300
@@ -32,45 +32,45 @@ class Membership:
 
     def offered(self, worker: Worker, offer: messages.Offer) -> None:
         worker.offer = offer
-        if worker.state is State.STARTING:
-            worker.state = State.READY
+        if worker.state is WorkerState.STARTING:
+            worker.state = WorkerState.READY
             fingerprint = offer.source.fingerprint
             cohort = self.cohorts.setdefault(fingerprint, Cohort(fingerprint, offer.block_size))
             cohort.add(worker)
             self._ask_for_assets(cohort)
 
-    def cache_news(self, worker: Worker, news: messages.CacheNews) -> None:
-        if worker.state is State.READY:
-            self.cohort(worker).pool(worker).learn(worker, news)
-        elif worker.state is State.STARTING:
-            worker.prefixes.update(news.gained)
+    def cache_updated(self, worker: Worker, update: messages.CacheUpdate) -> None:
+        if worker.state is WorkerState.READY:
+            self.cohort(worker).pool(worker).learn(worker, update)
+        elif worker.state is WorkerState.STARTING:
+            worker.prefixes.update(update.gained)
 
     def assets_given(self, worker: Worker, given: messages.AssetsGiven) -> None:
         if cohort := worker.offer and self.cohorts.get(worker.offer.source.fingerprint):
             cohort.assets = cohort.assets or given.assets
 
-    def withdraw(self, worker: Worker, state: State) -> None:
+    def withdraw(self, worker: Worker, state: WorkerState) -> None:
         """It is draining or lost, and gets no more work."""
-        was_ready, worker.state = worker.state is State.READY, state
+        was_ready, worker.state = worker.state is WorkerState.READY, state
         if was_ready:
             self.cohort(worker).remove(worker)
             self._ask_for_assets(self.cohort(worker))
 
     def leave(self, worker: Worker, reason: str, now: float) -> None:
-        self.withdraw(worker, State.LOST)
+        self.withdraw(worker, WorkerState.LOST)
         del self.workers[worker.session]
         replaced = any(other.name == worker.name for other in self.workers.values())
-        if not worker.dismissed and not replaced:
+        if not worker.sent_goodbye and not replaced:
             worker.lost_at, worker.lost_reason = now, reason
             self.lost[worker.name] = worker
         incarnation = worker.hello.incarnation
         for reader in self.workers.values():
-            if reader.pairings.pop(incarnation, None):
+            if reader.pairs.pop(incarnation, None):
                 self._effects.append(Send(reader.session, messages.Forget(incarnation)))
 
-    def dismiss_if_idle(self, worker: Worker) -> None:
-        if worker.state is State.DRAINING and not worker.routes and not worker.dismissed:
-            worker.dismissed = True
+    def say_goodbye_if_idle(self, worker: Worker) -> None:
+        if worker.state is WorkerState.DRAINING and not worker.routes and not worker.sent_goodbye:
+            worker.sent_goodbye = True
             self._effects.append(Send(worker.session, messages.Goodbye()))
 
     def sweep(self, now: float) -> None:
@@ -83,6 +83,10 @@ class Membership:
 
     def _ask_for_assets(self, cohort: Cohort) -> None:
         asked = cohort.asked_for_assets
-        if cohort.assets is None and cohort.workers and not (asked and asked.state is State.READY):
+        if (
+            cohort.assets is None
+            and cohort.workers
+            and not (asked and asked.state is WorkerState.READY)
+        ):
             cohort.asked_for_assets = cohort.workers[0]
             self._effects.append(Send(cohort.workers[0].session, messages.AssetsWanted()))

@@ -13,7 +13,7 @@ from prometheus_client.registry import Collector
 from pd_engine.coordinator import fleet
 from pd_engine.coordinator.effects import HandoffOutcome
 from pd_engine.coordinator.membership import Membership
-from pd_engine.coordinator.worker import State, Worker
+from pd_engine.coordinator.worker import Worker, WorkerState
 from pd_engine.protocol.errors import Code
 from pd_engine.protocol.messages import STEP_BUCKETS
 
@@ -60,7 +60,7 @@ class Metrics(Collector):
         for name in self._prefill_workers - {worker.name for worker in workers}:
             self._prefill_workers.remove(name)
             self._prefill.remove(name)
-        loaded = {w.name: w for w in workers if w.offer and w.state is not State.LOST}
+        loaded = {w.name: w for w in workers if w.offer and w.state is not WorkerState.LOST}
         families = (*self._own.collect(), *self._of_pools(workers), *_of_workers(loaded))
         for family in families:
             for sample in family.samples:
@@ -73,10 +73,10 @@ class Metrics(Collector):
         used = _gauge("pool_utilization_ratio", "How much of the ready workers is in use.", "role")
         for role, queued in fleet.waiting(self._membership).items():
             pool = [worker for worker in workers if worker.hello.role == role]
-            for state in State:
+            for state in WorkerState:
                 states.add_metric([role, state], sum(worker.state is state for worker in pool))
             waiting.add_metric([role], queued)
-            ready = [_utilization(worker) for worker in pool if worker.state is State.READY]
+            ready = [_utilization(worker) for worker in pool if worker.state is WorkerState.READY]
             used.add_metric([role], fmean(ready) if ready else 0)
         yield from (states, waiting, used)
 
@@ -105,7 +105,7 @@ def _utilization(worker: Worker) -> float:
         return worker.totals.busy_ratio
     blocks = worker.status.blocks
     memory = (blocks.held + blocks.quarantined) / max(1, blocks.total)
-    return min(1, max(memory, worker.occupancy / worker.serves.seats))
+    return min(1, max(memory, worker.occupancy / worker.serves.max_sequences))
 
 
 def _of_workers(workers: dict[str, Worker]) -> Iterator[Metric]:

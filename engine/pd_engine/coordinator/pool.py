@@ -10,7 +10,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from pd_engine.coordinator.worker import Worker
-from pd_engine.protocol.messages import CacheNews
+from pd_engine.protocol.messages import CacheUpdate
 
 HOLDERS_SEEN = 4
 OTHERS_SEEN = 8
@@ -52,19 +52,19 @@ class Pool:
             self._holders.setdefault(prefix, {})[worker] = None
 
     def remove(self, worker: Worker) -> None:
-        self.learn(worker, CacheNews([], list(worker.prefixes)))
+        self.learn(worker, CacheUpdate([], list(worker.prefixes)))
         self.workers.remove(worker)
         self._recent -= worker.recent
         self.capacity = max((other.capacity for other in self.workers), default=0)
 
-    def learn(self, worker: Worker, news: CacheNews) -> None:
-        for prefix in worker.prefixes.intersection(news.lost):
+    def learn(self, worker: Worker, update: CacheUpdate) -> None:
+        for prefix in worker.prefixes.intersection(update.lost):
             worker.prefixes.remove(prefix)
             del self._holders[prefix][worker]
             if not self._holders[prefix]:
                 del self._holders[prefix]
         most = worker.serves.source.blocks + worker.status.host_blocks.total
-        for prefix in news.gained[: max(0, most - len(worker.prefixes))]:
+        for prefix in update.gained[: max(0, most - len(worker.prefixes))]:
             worker.prefixes.add(prefix)
             self._holders.setdefault(prefix, {})[worker] = None
 

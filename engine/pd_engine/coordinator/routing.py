@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from pd_engine.coordinator.attempt import Request
 from pd_engine.coordinator.cohort import Cohort
 from pd_engine.coordinator.pool import Pool
-from pd_engine.coordinator.request import Request
 from pd_engine.coordinator.worker import Worker
 from pd_engine.protocol.errors import Code, Failure
 from pd_engine.protocol.topology import Role, blocks_for
@@ -19,7 +19,7 @@ PATIENCE_SECONDS = 1
 seen no room for this long joins a leader's own queue, where the first to come is served."""
 
 
-class Claim(NamedTuple):
+class Assignment(NamedTuple):
     worker: Worker
     blocks: int
     """All that it needs: a cached block that nobody holds counts as room until it is hit."""
@@ -28,13 +28,13 @@ class Claim(NamedTuple):
 
 
 class Placement(NamedTuple):
-    decode: Claim
+    decode: Assignment
     """The worker that generates, whichever pool it is in."""
-    prefill: Claim | None
+    prefill: Assignment | None
 
 
 def never_fits(cohort: Cohort, request: Request, adaptive: bool) -> Failure | None:
-    limits = [("decode", request.longest, cohort.decode.capacity)]
+    limits = [("decode", request.max_length, cohort.decode.capacity)]
     if not adaptive and not request.generated:
         limits.append(("prefill", request.length, cohort.prefill.capacity))
     for role, tokens, capacity in limits:
@@ -45,12 +45,12 @@ def never_fits(cohort: Cohort, request: Request, adaptive: bool) -> Failure | No
 
 
 def place(cohort: Cohort, request: Request, adaptive: bool, now: float) -> Placement | Role:
-    size, length, longest = cohort.block_size, request.length, request.longest
+    size, length, max_length = cohort.block_size, request.length, request.max_length
     impatient = now - request.queued_at >= PATIENCE_SECONDS
 
     def claim(
         pool: Pool, holds: int, grows_to: int, reaches: Callable[[Worker], bool] = lambda _: True
-    ) -> Claim | None:
+    ) -> Assignment | None:
         blocks = blocks_for(holds, size)
 
         def suits(worker: Worker) -> bool:
@@ -58,17 +58,17 @@ def place(cohort: Cohort, request: Request, adaptive: bool, now: float) -> Place
             return welcome and grows_to <= worker.capacity and reaches(worker)
 
         best = pool.choose(request.prefixes, suits)
-        return best and Claim(best.worker, blocks, length - best.cached_blocks * size)
+        return best and Assignment(best.worker, blocks, length - best.cached_blocks * size)
 
     # Not for a resume: its failed transfer may be the first sign that this prefill worker is dead.
-    if longest == length + 1 and not request.generated and longest <= cohort.prefill.capacity:
-        if alone := claim(cohort.prefill, longest, longest):
+    if max_length == length + 1 and not request.generated and max_length <= cohort.prefill.capacity:
+        if alone := claim(cohort.prefill, max_length, max_length):
             return Placement(alone, None)
         if not adaptive:
             return "prefill"
 
-    reservation = min(length + size, longest)
-    decode = claim(cohort.decode, reservation, longest)
+    reservation = min(length + size, max_length)
+    decode = claim(cohort.decode, reservation, max_length)
     if decode is None:
         return "decode"
     # A stream that is under way does not wait for a prefill pool that is gone, or too small by now.
@@ -82,7 +82,9 @@ def place(cohort: Cohort, request: Request, adaptive: bool, now: float) -> Place
         return Placement(decode, None)
     if prefill is None and (prefill := claim(cohort.prefill, length, length)):
         source = prefill.worker  # which has room, and only that reader cannot reach
-        decode = claim(cohort.decode, reservation, longest, lambda w: w.can_read_from(source, now))
+        decode = claim(
+            cohort.decode, reservation, max_length, lambda w: w.can_read_from(source, now)
+        )
     return Placement(decode._replace(tokens=0), prefill) if decode and prefill else "prefill"
 
 

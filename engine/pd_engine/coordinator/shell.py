@@ -13,12 +13,12 @@ from pd_engine.coordinator import fleet
 from pd_engine.coordinator.core import Coordinator
 from pd_engine.coordinator.effects import Close, Deliver, Effect, End, Event, Note, Send
 from pd_engine.coordinator.metrics import Metrics
-from pd_engine.coordinator.progress import Progress
+from pd_engine.coordinator.observer import RequestObserver
 from pd_engine.coordinator.timelines import Timelines
 from pd_engine.link.interface import Peer
 from pd_engine.protocol.errors import Code, RequestError
 from pd_engine.protocol.messages import Offer, ToCoordinator
-from pd_engine.protocol.orders import Order
+from pd_engine.protocol.request import EngineRequest
 from pd_engine.settings import CoordinatorSettings
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ READY_ANYWAY_SECONDS = 10
 
 
 @contextmanager
-def _vital() -> Iterator[None]:
+def _fatal_on_error() -> Iterator[None]:
     """The API would take a fault of the core's for one request's, and go on with a broken core."""
     try:
         yield
@@ -37,7 +37,7 @@ def _vital() -> Iterator[None]:
         asyncio.get_running_loop().call_exception_handler(context)
 
 
-class Shell:
+class CoordinatorShell:
     def __init__(self, settings: CoordinatorSettings, stop: asyncio.Event) -> None:
         self._settings = settings
         self._stop = stop
@@ -45,11 +45,11 @@ class Shell:
         self._metrics = Metrics(settings.cluster, self._core.membership)
         self._timelines = Timelines()
         self._peers: dict[int, Peer] = {}
-        self._clients: dict[tuple[str, int], tuple[Sink, Progress]] = {}
+        self._clients: dict[tuple[str, int], tuple[Sink, RequestObserver]] = {}
         self._started = time.monotonic()
         self._has_served = False
 
-    async def keep_time(self) -> None:
+    async def tick_forever(self) -> None:
         while True:
             await asyncio.sleep(TICK_SECONDS)
             self._core.tick(time.monotonic())
@@ -70,13 +70,15 @@ class Shell:
 
     def malformed(self, peer: Peer, payload: bytes, error: str) -> None:
         # It may have been a reply, and nothing else would ever free that route.
-        self._core.expel(peer.id, f"it sent an unreadable message: {error}", time.monotonic())
+        self._core.close_session(
+            peer.id, f"it sent an unreadable message: {error}", time.monotonic()
+        )
         self._flush()
 
     def closed(self, peer: Peer, reason: str) -> None:
         self._peers.pop(peer.id, None)
         worker = self._core.membership.workers.get(peer.id)
-        if worker and worker.dismissed:
+        if worker and worker.sent_goodbye:
             log.info("%s drained and left", worker.name)
         elif worker and not self._stop.is_set():
             log.warning("%s was lost: %s", worker.name, reason)
@@ -107,16 +109,16 @@ class Shell:
         assert cohort.assets is not None
         return Served(cohort.fingerprint, cohort.assets, cohort.context_tokens)
 
-    def submit(self, order: Order, sink: Sink) -> None:
+    def submit(self, order: EngineRequest, sink: Sink) -> None:
         now = time.monotonic()
         timeline = self._timelines.of(order.request_id, now)
-        self._clients[order.key] = sink, Progress(self._metrics, timeline, now)
-        with _vital():
+        self._clients[order.key] = sink, RequestObserver(self._metrics, timeline, now)
+        with _fatal_on_error():
             self._core.submit(order, now)
             self._flush()
 
-    def cancel(self, order: Order) -> None:
-        with _vital():
+    def cancel(self, order: EngineRequest) -> None:
+        with _fatal_on_error():
             self._core.cancel(order, time.monotonic())
             self._flush()
 
@@ -184,8 +186,8 @@ class Shell:
 
     def _perform(self, effect: Effect, now: float) -> None:
         if isinstance(effect, Deliver):
-            sink, progress = self._clients[effect.order.key]
-            progress.delivered(effect.cached_tokens, now)
+            sink, observer = self._clients[effect.order.key]
+            observer.delivered(effect.cached_tokens, now)
             sink.token(effect.sample, effect.cached_tokens)
         elif isinstance(effect, Send):
             self._peers[effect.session].send(effect.message)

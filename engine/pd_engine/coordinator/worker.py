@@ -3,14 +3,14 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from pd_engine.coordinator.request import Attempt, Route
+from pd_engine.coordinator.attempt import Attempt, Route
 from pd_engine.protocol.messages import Hello, Offer, Status, Totals
 
 FIRST_BACKOFF_SECONDS = 0.25
 LONGEST_BACKOFF_SECONDS = 8
 
 
-class State(StrEnum):
+class WorkerState(StrEnum):
     STARTING = "Starting"
     READY = "Ready"
     DRAINING = "Draining"
@@ -18,43 +18,45 @@ class State(StrEnum):
 
 
 @dataclass(slots=True)
-class Pairing:
+class PairHealth:
     """How transfers from one prefill worker to a decode worker have been going."""
 
     failures: int = 0
-    shunned_until: float = 0
-    drains_due: dict[int, float] = field(default_factory=dict)
-    """By abandoned attempt: when its `Drained` becomes overdue."""
+    avoid_until: float = 0
+    transfer_deadlines: dict[int, float] = field(default_factory=dict)
+    """By abandoned attempt: when its `TransferEnded` becomes overdue."""
 
     def is_usable(self, now: float) -> bool:
-        return now >= self.shunned_until and all(now < due for due in self.drains_due.values())
+        return now >= self.avoid_until and all(
+            now < due for due in self.transfer_deadlines.values()
+        )
 
     def back_off(self, now: float) -> None:
-        if now >= self.shunned_until:  # one fault fails many transfers, and counts once
+        if now >= self.avoid_until:  # one fault fails many transfers, and counts once
             pause = min(
                 FIRST_BACKOFF_SECONDS * 2 ** min(self.failures, 16), LONGEST_BACKOFF_SECONDS
             )
             self.failures += 1
-            self.shunned_until = now + pause
+            self.avoid_until = now + pause
 
 
 @dataclass(slots=True, eq=False)
 class Worker:
     session: int
     hello: Hello
-    state: State = State.STARTING
+    state: WorkerState = WorkerState.STARTING
     offer: Offer | None = None
     status: Status = field(default_factory=Status)
     totals: Totals = field(default_factory=Totals)
     routes: dict[int, Route] = field(default_factory=dict)
-    undrained: dict[int, Attempt] = field(default_factory=dict)
-    """Reservations whose `Drained` has yet to come."""
-    pairings: dict[str, Pairing] = field(default_factory=dict)
+    open_transfers: dict[int, Attempt] = field(default_factory=dict)
+    """Reservations whose `TransferEnded` has yet to come."""
+    pairs: dict[str, PairHealth] = field(default_factory=dict)
     """By the incarnation of each prefill worker that has been introduced to this one."""
     prefixes: set[int] = field(default_factory=set)
     recent: float = 0
     """A fading count of the routes that it was given."""
-    dismissed: bool = False
+    sent_goodbye: bool = False
     lost_at: float = 0
     lost_reason: str = ""
     _unseen: set[int] = field(default_factory=set)
@@ -79,7 +81,7 @@ class Worker:
     @property
     def occupancy(self) -> int:
         """Its sequences, from all coordinators."""
-        return self.serves.seats - self.status.seats + len(self._unseen)
+        return self.serves.max_sequences - self.status.spare_sequences + len(self._unseen)
 
     @property
     def backlog(self) -> int:
@@ -91,12 +93,12 @@ class Worker:
         return self.occupancy > len(self.routes) and not self._unseen
 
     def has_room(self, blocks: int) -> bool:
-        room = self.status.room - self._unseen_blocks
-        return blocks <= room and self.occupancy < self.serves.seats
+        room = self.status.spare_blocks - self._unseen_blocks
+        return blocks <= room and self.occupancy < self.serves.max_sequences
 
     def can_read_from(self, prefill: "Worker", now: float) -> bool:
-        pairing = self.pairings.get(prefill.hello.incarnation)
-        return pairing is None or pairing.is_usable(now)
+        pair = self.pairs.get(prefill.hello.incarnation)
+        return pair is None or pair.is_usable(now)
 
     def add_route(self, route: Route) -> None:
         self.routes[route.attempt.id] = route

@@ -7,17 +7,17 @@ for the timers. It raises `FatalError` when the worker must end at once.
 from typing import NamedTuple
 
 from pd_engine.leader.outbox import Outbox
+from pd_engine.leader.pending import PendingCommands
 from pd_engine.leader.serving import Serving
-from pd_engine.leader.startup import Startup
-from pd_engine.leader.tally import Tally
+from pd_engine.leader.startup import WorkerStartup
 from pd_engine.leader.warnings import Warnings
 from pd_engine.protocol import commands, messages
-from pd_engine.protocol.commands import Command, Fact
+from pd_engine.protocol.commands import Command, Report
 from pd_engine.protocol.errors import Cause, Code, Failure, FatalError
 from pd_engine.protocol.messages import Outcome, ToCoordinator, ToLeader, WorkerWarning
 from pd_engine.settings import WorkerSettings
 
-FAREWELL_SECONDS = 2
+GOODBYE_SECONDS = 2
 """After `drainSeconds`, how long to wait for word that the last replies arrived."""
 
 
@@ -45,13 +45,13 @@ class Leader:
         )
         self._outbox = Outbox()
         self._warnings = Warnings()
-        self._startup = Startup(self._outbox, settings)
+        self._startup = WorkerStartup(self._outbox, settings)
         self._startup_deadline = now + settings.startup_seconds
-        self._tally = Tally(settings.shape.ranks)
+        self._pending = PendingCommands(settings.shape.ranks)
         self._sessions: set[int] = set()
         self._said_goodbye: set[int] = set()
         self._greetings: list[tuple[int, ToCoordinator]] = []
-        self._sickness: FatalError | None = None
+        self._exit_error: FatalError | None = None
         """Why the worker is draining itself, if it is."""
 
     def opened(self, session: int) -> None:
@@ -87,28 +87,28 @@ class Leader:
     def malformed(self, session: int, kind: str, attempt: int, error: str) -> None:
         """A message that says which attempt it is about, and is otherwise unreadable."""
         failure = Failure(Code.INVALID_REQUEST, f"the worker could not read a {kind}: {error}")
-        if self.serving and (sequence := self.serving.roster.live.get((session, attempt))):
-            self.serving.roster.end(sequence, Outcome.FAILED, failure)
+        if self.serving and (sequence := self.serving.sequences.live.get((session, attempt))):
+            self.serving.sequences.end(sequence, Outcome.FAILED, failure)
         elif kind in ("Reserve", "Prefill", "Generate"):
             self._refuse(session, attempt, kind == "Reserve", Outcome.FAILED, failure)
 
-    def reported(self, rank: int, fact: Fact, now: float) -> None:
-        match fact:
+    def reported(self, rank: int, report: Report, now: float) -> None:
+        match report:
             case commands.StepEnded() | commands.CopyEnded() | commands.ReadEnded():
                 assert self.serving
-                if isinstance(fact, commands.ReadEnded) and fact.failure:
-                    self.serving.imports.read_failed(fact.number, fact.failure)
-                if reports := self._tally.count(rank, fact, now):
+                if isinstance(report, commands.ReadEnded) and report.failure:
+                    self.serving.imports.read_failed(report.number, report.failure)
+                if reports := self._pending.count(rank, report, now):
                     self.serving.ended(reports)
             case commands.DrainAsked():
                 self.drain(now)
             case commands.Warned():
-                self._warnings.add(fact.reason, fact.message)
+                self._warnings.add(report.reason, report.message)
             case commands.Failed():
-                raise FatalError(fact.cause, fact.message)
+                raise FatalError(report.cause, report.message)
             case _:
-                if readiness := self._startup.reported(rank, fact):
-                    self.serving = Serving(self._outbox, self._settings, readiness, now)
+                if loaded := self._startup.reported(rank, report):
+                    self.serving = Serving(self._outbox, self._settings, loaded, now)
                     for session in sorted(self._sessions):
                         self._offer(session, self.serving)
 
@@ -125,21 +125,21 @@ class Leader:
         if self.serving:
             self.serving.advance(now)
             draining = self.drain_deadline is not None
-            news = self.serving.bulletin.news(now, draining, self._warnings.current)
+            news = self.serving.reporter.news(now, draining, self._warnings.current)
             outgoing += [(session, item) for session in sorted(self._sessions) for item in news]
         outgoing += self._outbox.messages
         for_ranks = self._outbox.commands
         self._outbox.messages, self._outbox.commands = [], []
         for command in for_ranks:
-            self._tally.sent(command, now)
+            self._pending.sent(command, now)
         drained = self._is_drained(now)
-        if drained and self._sickness:
-            raise self._sickness
+        if drained and self._exit_error:
+            raise self._exit_error
         outgoing = [item for item in outgoing if item[0] in self._sessions]
         return Effects(outgoing, for_ranks, drained, self._warnings.take_unlogged())
 
     def _offer(self, session: int, serving: Serving) -> None:
-        self._greetings += [(session, item) for item in (*serving.bulletin.so_far(), serving.offer)]
+        self._greetings += [(session, item) for item in (*serving.reporter.so_far(), serving.offer)]
 
     def _submit(
         self,
@@ -158,7 +158,7 @@ class Leader:
     ) -> None:
         self._outbox.send(session, messages.Reply(attempt, outcome, failure))
         if reserves:
-            self._outbox.send(session, messages.Drained(attempt, complete=False))
+            self._outbox.send(session, messages.TransferEnded(attempt, complete=False))
 
     def _watch(self, now: float) -> None:
         settings = self._settings
@@ -166,13 +166,13 @@ class Leader:
             if now >= self._startup_deadline:
                 raise self._startup.overdue()
             return
-        if ranks := self._tally.stalled_ranks(since=now - settings.stall_seconds):
+        if ranks := self._pending.stalled_ranks(since=now - settings.stall_seconds):
             message = f"ranks {ranks} finished no step in {settings.stall_seconds:g} s"
             raise FatalError(Cause.STEP_STALLED, message)
         quarantine, limit = self.serving.imports.oldest_quarantine(), 2 * settings.replace_seconds
         if quarantine is not None and now - quarantine >= limit and self.drain_deadline is None:
             message = f"an abandoned KV read was still out after {limit:g} s"
-            self._sickness = FatalError(Cause.QUARANTINE_EXPIRED, message)
+            self._exit_error = FatalError(Cause.QUARANTINE_EXPIRED, message)
             self.drain(now)
         if self.drain_deadline is not None and now >= self.drain_deadline:
             self.serving.hand_back(admitted_too=True)
@@ -182,4 +182,4 @@ class Leader:
             return False
         # A coordinator says goodbye only once it has every reply, so no sequence is left by then.
         everyone_agrees = self.serving is None or self._sessions <= self._said_goodbye
-        return everyone_agrees or now >= self.drain_deadline + FAREWELL_SECONDS
+        return everyone_agrees or now >= self.drain_deadline + GOODBYE_SECONDS

@@ -6,11 +6,11 @@ find another prompt's KV, but decode cannot commit it, since only `release` vouc
 
 from msgspec.structs import replace
 
-from pd_engine.leader.roster import Roster
-from pd_engine.leader.sequence import Sequence, Stage
+from pd_engine.leader.sequence import Sequence, SequenceState
+from pd_engine.leader.sequence_table import SequenceTable
 from pd_engine.protocol.errors import Code
 from pd_engine.protocol.hashing import token_hash
-from pd_engine.protocol.messages import Chunk, Outcome, Seal
+from pd_engine.protocol.messages import Chunk, ExportSummary, Outcome
 from pd_engine.protocol.sampling import Sample
 from pd_engine.protocol.topology import blocks_for
 
@@ -20,13 +20,13 @@ def next_chunk(
 ) -> Chunk | None:
     """What decode can read once a step has reached `computed`. Only the last has a partial block."""
     last = computed == len(sequence.tokens)
-    start, end = sequence.exported, computed if last else computed - computed % block_size
+    start, end = sequence.exported_tokens, computed if last else computed - computed % block_size
     if end <= start:
         return None
-    sequence.exported = end
-    blocks = sequence.held.blocks[start // block_size : blocks_for(end, block_size)]
-    seal = Seal(fingerprint, token_hash(sequence.tokens)) if last else None
-    return Chunk(sequence.attempt, start, end, blocks, seal=seal)
+    sequence.exported_tokens = end
+    blocks = sequence.block_table[start // block_size : blocks_for(end, block_size)]
+    seal = ExportSummary(fingerprint, token_hash(sequence.tokens)) if last else None
+    return Chunk(sequence.attempt, start, end, blocks, summary=seal)
 
 
 def filled(chunk: Chunk, digests_by_rank: list[list[bytes]], sample: Sample | None) -> Chunk:
@@ -35,8 +35,8 @@ def filled(chunk: Chunk, digests_by_rank: list[list[bytes]], sample: Sample | No
     return replace(chunk, digests=digests, sample=sample)
 
 
-def release(roster: Roster, sequence: Sequence) -> None:
-    if sequence.stage is Stage.EXPORTED:
-        roster.end(sequence, Outcome.DONE)
+def release(sequences: SequenceTable, sequence: Sequence) -> None:
+    if sequence.state is SequenceState.EXPORTED:
+        sequences.end(sequence, Outcome.DONE)
     else:
-        roster.fail(sequence, Code.KV_HANDOFF_MISMATCH, "released before its KV was exported")
+        sequences.fail(sequence, Code.KV_HANDOFF_MISMATCH, "released before its KV was exported")

@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from pd_engine.protocol.messages import Census
+from pd_engine.protocol.messages import BlockCounts
 
 
 class Taken(NamedTuple):
@@ -35,11 +35,11 @@ class Ledger:
     def available(self) -> int:
         return len(self._free) + len(self._cached)
 
-    def census(self) -> Census:
+    def counts(self) -> BlockCounts:
         free, cached, quarantined = len(self._free), len(self._cached), len(self._quarantined)
         held = len(self._references) - quarantined
         assert free + cached + held + quarantined == self.total
-        return Census(self.total, free, cached, held, quarantined)
+        return BlockCounts(self.total, free, cached, held, quarantined)
 
     def has(self, block_hash: bytes) -> bool:
         return block_hash in self._block_of

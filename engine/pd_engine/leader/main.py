@@ -5,19 +5,19 @@ import logging
 import signal
 
 from pd_engine.leader.pod import Pod
-from pd_engine.leader.shell import Coordinators, Ranks, Shell
+from pd_engine.leader.shell import CoordinatorHandler, LeaderShell, RankHandler
 from pd_engine.lifetime import on_termination, spawn
 from pd_engine.link.address import Address
 from pd_engine.link.discovery import Discovery
 from pd_engine.link.listener import Listener
-from pd_engine.protocol.commands import Fact
+from pd_engine.protocol.commands import Report
 from pd_engine.protocol.errors import Cause, FatalError
 from pd_engine.protocol.messages import ToLeader
 from pd_engine.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
 
-LAST_WORDS_SECONDS = 0.2
+EXIT_REPORT_SECONDS = 0.2
 """A rank's link and its process end a moment apart, and either may have the better explanation."""
 
 
@@ -30,20 +30,20 @@ async def run(settings: WorkerSettings) -> None:
 
 
 async def _lead(settings: WorkerSettings) -> None:
-    shell = Shell(settings)
+    shell = LeaderShell(settings)
     on_termination(shell.drain)
 
     async def link_lost(rank: int, reason: str) -> None:
         if process := pod.ranks.get(rank):
-            await asyncio.wait([process.exited], timeout=LAST_WORDS_SECONDS)
+            await asyncio.wait([process.exited], timeout=EXIT_REPORT_SECONDS)
             if process.exited.done():
-                shell.end(process.obituary())
+                shell.end(process.exit_error())
         shell.end(FatalError(Cause.RANK_LOST, f"rank {rank} was lost: {reason}"))
 
     async def watch_processes() -> None:
         process = await pod.first_exit()
-        await asyncio.sleep(LAST_WORDS_SECONDS)
-        shell.end(process.obituary())
+        await asyncio.sleep(EXIT_REPORT_SECONDS)
+        shell.end(process.exit_error())
 
     async def announce() -> None:
         await shell.loaded.wait()
@@ -54,15 +54,19 @@ async def _lead(settings: WorkerSettings) -> None:
         log.info("ready, with KV for %d tokens, handed over by %s", tokens, offer.transport)
 
     secret, seconds = settings.secret, settings.peer_seconds
-    handler = Ranks(shell, lambda rank, reason: spawn(link_lost(rank, reason)))
+    handler = RankHandler(shell, lambda rank, reason: spawn(link_lost(rank, reason)))
     listener = Listener(
-        settings.host, settings.rank_port, handler, Fact, secret=secret, peer_seconds=seconds
+        settings.host, settings.rank_port, handler, Report, secret=secret, peer_seconds=seconds
     )
     discovery = Discovery(
-        settings.coordinators, Coordinators(shell), ToLeader, secret=secret, peer_seconds=seconds
+        settings.coordinators,
+        CoordinatorHandler(shell),
+        ToLeader,
+        secret=secret,
+        peer_seconds=seconds,
     )
     pod = Pod(settings, str(Address(settings.host, listener.port)))
-    for job in (shell.keep_time(), watch_processes(), announce()):
+    for job in (shell.tick_forever(), watch_processes(), announce()):
         spawn(job)
 
     error = await shell.outcome
@@ -91,6 +95,6 @@ async def _follow(settings: WorkerSettings) -> None:
     on_termination(drain)
     spawn(announce())
     first = await pod.first_exit()
-    await pod.end(grace_seconds=LAST_WORDS_SECONDS)
+    await pod.end(grace_seconds=EXIT_REPORT_SECONDS)
     if first.exited.result() not in (0, -signal.SIGTERM):
-        raise first.obituary()
+        raise first.exit_error()

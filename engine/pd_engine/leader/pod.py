@@ -29,7 +29,7 @@ class RankProcess:
     def send_signal(self, number: signal.Signals) -> None:
         self._process.send_signal(number)
 
-    def obituary(self) -> FatalError:
+    def exit_error(self) -> FatalError:
         code = self.exited.result()
         how = f"exited with code {code}" if code >= 0 else f"was killed by signal {-code}"
         hint = " (as happens when memory runs out)" if code == -signal.SIGKILL else ""

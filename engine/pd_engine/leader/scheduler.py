@@ -10,10 +10,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from pd_engine.leader import exports
-from pd_engine.leader.memory import Memory
+from pd_engine.leader.block_manager import BlockManager
 from pd_engine.leader.outbox import Outbox
-from pd_engine.leader.roster import Roster
-from pd_engine.leader.sequence import Kind, Sequence, Stage
+from pd_engine.leader.sequence import Sequence, SequenceKind, SequenceState
+from pd_engine.leader.sequence_table import SequenceTable
 from pd_engine.protocol.commands import Slice, Step, StepEnded
 from pd_engine.protocol.messages import Chunk, Outcome, Tokens
 from pd_engine.protocol.sampling import Sample
@@ -21,7 +21,7 @@ from pd_engine.protocol.topology import Shape
 
 
 @dataclass(frozen=True, slots=True)
-class Policy:
+class SchedulerConfig:
     shape: Shape
     batch_tokens: int
     fingerprint: str
@@ -29,7 +29,7 @@ class Policy:
 
 
 @dataclass(slots=True)
-class _Share:
+class _ScheduledSequence:
     sequence: Sequence
     end: int
     samples: bool
@@ -37,44 +37,50 @@ class _Share:
 
 
 class Scheduler:
-    def __init__(self, outbox: Outbox, memory: Memory, roster: Roster, policy: Policy) -> None:
-        self.steps_out: dict[int, list[_Share]] = {}
+    def __init__(
+        self,
+        outbox: Outbox,
+        block_manager: BlockManager,
+        sequences: SequenceTable,
+        config: SchedulerConfig,
+    ) -> None:
+        self.steps_in_flight: dict[int, list[_ScheduledSequence]] = {}
         self.prompt_tokens = 0
         self._outbox = outbox
-        self._memory = memory
-        self._roster = roster
-        self._policy = policy
-        self._stages = policy.shape.pipeline
+        self._block_manager = block_manager
+        self._sequences = sequences
+        self._config = config
+        self._stages = config.shape.pipeline
 
     def advance(self) -> None:
         while self._make_room():
-            self._roster.admit()
-            if len(self.steps_out) >= max(2, self._stages) or not self._plan_step():
+            self._sequences.admit()
+            if len(self.steps_in_flight) >= max(2, self._stages) or not self._plan_step():
                 return
 
     def step_ended(self, number: int, reports: list[StepEnded]) -> None:
         """Takes every rank's report, in rank order."""
-        samples = reports[self._policy.shape.sampling_rank].samples
+        samples = reports[self._config.shape.sampling_rank].samples
         failures = {key: failure for report in reports for key, failure in report.failures.items()}
         outputs: defaultdict[int, list[tuple[int, Sample]]] = defaultdict(list)
         finished = []
-        for share in self.steps_out.pop(number):
-            sequence, tenancy = share.sequence, share.sequence.held
-            tenancy.steps_out -= 1
-            if sequence.stage is Stage.ENDED:
-                self._roster.vacate(sequence)
+        for share in self.steps_in_flight.pop(number):
+            sequence = share.sequence
+            sequence.steps_in_flight -= 1
+            if sequence.state is SequenceState.ENDED:
+                self._sequences.free_blocks(sequence)
                 continue
-            if tenancy.number in failures:
-                self._roster.end(sequence, Outcome.FAILED, failures[tenancy.number])
+            if sequence.number in failures:
+                self._sequences.end(sequence, Outcome.FAILED, failures[sequence.number])
                 continue
-            tenancy.computed = share.end
-            self._memory.publish(sequence)
-            sample = samples[tenancy.number] if share.samples else None
+            sequence.computed_tokens = share.end
+            self._block_manager.publish(sequence)
+            sample = samples[sequence.number] if share.samples else None
             if share.chunk:
-                digests = [report.digests.get(tenancy.number, []) for report in reports]
+                digests = [report.digests.get(sequence.number, []) for report in reports]
                 self._outbox.send(sequence.session, exports.filled(share.chunk, digests, sample))
                 if sample:
-                    sequence.move(Stage.EXPORTED)
+                    sequence.move(SequenceState.EXPORTED)
             elif sample:
                 sequence.tokens.append(sample.token)
                 outputs[sequence.session].append((sequence.attempt, sample))
@@ -83,21 +89,24 @@ class Scheduler:
         for session, tokens in outputs.items():
             self._outbox.send(session, Tokens(tokens))
         for sequence in finished:
-            self._roster.end(sequence, Outcome.DONE)
+            self._sequences.end(sequence, Outcome.DONE)
 
     def _running(self) -> list[Sequence]:
-        return [sequence for sequence in self._roster.seated if sequence.stage is Stage.RUNNING]
+        return [
+            sequence
+            for sequence in self._sequences.admitted
+            if sequence.state is SequenceState.RUNNING
+        ]
 
     def _wanted(self, sequence: Sequence) -> int:
         """How many of its tokens a new step could compute."""
-        known = len(sequence.tokens) - sequence.held.planned
-        goes_on = len(sequence.tokens) + 1 < sequence.longest
+        known = len(sequence.tokens) - sequence.scheduled_tokens
+        goes_on = len(sequence.tokens) + 1 < sequence.max_length
         return 1 if known == 0 and goes_on and self._stages == 1 else max(known, 0)
 
     def _is_full(self, sequence: Sequence) -> bool:
-        tenancy = sequence.held
-        capacity = len(tenancy.blocks) * self._memory.block_size
-        return tenancy.planned == capacity and self._wanted(sequence) > 0
+        capacity = len(sequence.block_table) * self._block_manager.block_size
+        return sequence.scheduled_tokens == capacity and self._wanted(sequence) > 0
 
     def _make_room(self) -> bool:
         """Gives a block to each sequence that needs one for its next token.
@@ -106,11 +115,13 @@ class Scheduler:
         so it always finishes: at worst it waits for reservations to commit, or quarantine to end.
         """
         for sequence in [s for s in self._running() if self._is_full(s)]:
-            while sequence.stage is Stage.RUNNING and not self._memory.grow(sequence):
-                rivals = [rival for rival in self._running() if rival.kind is Kind.LOCAL]
-                if self.steps_out or len(rivals) == 1:
+            while sequence.state is SequenceState.RUNNING and not self._block_manager.grow(
+                sequence
+            ):
+                rivals = [rival for rival in self._running() if rival.kind is SequenceKind.LOCAL]
+                if self.steps_in_flight or len(rivals) == 1:
                     return False
-                self._roster.preempt(rivals[-1])
+                self._sequences.preempt(rivals[-1])
         return True
 
     def _plan_step(self) -> bool:
@@ -119,13 +130,13 @@ class Scheduler:
         fair_share = -(-len(running) // self._stages)
         decodes = [want for want in wants if want[1] == 1][:fair_share]
         prompts = [want for want in wants if want[1] > 1]
-        if not decodes and not prompts and not self._roster.retired:
+        if not decodes and not prompts and not self._sequences.retired:
             return False
 
-        step = Step(self._outbox.number(), [], {}, self._roster.retired)
-        self._roster.retired = []
-        shares = self.steps_out[step.number] = []
-        budget = self._policy.batch_tokens
+        step = Step(self._outbox.number(), [], {}, self._sequences.retired)
+        self._sequences.retired = []
+        shares = self.steps_in_flight[step.number] = []
+        budget = self._config.batch_tokens
         for sequence, wanted in decodes + prompts:
             if not budget:
                 break
@@ -135,21 +146,23 @@ class Scheduler:
         self._outbox.commands.append(step)
         return True
 
-    def _add_slice(self, step: Step, sequence: Sequence, count: int) -> _Share:
-        tenancy = sequence.held
-        start, end = tenancy.planned, tenancy.planned + count
+    def _add_slice(self, step: Step, sequence: Sequence, count: int) -> _ScheduledSequence:
+        start, end = sequence.scheduled_tokens, sequence.scheduled_tokens + count
         samples = end >= len(sequence.tokens)
         chunk = None
-        if sequence.kind is Kind.EXPORT:
+        if sequence.kind is SequenceKind.EXPORT:
             chunk = exports.next_chunk(
-                sequence, end, self._memory.block_size, self._policy.fingerprint
+                sequence, end, self._block_manager.block_size, self._config.fingerprint
             )
-        if not tenancy.told:
-            step.admitted[tenancy.number] = sequence.resubmission()
-        tokens, new_blocks = sequence.tokens[start:end], tenancy.blocks[tenancy.told :]
-        digest = chunk.blocks if chunk and self._policy.checksums else []
-        step.slices.append(Slice(tenancy.number, start, tokens, new_blocks, samples, digest))
-        tenancy.planned, tenancy.told = end, len(tenancy.blocks)
-        tenancy.steps_out += 1
-        self.prompt_tokens += max(0, min(end, len(sequence.submission.prompt)) - start)
-        return _Share(sequence, end, samples, chunk)
+        if not sequence.sent_blocks:
+            step.admitted[sequence.number] = sequence.current_data()
+        tokens, new_blocks = (
+            sequence.tokens[start:end],
+            sequence.block_table[sequence.sent_blocks :],
+        )
+        digest = chunk.blocks if chunk and self._config.checksums else []
+        step.slices.append(Slice(sequence.number, start, tokens, new_blocks, samples, digest))
+        sequence.scheduled_tokens, sequence.sent_blocks = end, len(sequence.block_table)
+        sequence.steps_in_flight += 1
+        self.prompt_tokens += max(0, min(end, len(sequence.data.prompt)) - start)
+        return _ScheduledSequence(sequence, end, samples, chunk)

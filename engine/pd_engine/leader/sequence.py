@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from pd_engine.protocol.sampling import Sampling, Submission
+from pd_engine.protocol.sampling import Sampling, SequenceData
 
 
-class Kind(Enum):
+class SequenceKind(Enum):
     EXPORT = auto()
     """Compute the prompt and token 1, for decode to read."""
     IMPORT = auto()
@@ -15,13 +15,13 @@ class Kind(Enum):
     """Compute whatever is missing, and decode to the end."""
 
 
-class Stage(Enum):
+class SequenceState(Enum):
     WAITING = auto()
     """For blocks. It holds none."""
     COPYING = auto()
     """Its blocks are being saved to the host, or restored from it."""
     READING = auto()
-    DRAINED = auto()
+    TRANSFERRED = auto()
     """Every read has landed. Only prefill's word is missing."""
     RUNNING = auto()
     EXPORTED = auto()
@@ -31,77 +31,73 @@ class Stage(Enum):
 
 
 TRANSITIONS = {
-    Stage.WAITING: {Stage.COPYING, Stage.READING, Stage.RUNNING, Stage.ENDED},
-    Stage.COPYING: {Stage.READING, Stage.RUNNING, Stage.ENDED},
-    Stage.READING: {Stage.DRAINED, Stage.ENDED},
-    Stage.DRAINED: {Stage.RUNNING, Stage.ENDED},
-    Stage.RUNNING: {Stage.EXPORTED, Stage.WAITING, Stage.ENDED},
-    Stage.EXPORTED: {Stage.ENDED},
-    Stage.ENDED: set(),
+    SequenceState.WAITING: {
+        SequenceState.COPYING,
+        SequenceState.READING,
+        SequenceState.RUNNING,
+        SequenceState.ENDED,
+    },
+    SequenceState.COPYING: {SequenceState.READING, SequenceState.RUNNING, SequenceState.ENDED},
+    SequenceState.READING: {SequenceState.TRANSFERRED, SequenceState.ENDED},
+    SequenceState.TRANSFERRED: {SequenceState.RUNNING, SequenceState.ENDED},
+    SequenceState.RUNNING: {SequenceState.EXPORTED, SequenceState.WAITING, SequenceState.ENDED},
+    SequenceState.EXPORTED: {SequenceState.ENDED},
+    SequenceState.ENDED: set(),
 }
-
-
-@dataclass(slots=True)
-class Tenancy:
-    """A sequence's stay in device memory. Preemption ends one, and readmission begins another."""
-
-    number: int
-    """Its name in the ledger and on the ranks."""
-    blocks: list[int]
-    computed: int
-    """Tokens whose KV is in `blocks` and can be trusted."""
-    planned: int = 0
-    """Tokens whose KV will be there once the steps that are out have run."""
-    published: int = 0
-    """Leading blocks that have been offered to the cache."""
-    told: int = 0
-    """Leading blocks that the ranks know of."""
-    steps_out: int = 0
 
 
 @dataclass(slots=True, eq=False)
 class Sequence:
     session: int
     attempt: int
-    kind: Kind
-    submission: Submission
+    kind: SequenceKind
+    data: SequenceData
     deadline: float | None
     """For its first admission. After that, None: a preempted sequence waits as long as it takes."""
-    exported: int = 0
+    exported_tokens: int = 0
     """Of an export: the tokens that decode has, or that a planned chunk will bring."""
-    stage: Stage = Stage.WAITING
-    tenancy: Tenancy | None = None
+    state: SequenceState = SequenceState.WAITING
+    number: int = 0
+    block_table: list[int] = field(default_factory=list)
+    computed_tokens: int = 0
+    scheduled_tokens: int = 0
+    published_blocks: int = 0
+    sent_blocks: int = 0
+    steps_in_flight: int = 0
     hashes: list[bytes] = field(default_factory=list)
     tokens: list[int] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.tokens = self.submission.prompt + self.submission.generated
+        self.tokens = self.data.prompt + self.data.generated
 
     @property
     def sampling(self) -> Sampling:
-        return self.submission.sampling
+        return self.data.sampling
 
     @property
     def generated(self) -> int:
-        return len(self.tokens) - len(self.submission.prompt)
+        return len(self.tokens) - len(self.data.prompt)
 
     @property
-    def longest(self) -> int:
+    def max_length(self) -> int:
         """The most tokens that it can come to have on this worker."""
-        if self.kind is Kind.EXPORT:
+        if self.kind is SequenceKind.EXPORT:
             return len(self.tokens)
-        return len(self.submission.prompt) + self.sampling.max_tokens
+        return len(self.data.prompt) + self.sampling.max_tokens
 
-    @property
-    def held(self) -> Tenancy:
-        assert self.tenancy is not None
-        return self.tenancy
+    def assign_blocks(self, number: int, blocks: list[int], computed: int) -> None:
+        self.number, self.block_table, self.computed_tokens = number, blocks, computed
 
-    def move(self, stage: Stage) -> None:
-        assert stage in TRANSITIONS[self.stage], (self.stage, stage)
-        self.stage = stage
+    def clear_blocks(self) -> None:
+        self.block_table = []
+        self.computed_tokens = self.scheduled_tokens = 0
+        self.published_blocks = self.sent_blocks = 0
 
-    def resubmission(self) -> Submission:
+    def move(self, state: SequenceState) -> None:
+        assert state in TRANSITIONS[self.state], (self.state, state)
+        self.state = state
+
+    def current_data(self) -> SequenceData:
         """All that the sampling rank needs in order to go on from here."""
-        prompt = self.submission.prompt
-        return Submission(prompt, self.tokens[len(prompt) :], self.sampling)
+        prompt = self.data.prompt
+        return SequenceData(prompt, self.tokens[len(prompt) :], self.sampling)

@@ -3,17 +3,17 @@
 from typing import cast
 
 from pd_engine.leader import exports
-from pd_engine.leader.bulletin import Bulletin
-from pd_engine.leader.door import Door
+from pd_engine.leader.block_manager import BlockManager
 from pd_engine.leader.imports import Imports
-from pd_engine.leader.memory import Memory
 from pd_engine.leader.outbox import Outbox
-from pd_engine.leader.roster import Roster
-from pd_engine.leader.scheduler import Policy, Scheduler
-from pd_engine.leader.sequence import Kind, Sequence
+from pd_engine.leader.pending import CommandEnded
+from pd_engine.leader.scheduler import Scheduler, SchedulerConfig
+from pd_engine.leader.sequence import Sequence, SequenceKind
+from pd_engine.leader.sequence_table import SequenceTable
 from pd_engine.leader.sources import Sources
-from pd_engine.leader.startup import Readiness
-from pd_engine.leader.tally import Report
+from pd_engine.leader.startup import LoadedWorker
+from pd_engine.leader.status import StatusReporter
+from pd_engine.leader.validation import Validator
 from pd_engine.protocol.commands import CopyEnded, ReadEnded, StepEnded
 from pd_engine.protocol.errors import Code, Failure
 from pd_engine.protocol.messages import (
@@ -28,35 +28,37 @@ from pd_engine.protocol.messages import (
 )
 from pd_engine.settings import WorkerSettings
 
-_KINDS = {Reserve: Kind.IMPORT, Prefill: Kind.EXPORT, Generate: Kind.LOCAL}
+_KINDS = {Reserve: SequenceKind.IMPORT, Prefill: SequenceKind.EXPORT, Generate: SequenceKind.LOCAL}
 
 
 class Serving:
     def __init__(
-        self, outbox: Outbox, settings: WorkerSettings, readiness: Readiness, now: float
+        self, outbox: Outbox, settings: WorkerSettings, loaded: LoadedWorker, now: float
     ) -> None:
-        self.offer = offer = readiness.offer
-        self.assets = readiness.assets
+        self.offer = offer = loaded.offer
+        self.assets = loaded.assets
         fingerprint, blocks = offer.source.fingerprint, offer.source.blocks
-        self.memory = Memory(
-            outbox, offer.block_size, blocks, readiness.host_blocks, offer.prefix_caching
+        self.block_manager = BlockManager(
+            outbox, offer.block_size, blocks, loaded.host_blocks, offer.prefix_caching
         )
-        self.roster = Roster(outbox, self.memory, offer.seats)
-        policy = Policy(settings.shape, offer.batch_tokens, fingerprint, settings.verify_checksums)
-        self.scheduler = Scheduler(outbox, self.memory, self.roster, policy)
+        self.sequences = SequenceTable(outbox, self.block_manager, offer.max_sequences)
+        config = SchedulerConfig(
+            settings.shape, offer.batch_tokens, fingerprint, settings.verify_checksums
+        )
+        self.scheduler = Scheduler(outbox, self.block_manager, self.sequences, config)
         self.imports = Imports(
             outbox,
-            self.memory,
-            self.roster,
+            self.block_manager,
+            self.sequences,
             fingerprint=fingerprint,
             block_bytes=offer.block_bytes,
             transfer_seconds=settings.transfer_seconds,
         )
         self.sources = Sources(outbox, fingerprint)
-        self.bulletin = Bulletin(
-            self.memory, self.roster, self.scheduler, offer.prefix_caching, now
+        self.reporter = StatusReporter(
+            self.block_manager, self.sequences, self.scheduler, offer.prefix_caching, now
         )
-        self._door = Door(
+        self._validator = Validator(
             settings.role, self.assets.vocab_size, offer.context_tokens, offer.block_size, blocks
         )
         self._queue_seconds = settings.queue_seconds
@@ -65,66 +67,64 @@ class Serving:
         self, session: int, message: Reserve | Prefill | Generate, now: float
     ) -> Failure | None:
         """Takes the submission, or returns why not, having changed nothing."""
-        if (session, message.attempt) in self.roster.live:
+        if (session, message.attempt) in self.sequences.live:
             return Failure(Code.INTERNAL_ERROR, f"attempt {message.attempt} was submitted twice")
         deadline = now + self._queue_seconds
-        sequence = Sequence(
-            session, message.attempt, _KINDS[type(message)], message.submission, deadline
-        )
+        sequence = Sequence(session, message.attempt, _KINDS[type(message)], message.data, deadline)
         if isinstance(message, Prefill):
-            sequence.exported = message.export_from
-        if refusal := self._door.refusal(sequence):
+            sequence.exported_tokens = message.export_from
+        if refusal := self._validator.refusal(sequence):
             return refusal
         if isinstance(message, Reserve):
             if message.source not in self.sources:
                 text = f"{message.source} is no prefill worker with this worker's fingerprint"
                 return Failure(Code.KV_HANDOFF_MISMATCH, text)
             self.imports.open(sequence, message.source)
-        self.roster.add(sequence)
+        self.sequences.add(sequence)
         return None
 
     def follow_up(self, session: int, message: Chunk | Release | Commit | Abort) -> None:
-        sequence = self.roster.live.get((session, message.attempt))
+        sequence = self.sequences.live.get((session, message.attempt))
         if sequence is None:
             return  # It has had its reply, and a late message brings nothing back.
         match message:
             case Chunk():
                 self.imports.chunk(sequence, message)
             case Release():
-                exports.release(self.roster, sequence)
-            case Commit(token=token) if not self._door.are_tokens(token):
-                self.roster.fail(sequence, Code.KV_HANDOFF_MISMATCH, f"{token} is not a token")
+                exports.release(self.sequences, sequence)
+            case Commit(token=token) if not self._validator.are_tokens(token):
+                self.sequences.fail(sequence, Code.KV_HANDOFF_MISMATCH, f"{token} is not a token")
             case Commit(token=token):
                 self.imports.commit(sequence, token)
             case Abort():
-                self.roster.end(sequence, Outcome.ABORTED)
+                self.sequences.end(sequence, Outcome.ABORTED)
 
-    def ended(self, reports: list[Report]) -> None:
+    def ended(self, reports: list[CommandEnded]) -> None:
         """A command has ended on every rank."""
         match reports[0]:
             case StepEnded(number=number):
                 steps = cast(list[StepEnded], reports)
-                if self.scheduler.steps_out[number]:
-                    self.bulletin.count_step(max(step.seconds for step in steps))
+                if self.scheduler.steps_in_flight[number]:
+                    self.reporter.count_step(max(step.seconds for step in steps))
                 self.scheduler.step_ended(number, steps)
             case CopyEnded(number=number):
                 ok = all(copy.ok for copy in cast(list[CopyEnded], reports))
-                self.roster.copy_ended(number, ok)
+                self.sequences.copy_ended(number, ok)
             case ReadEnded(number=number):
                 self.imports.read_ended(number)
 
     def closed(self, session: int) -> None:
-        for sequence in [s for s in self.roster.live.values() if s.session == session]:
-            self.roster.end(sequence, Outcome.ABORTED)
+        for sequence in [s for s in self.sequences.live.values() if s.session == session]:
+            self.sequences.end(sequence, Outcome.ABORTED)
         self.sources.closed(session)
 
     def hand_back(self, admitted_too: bool) -> None:
-        for sequence in list(self.roster.live.values()):
+        for sequence in list(self.sequences.live.values()):
             if admitted_too or sequence.deadline is not None:
-                self.roster.end(sequence, Outcome.DRAINING)
+                self.sequences.end(sequence, Outcome.DRAINING)
 
     def advance(self, now: float) -> None:
-        self.roster.expire(now)
+        self.sequences.expire(now)
         self.imports.advance(now)
         self.scheduler.advance()
         self.sources.sweep(self.imports.sources_in_use())

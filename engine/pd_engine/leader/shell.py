@@ -10,7 +10,7 @@ import msgspec
 
 from pd_engine.leader.core import Leader
 from pd_engine.link.interface import Peer
-from pd_engine.protocol.commands import Exit, Fact, Failed, Joined
+from pd_engine.protocol.commands import Exit, Failed, Joined, Report
 from pd_engine.protocol.errors import Cause, FatalError
 from pd_engine.protocol.messages import ToLeader
 from pd_engine.settings import WorkerSettings
@@ -33,7 +33,7 @@ class AwakeClock:
         return self._awake
 
 
-class Shell:
+class LeaderShell:
     def __init__(self, settings: WorkerSettings) -> None:
         self.settings = settings
         self._clock = AwakeClock(time.monotonic())
@@ -49,7 +49,7 @@ class Shell:
     def now(self) -> float:
         return self._clock.read(time.monotonic())
 
-    async def keep_time(self) -> None:
+    async def tick_forever(self) -> None:
         while True:
             await asyncio.sleep(TICK_SECONDS)
             self._advance()
@@ -100,22 +100,22 @@ class Shell:
         if self.core.serving and not self.loaded.is_set():
             self.loaded.set()
             for peer in self.ranks.values():
-                peer.set_patient(False)
+                peer.ignore_silence(False)
         if effects.drained:
             self.end(None)
 
 
-class _Subject(msgspec.Struct):
+class _MessageHeader(msgspec.Struct):
     """As much of a message as it takes to answer it."""
 
     type: str
     attempt: int
 
 
-class Coordinators:
+class CoordinatorHandler:
     """The handler of the sessions."""
 
-    def __init__(self, shell: Shell) -> None:
+    def __init__(self, shell: LeaderShell) -> None:
         self._shell = shell
         self._core = shell.core
 
@@ -128,13 +128,11 @@ class Coordinators:
 
     def malformed(self, peer: Peer, payload: bytes, error: str) -> None:
         try:
-            subject = msgspec.msgpack.decode(payload, type=_Subject)
+            header = msgspec.msgpack.decode(payload, type=_MessageHeader)
         except (msgspec.DecodeError, UnicodeError, RecursionError):
             log.warning("ignoring a message that is about no attempt: %s", error)
             return
-        self._shell.tell(
-            lambda: self._core.malformed(peer.id, subject.type, subject.attempt, error)
-        )
+        self._shell.tell(lambda: self._core.malformed(peer.id, header.type, header.attempt, error))
 
     def closed(self, peer: Peer, reason: str) -> None:
         if not self._shell.outcome.done() and not reason.endswith("shutting down"):
@@ -143,18 +141,18 @@ class Coordinators:
         self._shell.tell(lambda: self._core.closed(peer.id))
 
 
-class Ranks:
+class RankHandler:
     """The handler of the ranks' links. Losing one ends the worker."""
 
-    def __init__(self, shell: Shell, lost: Callable[[int, str], object]) -> None:
+    def __init__(self, shell: LeaderShell, lost: Callable[[int, str], object]) -> None:
         self._shell = shell
         self._lost = lost
         self._rank_of: dict[int, int] = {}
 
     def opened(self, peer: Peer) -> None:
-        peer.set_patient(True)  # loading holds the interpreter; `startupSeconds` bounds it
+        peer.ignore_silence(True)  # loading holds the interpreter; `startupSeconds` bounds it
 
-    def received(self, peer: Peer, message: Fact) -> None:
+    def received(self, peer: Peer, message: Report) -> None:
         if isinstance(message, Joined) and peer.id not in self._rank_of:
             self._join(peer, message)
         if (rank := self._rank_of.get(peer.id)) is not None:

@@ -7,19 +7,19 @@ from pd_engine.leader.outbox import Outbox
 from pd_engine.protocol.assets import Assets
 from pd_engine.protocol.commands import Allocate, Allocated, Joined, Load, Loaded
 from pd_engine.protocol.errors import Cause, FatalError
-from pd_engine.protocol.messages import VERSION, Offer, Pod
+from pd_engine.protocol.messages import VERSION, Offer, PodInfo
 from pd_engine.protocol.topology import Source
 from pd_engine.settings import WorkerSettings
 
 
 @dataclass(frozen=True, slots=True)
-class Readiness:
+class LoadedWorker:
     offer: Offer
     assets: Assets
     host_blocks: int
 
 
-class Startup:
+class WorkerStartup:
     def __init__(self, outbox: Outbox, settings: WorkerSettings) -> None:
         self._outbox = outbox
         self._settings = settings
@@ -29,23 +29,23 @@ class Startup:
         self._loaded: dict[int, Loaded] = {}
         self._allocated: dict[int, Allocated] = {}
 
-    def reported(self, rank: int, fact: Joined | Loaded | Allocated) -> Readiness | None:
-        match fact:
+    def reported(self, rank: int, report: Joined | Loaded | Allocated) -> LoadedWorker | None:
+        match report:
             case Joined():
-                self._joined[rank] = fact
+                self._joined[rank] = report
                 if len(self._joined) == len(self._ranks):
                     self._outbox.commands.append(Load(self._joined[0].store))
             case Loaded():
-                self._loaded[rank] = fact
+                self._loaded[rank] = report
                 if len(self._loaded) == len(self._ranks):
                     self._check_models_agree()
                     self._outbox.commands.append(Allocate(self._blocks(), self._host_blocks))
             case Allocated():
-                self._allocated[rank] = fact
+                self._allocated[rank] = report
                 if len(self._allocated) == len(self._ranks):
                     assets = self._loaded[0].assets
                     assert assets is not None
-                    return Readiness(self._offer(), assets, self._host_blocks)
+                    return LoadedWorker(self._offer(), assets, self._host_blocks)
         return None
 
     def overdue(self) -> FatalError:
@@ -71,7 +71,7 @@ class Startup:
         compatibility = (VERSION, first.model.fingerprint, settings.block_size, transport)
         fingerprint = sha256(repr(compatibility).encode()).hexdigest()[:16]
         endpoints = [self._allocated[rank].endpoint for rank in self._ranks]
-        batch_tokens, seats = settings.batch_limits(cuda=first.gpu is not None)
+        batch_tokens, max_sequences = settings.batch_limits(cuda=first.gpu is not None)
         return Offer(
             source=Source(
                 settings.incarnation, fingerprint, settings.shape, self._blocks(), endpoints
@@ -81,7 +81,7 @@ class Startup:
             block_size=settings.block_size,
             block_bytes=first.model.geometry.block_bytes,
             batch_tokens=batch_tokens,
-            seats=seats,
+            max_sequences=max_sequences,
             prefix_caching=settings.prefix_caching,
             model_revision=first.model.revision,
             transport=transport,
@@ -90,11 +90,11 @@ class Startup:
             pods=self._pods(),
         )
 
-    def _pods(self) -> list[Pod]:
-        pods: dict[str, Pod] = {}
+    def _pods(self) -> list[PodInfo]:
+        pods: dict[str, PodInfo] = {}
         for rank in self._ranks:
             joined, gpu = self._joined[rank], self._loaded[rank].gpu
-            pod = pods.setdefault(joined.pod, Pod(joined.pod, joined.node, []))
+            pod = pods.setdefault(joined.pod, PodInfo(joined.pod, joined.node, []))
             if gpu:
                 pod.gpus.append(gpu)
         return list(pods.values())

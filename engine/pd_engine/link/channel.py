@@ -16,7 +16,7 @@ import msgspec
 from pd_engine.link import framing
 from pd_engine.link.framing import MAX_MESSAGE_BYTES, PIECE_BYTES
 from pd_engine.link.interface import Handler
-from pd_engine.link.session import Frame, Kind, Session, heartbeat_seconds
+from pd_engine.link.session import Frame, FrameKind, Session, heartbeat_seconds
 
 M = TypeVar("M")
 
@@ -70,7 +70,7 @@ class Channel(Generic[M]):
             return
         for start in range(0, len(payload), PIECE_BYTES):
             end = start + PIECE_BYTES
-            kind = Kind.PIECE if end < len(payload) else Kind.MESSAGE
+            kind = FrameKind.PIECE if end < len(payload) else FrameKind.MESSAGE
             if not self._put(self._session.send(payload[start:end], kind)):
                 return
 
@@ -80,8 +80,8 @@ class Channel(Generic[M]):
         self._inbox = deque(entry for entry in self._inbox if isinstance(entry, str))
         self.end(reason)
 
-    def set_patient(self, patient: bool) -> None:
-        self._session.patient = patient
+    def ignore_silence(self, ignore: bool) -> None:
+        self._session.ignores_silence = ignore
 
     def end(self, reason: str) -> None:
         """Unlike `close`, lets the handler hear the peer's last words first."""
@@ -90,7 +90,7 @@ class Channel(Generic[M]):
             on_end, self._on_end = self._on_end, None
             self._timer.cancel()
             self._pieces = []
-            self._transmit(framing.pack(self._session.farewell()))
+            self._transmit(framing.pack(self._session.close_frame()))
             on_end()
             self._inbox.append(self._session.ended or reason)
         self._loop.call_soon(self._deliver)
@@ -112,7 +112,7 @@ class Channel(Generic[M]):
             self._piece_bytes += len(piece)
             if self._piece_bytes > MAX_MESSAGE_BYTES:
                 self.end(f"the peer sent a message of over {MAX_MESSAGE_BYTES} bytes")
-            elif frame.kind is Kind.MESSAGE:
+            elif frame.kind is FrameKind.MESSAGE:
                 self._inbox.append(self._pieces)
                 self._pieces, self._piece_bytes = [], 0
                 self._deliver()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import zmq
 from zmq.utils import z85
 
-from pd_engine.link.sockets import Context, Pump
+from pd_engine.link.sockets import Context, SocketReader
 
 
 class _Keys(NamedTuple):
@@ -24,18 +24,18 @@ def secure_dialer(socket: zmq.Socket[bytes], secret: str) -> None:
     socket.curve_serverkey = _keys(secret, b"listener").public
 
 
-def secure_listener(context: Context, socket: zmq.Socket[bytes], secret: str) -> Pump:
+def secure_listener(context: Context, socket: zmq.Socket[bytes], secret: str) -> SocketReader:
     """CURVE alone admits any key pair. The returned pump answers ZeroMQ's question of whom to admit."""
     socket.curve_server = True
     socket.curve_secretkey = _keys(secret, b"listener").private
     socket.zap_domain = b"pdcluster"
     admitted = z85.decode(_keys(secret, b"dialer").public)
-    doorman = context.socket(zmq.REP)
-    doorman.bind("inproc://zeromq.zap.01")
+    authenticator = context.socket(zmq.REP)
+    authenticator.bind("inproc://zeromq.zap.01")
 
     def answer(request: list[bytes]) -> None:
         version, request_id, *_, key = request
         status = b"200" if hmac.compare_digest(key, admitted) else b"400"
-        doorman.send_multipart([version, request_id, status, b"", b"", b""])
+        authenticator.send_multipart([version, request_id, status, b"", b"", b""])
 
-    return Pump(doorman, answer)
+    return SocketReader(authenticator, answer)

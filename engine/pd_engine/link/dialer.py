@@ -23,7 +23,7 @@ _REFUSALS_BEFORE_WARNING = 3
 _NEVER_MILLISECONDS = 10**9
 
 
-class _Call(Generic[M]):
+class _Connection(Generic[M]):
     """One connection, and the session on it if the listener answers."""
 
     def __init__(
@@ -47,7 +47,7 @@ class _Call(Generic[M]):
         socket.reconnect_ivl = _NEVER_MILLISECONDS
         events = zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
         self._monitor = sockets.watch(socket, events, self._connection_lost)
-        self._pump = sockets.Pump(socket, self._take)
+        self._pump = sockets.SocketReader(socket, self._take)
         self._deadline = asyncio.get_running_loop().call_later(
             peer_seconds, self._pump.when_empty, self._give_up
         )
@@ -117,7 +117,7 @@ class Dialer(Generic[M]):
         self._secret = secret
         self._peer_seconds = peer_seconds
         self._context: sockets.Context = zmq.Context()
-        self._call: _Call[M] | None = None
+        self._call: _Connection[M] | None = None
         self._terminated: asyncio.Future[None] | None = None
         self._dialing = spawn(self._dial())
 
@@ -158,8 +158,8 @@ class Dialer(Generic[M]):
             await asyncio.sleep(delay)
             delay = min(2 * delay, _LONGEST_RETRY_SECONDS)
 
-    def _place_call(self, address: Address) -> _Call[M]:
+    def _place_call(self, address: Address) -> _Connection[M]:
         socket = sockets.link_socket(self._context, zmq.DEALER, address.host)
         if self._secret:
             curve.secure_dialer(socket, self._secret)
-        return _Call(socket, address, self._handler, self._decoder, self._peer_seconds)
+        return _Connection(socket, address, self._handler, self._decoder, self._peer_seconds)

@@ -2,7 +2,7 @@
 
 import struct
 
-from pd_engine.link.session import Frame, Kind
+from pd_engine.link.session import Frame, FrameKind
 
 PIECE_BYTES = 32 * 1024
 """Each piece is a sign of life, so a large message on a slow link is never taken for silence."""
@@ -10,9 +10,9 @@ MAX_MESSAGE_BYTES = 256 * 1024 * 1024
 
 _HEADER = struct.Struct("!BQ")
 _MAX_REASON_BYTES = 1024
-_KINDS = {kind.value: kind for kind in Kind}
+_KINDS = {kind.value: kind for kind in FrameKind}
 
-OPENING = _HEADER.pack(Kind.OPEN, 0)
+OPENING = _HEADER.pack(FrameKind.OPEN, 0)
 
 
 def pack(frame: Frame[bytes]) -> bytes:
@@ -26,8 +26,8 @@ def unpack(data: bytes) -> Frame[bytes] | None:
         return None
     code, sequence = _HEADER.unpack_from(data)
     kind, rest = _KINDS.get(code), data[_HEADER.size :]
-    if kind is Kind.MESSAGE or kind is Kind.PIECE:
+    if kind is FrameKind.MESSAGE or kind is FrameKind.PIECE:
         return Frame(kind, sequence, rest) if rest else None
-    if kind is Kind.CLOSE:
+    if kind is FrameKind.CLOSE:
         return Frame(kind, sequence, reason=rest[:_MAX_REASON_BYTES].decode(errors="replace"))
     return None if kind is None or rest else Frame(kind, sequence)

@@ -20,7 +20,7 @@ class Peer(Protocol):
     def close(self, reason: str) -> None:
         """Ends the session, after trying to deliver what was sent. `closed` follows, later."""
 
-    def set_patient(self, patient: bool) -> None:
+    def ignore_silence(self, ignore: bool) -> None:
         """While patient, this end takes only a gap or a disconnect for the end, not silence."""
 
 

@@ -13,13 +13,13 @@ from pd_engine.link import curve, framing, sockets
 from pd_engine.link.address import Address
 from pd_engine.link.channel import Channel
 from pd_engine.link.interface import Handler
-from pd_engine.link.session import Frame, Kind
+from pd_engine.link.session import Frame, FrameKind
 from pd_engine.protocol.errors import Cause, FatalError
 
 M = TypeVar("M")
 
 _PROBE_DELAYS = (0.001, 0.004, 0.02, 0.1)
-_NO_SESSION = framing.pack(Frame(Kind.CLOSE, 0, reason="it had already ended"))
+_NO_SESSION = framing.pack(Frame(FrameKind.CLOSE, 0, reason="it had already ended"))
 
 
 class Listener(Generic[M]):
@@ -50,7 +50,7 @@ class Listener(Generic[M]):
         self._side_pumps = [sockets.watch(self._socket, zmq.EVENT_DISCONNECTED, self._someone_left)]
         if secret:
             self._side_pumps.append(curve.secure_listener(self._context, self._socket, secret))
-        self._pump = sockets.Pump(self._socket, self._take)
+        self._pump = sockets.SocketReader(self._socket, self._take)
         try:
             self._socket.bind(f"tcp://{address}")
         except zmq.ZMQError as error:

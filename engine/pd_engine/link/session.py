@@ -13,7 +13,7 @@ import msgspec
 Body = TypeVar("Body")
 
 
-class Kind(IntEnum):
+class FrameKind(IntEnum):
     OPEN = 1
     """Each side's first frame. Nothing else starts a session, so an ended one cannot come back."""
     HEARTBEAT = 2
@@ -25,7 +25,7 @@ class Kind(IntEnum):
 
 
 class Frame(msgspec.Struct, Generic[Body], frozen=True):
-    kind: Kind
+    kind: FrameKind
     sequence: int
     body: Body | None = None
     reason: str = ""
@@ -38,20 +38,28 @@ def heartbeat_seconds(peer_seconds: float) -> float:
 
 
 class Session(Generic[Body]):
-    """One end. Once `ended` is set, send the peer `farewell()` and drop the session."""
+    """One end. Once `ended` is set, send the peer `close_frame()` and drop the session."""
 
-    __slots__ = ("_heard", "_peer_seconds", "_received", "_sent", "_ticked", "ended", "patient")
+    __slots__ = (
+        "_heard",
+        "_peer_seconds",
+        "_received",
+        "_sent",
+        "_ticked",
+        "ended",
+        "ignores_silence",
+    )
 
     def __init__(self, peer_seconds: float, now: float) -> None:
         self._peer_seconds = peer_seconds
         self._sent = self._received = 0
         self._heard = self._ticked = now
-        self.patient = False
+        self.ignores_silence = False
         """While set, silence does not count."""
         self.ended: str | None = None
         """Why the session ended. The first reason stands."""
 
-    def send(self, body: Body, kind: Kind = Kind.MESSAGE) -> Frame[Body]:
+    def send(self, body: Body, kind: FrameKind = FrameKind.MESSAGE) -> Frame[Body]:
         self._sent += 1
         return Frame(kind, self._sent, body)
 
@@ -60,7 +68,7 @@ class Session(Generic[Body]):
         if self.ended is not None:
             return None
         self._heard = now
-        if frame.kind is Kind.CLOSE:
+        if frame.kind is FrameKind.CLOSE:
             self.end(f"the peer ended the session: {frame.reason}")
             return None
         expected = self._received + (frame.body is not None)
@@ -75,19 +83,19 @@ class Session(Generic[Body]):
         # If this process was the one that stood still, the peer's words may be waiting unread.
         was_paused = now - self._ticked > self._peer_seconds / 2
         self._ticked = now
-        if was_paused or self.patient:
+        if was_paused or self.ignores_silence:
             self._heard = now
         elif now - self._heard >= self._peer_seconds:
             self.end(f"silent for {self._peer_seconds:g} s")
         return self.heartbeat() if self.ended is None else None
 
     def heartbeat(self) -> Frame[Body]:
-        return Frame(Kind.HEARTBEAT, self._sent)
+        return Frame(FrameKind.HEARTBEAT, self._sent)
 
     def end(self, reason: str) -> None:
         if self.ended is None:
             self.ended = reason
 
-    def farewell(self) -> Frame[Body]:
+    def close_frame(self) -> Frame[Body]:
         assert self.ended is not None
-        return Frame(Kind.CLOSE, self._sent, reason=self.ended)
+        return Frame(FrameKind.CLOSE, self._sent, reason=self.ended)

@@ -37,7 +37,7 @@ def link_socket(context: Context, kind: int, ip: str) -> zmq.Socket[bytes]:
     return socket
 
 
-class Pump:
+class SocketReader:
     """Reads a socket whenever it has messages.
 
     ZeroMQ's descriptor signals only changes, and a send can swallow the signal. So every send is
@@ -101,10 +101,10 @@ class Pump:
         return False
 
 
-def watch(socket: zmq.Socket[bytes], events: int, on_event: Callable[[int], None]) -> Pump:
+def watch(socket: zmq.Socket[bytes], events: int, on_event: Callable[[int], None]) -> SocketReader:
     """Reports a socket's connection events. Call `disable_monitor` before closing the result."""
     monitor = socket.get_monitor_socket(events, f"inproc://monitor-{next(_monitors)}")
-    return Pump(monitor, lambda parts: on_event(parse_monitor_message(parts)["event"]))
+    return SocketReader(monitor, lambda parts: on_event(parse_monitor_message(parts)["event"]))
 
 
 def terminate(context: Context) -> asyncio.Future[None]:

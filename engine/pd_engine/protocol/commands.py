@@ -9,21 +9,21 @@ import msgspec
 
 from pd_engine.protocol.assets import Assets
 from pd_engine.protocol.errors import Cause, Failure, WarningReason
-from pd_engine.protocol.sampling import Sample, Submission
+from pd_engine.protocol.sampling import Sample, SequenceData
 from pd_engine.protocol.topology import Geometry, Source
 
 
-class Message(msgspec.Struct, frozen=True, tag=True):
+class RankMessage(msgspec.Struct, frozen=True, tag=True):
     pass
 
 
-class Load(Message, frozen=True):
+class Load(RankMessage, frozen=True):
     """All ranks have joined: meet at rank 0's `torch.distributed` store, and load the weights."""
 
     store: str
 
 
-class Allocate(Message, frozen=True):
+class Allocate(RankMessage, frozen=True):
     blocks: int
     host_blocks: int
 
@@ -44,16 +44,16 @@ class Slice(msgspec.Struct, frozen=True, array_like=True):
     """Blocks to checksum once the step has run."""
 
 
-class Step(Message, frozen=True):
+class Step(RankMessage, frozen=True):
     number: int
     slices: list[Slice]
-    admitted: dict[int, Submission] = {}
+    admitted: dict[int, SequenceData] = {}
     """Sequences that are new to the ranks. No sequence number is admitted twice."""
     retired: list[int] = []
     """Sequences to forget. A step may do only this, and have no slices."""
 
 
-class Copy(Message, frozen=True):
+class Copy(RankMessage, frozen=True):
     """Moves blocks between the device and host slots: first every offload, then every restore."""
 
     number: int
@@ -63,7 +63,7 @@ class Copy(Message, frozen=True):
     """(slot, block)"""
 
 
-class Read(Message, frozen=True):
+class Read(RankMessage, frozen=True):
     """Each rank reads its own shard of whole blocks from the source's ranks."""
 
     number: int
@@ -75,21 +75,21 @@ class Read(Message, frozen=True):
     """By block, then by source rank. If given, the bytes that landed are checked against them."""
 
 
-class AddSource(Message, frozen=True):
+class AddSource(RankMessage, frozen=True):
     source: Source
 
 
-class ForgetSource(Message, frozen=True):
+class ForgetSource(RankMessage, frozen=True):
     """Sent only while no read from that source is out."""
 
     incarnation: str
 
 
-class Exit(Message, frozen=True):
+class Exit(RankMessage, frozen=True):
     """The worker is ending. A rank exits at once, without destroying its transport."""
 
 
-class Joined(Message, frozen=True):
+class Joined(RankMessage, frozen=True):
     incarnation: str
     rank: int
     pid: int
@@ -108,7 +108,7 @@ class ModelFacts(msgspec.Struct, frozen=True):
     context_tokens: int
 
 
-class Loaded(Message, frozen=True):
+class Loaded(RankMessage, frozen=True):
     model: ModelFacts
     gpu: str | None
     blocks: int
@@ -117,14 +117,14 @@ class Loaded(Message, frozen=True):
     """From rank 0."""
 
 
-class Allocated(Message, frozen=True):
+class Allocated(RankMessage, frozen=True):
     transport: str
     endpoint: bytes
     kernels: str = ""
     """The name of the kernels that will serve, such as `triton` or `torch`."""
 
 
-class StepEnded(Message, frozen=True):
+class StepEnded(RankMessage, frozen=True):
     """The step's KV is in memory, where another worker's read would see it."""
 
     number: int
@@ -137,30 +137,30 @@ class StepEnded(Message, frozen=True):
     """By sequence: one for each block of its `Slice.digest`."""
 
 
-class CopyEnded(Message, frozen=True):
+class CopyEnded(RankMessage, frozen=True):
     number: int
     ok: bool
 
 
-class ReadEnded(Message, frozen=True):
+class ReadEnded(RankMessage, frozen=True):
     """Evidence: no byte of this read can land any more, whether it failed or not."""
 
     number: int
     failure: Failure | None = None
 
 
-class DrainAsked(Message, frozen=True):
+class DrainAsked(RankMessage, frozen=True):
     """This rank's pod got SIGTERM."""
 
 
-class Warned(Message, frozen=True):
+class Warned(RankMessage, frozen=True):
     """Something is wrong, but the rank goes on. It may send this at any time after `Joined`."""
 
     reason: WarningReason
     message: str
 
 
-class Failed(Message, frozen=True):
+class Failed(RankMessage, frozen=True):
     """A rank's last words."""
 
     cause: Cause
@@ -168,6 +168,6 @@ class Failed(Message, frozen=True):
 
 
 Command = Load | Allocate | Step | Copy | Read | AddSource | ForgetSource | Exit
-Fact = (
+Report = (
     Joined | Loaded | Allocated | StepEnded | CopyEnded | ReadEnded | DrainAsked | Warned | Failed
 )

@@ -1,16 +1,17 @@
 """The session between a coordinator and a leader. docs/architecture.md draws the handoff.
 
 Every submission (`Reserve`, `Prefill`, `Generate`) gets exactly one `Reply`, and every `Reserve`
-exactly one `Drained` as well, unless the session ends first.
+exactly one `TransferEnded` as well, unless the session ends first.
 """
 
 from enum import StrEnum
 
 import msgspec
+from msgspec import field
 
 from pd_engine.protocol.assets import Assets
 from pd_engine.protocol.errors import Failure
-from pd_engine.protocol.sampling import Sample, Submission
+from pd_engine.protocol.sampling import Sample, SequenceData
 from pd_engine.protocol.topology import Role, Shape, Source
 
 VERSION = 1
@@ -19,11 +20,11 @@ VERSION = 1
 STEP_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 
 
-class Message(msgspec.Struct, frozen=True, tag=True):
+class SessionMessage(msgspec.Struct, frozen=True, tag=True):
     pass
 
 
-class Hello(Message, frozen=True, kw_only=True):
+class Hello(SessionMessage, frozen=True, kw_only=True):
     """A leader's first words, even while its ranks are still loading."""
 
     name: str
@@ -34,13 +35,13 @@ class Hello(Message, frozen=True, kw_only=True):
     pid: int = 0
 
 
-class Pod(msgspec.Struct, frozen=True):
+class PodInfo(msgspec.Struct, frozen=True):
     name: str
     node: str
     gpus: list[str]
 
 
-class Offer(Message, frozen=True, kw_only=True):
+class Offer(SessionMessage, frozen=True, kw_only=True):
     """All ranks have loaded: this is what the worker serves."""
 
     source: Source
@@ -49,17 +50,17 @@ class Offer(Message, frozen=True, kw_only=True):
     block_size: int
     block_bytes: int
     batch_tokens: int
-    seats: int
+    max_sequences: int = field(name="seats")
     """The most sequences that it holds at once."""
     prefix_caching: bool
     model_revision: str = ""
     transport: str = ""
     kernels: str = ""
     rank_pids: list[int] = []
-    pods: list[Pod] = []
+    pods: list[PodInfo] = []
 
 
-class Census(msgspec.Struct, frozen=True):
+class BlockCounts(msgspec.Struct, frozen=True):
     total: int = 0
     free: int = 0
     cached: int = 0
@@ -73,14 +74,14 @@ class WorkerWarning(msgspec.Struct, frozen=True):
     message: str
 
 
-class Status(Message, frozen=True, kw_only=True):
+class Status(SessionMessage, frozen=True, kw_only=True):
     """Sent whenever it changes, ahead of the replies that go with the change."""
 
-    blocks: Census = Census()
-    host_blocks: Census = Census()
-    room: int = 0
+    blocks: BlockCounts = BlockCounts()
+    host_blocks: BlockCounts = BlockCounts()
+    spare_blocks: int = field(name="room", default=0)
     """Blocks left for new submissions, once those that wait have had theirs."""
-    seats: int = 0
+    spare_sequences: int = field(name="seats", default=0)
     """Likewise, sequences."""
     waiting: int = 0
     backlog: int = 0
@@ -89,7 +90,7 @@ class Status(Message, frozen=True, kw_only=True):
     warnings: tuple[WorkerWarning, ...] = ()
 
 
-class Totals(Message, frozen=True, kw_only=True):
+class Totals(SessionMessage, frozen=True, kw_only=True):
     """Counts since the worker started, so that every coordinator reports the same."""
 
     preemptions: int = 0
@@ -102,80 +103,80 @@ class Totals(Message, frozen=True, kw_only=True):
     """The share of the last few seconds in which a step was running."""
 
 
-class CacheNews(Message, frozen=True):
+class CacheUpdate(SessionMessage, frozen=True, tag="CacheNews"):
     """Prefixes that the worker gained and lost, by `hashing.short`. Only a hint for routing."""
 
     gained: list[int]
     lost: list[int]
 
 
-class AssetsWanted(Message, frozen=True):
+class AssetsWanted(SessionMessage, frozen=True):
     pass
 
 
-class AssetsGiven(Message, frozen=True):
+class AssetsGiven(SessionMessage, frozen=True):
     assets: Assets
 
 
-class Introduce(Message, frozen=True):
+class Introduce(SessionMessage, frozen=True):
     """Tells decode how to reach a prefill worker, before the first `Reserve` that names it."""
 
     source: Source
 
 
-class Forget(Message, frozen=True):
+class Forget(SessionMessage, frozen=True):
     """No `Reserve` on this session will name that source again, unless it is introduced anew."""
 
     incarnation: str
 
 
-class Goodbye(Message, frozen=True):
+class Goodbye(SessionMessage, frozen=True):
     """To a draining leader: all your replies have arrived, and no submission will follow."""
 
 
-class Reserve(Message, frozen=True):
+class Reserve(SessionMessage, frozen=True):
     """To decode: hold blocks for the KV that `source`, an incarnation, will compute."""
 
     attempt: int
-    submission: Submission
+    data: SequenceData = field(name="submission")
     source: str
 
 
-class Reserved(Message, frozen=True):
+class Reserved(SessionMessage, frozen=True):
     attempt: int
     cached_tokens: int
 
 
-class Prefill(Message, frozen=True):
+class Prefill(SessionMessage, frozen=True):
     """To prefill: compute the submission's KV, and export it from the token `export_from` on."""
 
     attempt: int
-    submission: Submission
+    data: SequenceData = field(name="submission")
     export_from: int
 
 
-class Generate(Message, frozen=True):
+class Generate(SessionMessage, frozen=True):
     """Compute the whole answer here, with no handoff. Prefill takes this for a single token."""
 
     attempt: int
-    submission: Submission
+    data: SequenceData = field(name="submission")
 
 
-class Started(Message, frozen=True):
+class Started(SessionMessage, frozen=True):
     """A `Prefill` or a `Generate` has its blocks, and will compute all but `cached_tokens`."""
 
     attempt: int
     cached_tokens: int
 
 
-class Seal(msgspec.Struct, frozen=True):
+class ExportSummary(msgspec.Struct, frozen=True):
     """What prefill says that it computed, for decode to check against what it reserved."""
 
     fingerprint: str
     token_hash: bytes
 
 
-class Chunk(Message, frozen=True):
+class Chunk(SessionMessage, frozen=True):
     """Tokens `start` to `end` lie in these blocks, and every rank has finished writing them."""
 
     attempt: int
@@ -183,35 +184,35 @@ class Chunk(Message, frozen=True):
     end: int
     blocks: list[int]
     digests: list[list[bytes]] = []
-    seal: Seal | None = None
+    summary: ExportSummary | None = field(name="seal", default=None)
     """On the last chunk only, as is `sample`."""
     sample: Sample | None = None
 
 
-class Drained(Message, frozen=True):
+class TransferEnded(SessionMessage, frozen=True, tag="Drained"):
     """No read of this attempt is out on any rank. If `complete`, all of them landed and checked out."""
 
     attempt: int
     complete: bool
 
 
-class Release(Message, frozen=True):
+class Release(SessionMessage, frozen=True):
     attempt: int
 
 
-class Commit(Message, frozen=True):
+class Commit(SessionMessage, frozen=True):
     """Prefill held its blocks throughout, so what was read is good. Decode from `token` on."""
 
     attempt: int
     token: int
 
 
-class Tokens(Message, frozen=True):
+class Tokens(SessionMessage, frozen=True):
     samples: list[tuple[int, Sample]]
     """(attempt, sample)"""
 
 
-class Abort(Message, frozen=True):
+class Abort(SessionMessage, frozen=True):
     attempt: int
 
 
@@ -224,7 +225,7 @@ class Outcome(StrEnum):
     FAILED = "failed"
 
 
-class Reply(Message, frozen=True):
+class Reply(SessionMessage, frozen=True):
     attempt: int
     outcome: Outcome
     failure: Failure | None = None
@@ -248,12 +249,12 @@ ToCoordinator = (
     | Offer
     | Status
     | Totals
-    | CacheNews
+    | CacheUpdate
     | AssetsGiven
     | Reserved
     | Started
     | Chunk
-    | Drained
+    | TransferEnded
     | Tokens
     | Reply
 )

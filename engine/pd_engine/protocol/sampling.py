@@ -9,7 +9,7 @@ FinishReason = Literal["stop", "length"]
 
 class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     max_tokens: int
-    """Counts `Submission.generated` too, as does `min_tokens`."""
+    """Counts `SequenceData.generated` too, as does `min_tokens`."""
     min_tokens: int = 0
     """Until then, the stop tokens cannot be sampled."""
     stop_tokens: tuple[int, ...] = ()
@@ -39,7 +39,7 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         return "length" if generated >= self.max_tokens else None
 
 
-class Submission(msgspec.Struct, frozen=True):
+class SequenceData(msgspec.Struct, frozen=True):
     prompt: list[int]
     generated: list[int]
     """What the client already has. Penalties and grammar state are rebuilt from it."""

@@ -11,7 +11,7 @@ from pd_engine.model.config import ModelConfig
 from pd_engine.model.transformer import Transformer
 from pd_engine.protocol.commands import Slice, Step
 from pd_engine.protocol.errors import Cause, FatalError
-from pd_engine.protocol.sampling import Sampling, Submission
+from pd_engine.protocol.sampling import Sampling, SequenceData
 from pd_engine.protocol.topology import blocks_for, part
 from pd_engine.rank.cache import Cache, block_bytes
 from pd_engine.rank.group import Group
@@ -97,6 +97,6 @@ def rehearse(
         step = Step(0, [], {}, list(range(len(lengths))))
         for number, length in enumerate(lengths):
             prompt, blocks = [0] * length, [0] * blocks_for(length, settings.block_size)
-            step.admitted[number] = Submission(prompt, [], costly)
+            step.admitted[number] = SequenceData(prompt, [], costly)
             step.slices.append(Slice(number, 0, prompt, blocks, sample=True))
         runner.step(step)

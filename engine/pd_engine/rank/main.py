@@ -26,11 +26,11 @@ from pd_engine.protocol.commands import (
     Command,
     DrainAsked,
     Exit,
-    Fact,
     Failed,
     ForgetSource,
     Joined,
     Read,
+    Report,
 )
 from pd_engine.protocol.errors import Cause, FatalError
 from pd_engine.rank.work import Job, work
@@ -63,7 +63,7 @@ class Rank:
     def opened(self, peer: Peer) -> None:
         self._dialer.retire()
         self._peer = peer
-        peer.set_patient(True)  # loading holds the interpreter for seconds at a time
+        peer.ignore_silence(True)  # loading holds the interpreter for seconds at a time
         settings = self._settings
         store = str(Address(settings.host, self._store.getsockname()[1])) if self._store else ""
         place = (settings.pod_name, settings.node_name)
@@ -73,7 +73,7 @@ class Rank:
     def received(self, peer: Peer, message: Command) -> None:
         transport = self._transport
         if transport:
-            peer.set_patient(False)
+            peer.ignore_silence(False)
         match message:
             case Exit():
                 os._exit(0)
@@ -112,7 +112,7 @@ class Rank:
             message = f"rank {self._rank} crashed: {reason}"
             self._loop.call_soon_threadsafe(self._fail, Cause.RANK_LOST, message)
 
-    def _report(self, fact: Fact) -> None:
+    def _report(self, fact: Report) -> None:
         assert self._peer
         self._loop.call_soon_threadsafe(self._peer.send, fact)
 
@@ -121,7 +121,7 @@ class Rank:
         self._transport = transport
         self._peer.send(Allocated(transport.name, transport.endpoint, kernels))
         os.write(self._lifeline_fd, b"\0")
-        self._loop.call_later(_PATIENCE_SECONDS, self._peer.set_patient, False)
+        self._loop.call_later(_PATIENCE_SECONDS, self._peer.ignore_silence, False)
 
     def _ask_for_drain(self) -> None:
         if self._peer is None:  # it has joined nothing, so there is nothing to drain

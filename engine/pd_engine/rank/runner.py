@@ -18,7 +18,7 @@ from torch import Tensor
 from pd_engine.model.transformer import Transformer
 from pd_engine.protocol.commands import Slice, Step, StepEnded
 from pd_engine.protocol.errors import Failure
-from pd_engine.protocol.sampling import Sample, Submission
+from pd_engine.protocol.sampling import Sample, SequenceData
 from pd_engine.rank.batch import Span, lay_out
 from pd_engine.rank.cache import Cache
 from pd_engine.rank.device import download, upload, wait_for
@@ -37,7 +37,7 @@ Outcomes = dict[int, Sample | Failure]
 
 @dataclass(slots=True)
 class _Sequence:
-    submission: Submission
+    submission: SequenceData
     choice: Choice | None
     """On the sampling rank."""
     last_token: int
@@ -82,7 +82,7 @@ class Runner:
             digests=digests,
         )
 
-    def _admit(self, submission: Submission) -> _Sequence:
+    def _admit(self, submission: SequenceData) -> _Sequence:
         choice = None
         if self._group.samples:
             assert self._grammars

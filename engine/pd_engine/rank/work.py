@@ -9,7 +9,7 @@ from queue import SimpleQueue
 from pd_engine.model.config import parse_config
 from pd_engine.model.files import locate
 from pd_engine.model.share import share_of
-from pd_engine.protocol.commands import Allocate, Copy, Fact, Load, Step
+from pd_engine.protocol.commands import Allocate, Copy, Load, Report, Step
 from pd_engine.settings import WorkerSettings
 from pd_engine.transport.interface import Transport
 
@@ -21,7 +21,7 @@ def work(
     rank: int,
     store: socket.socket | None,
     jobs: SimpleQueue[Job],
-    report: Callable[[Fact], None],
+    report: Callable[[Report], None],
     allocated: Callable[[Transport, str], None],
 ) -> None:
     """Ends only by raising."""

@@ -10,7 +10,7 @@ from pd_engine.protocol import commands, messages
 from pd_engine.protocol.assets import Assets
 from pd_engine.protocol.errors import Cause, Code, Failure, FatalError, WarningReason
 from pd_engine.protocol.messages import Outcome, Reply
-from pd_engine.protocol.sampling import Sample, Sampling, Submission
+from pd_engine.protocol.sampling import Sample, Sampling, SequenceData
 from pd_engine.protocol.topology import Geometry
 from pd_engine.settings import WorkerSettings
 
@@ -36,7 +36,7 @@ def loaded(role="decode", **settings):
 
 
 def submission(prompt=(1, 2, 3), salt="", **sampling):
-    return Submission(list(prompt), [], Sampling(**{"max_tokens": 4} | sampling), salt)
+    return SequenceData(list(prompt), [], Sampling(**{"max_tokens": 4} | sampling), salt)
 
 
 def tell(leader, message):
@@ -81,7 +81,7 @@ def run_steps(leader, steps):
 def test_a_refused_submission_gets_one_reply_and_changes_nothing(role, message, code):
     effects = tell(loaded(role), message)
     assert [reply.failure.code for reply in said(effects, Reply)] == [code]
-    assert len(said(effects, messages.Drained)) == isinstance(message, messages.Reserve)
+    assert len(said(effects, messages.TransferEnded)) == isinstance(message, messages.Reserve)
     assert not effects.commands and not said(effects, messages.Status)
 
 

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pd_engine.leader.ledger import Ledger
-from pd_engine.protocol.messages import Census
+from pd_engine.protocol.messages import BlockCounts
 
 
 def cached_chain(ledger, holder, *hashes):
@@ -31,11 +31,11 @@ def test_a_block_stays_out_of_reach_until_its_last_holder_lets_go():
     ledger.share(2, blocks[1:])
     ledger.release(1)
     ledger.quarantine(2)
-    assert ledger.census() == Census(total=2, free=1, quarantined=1)
+    assert ledger.counts() == BlockCounts(total=2, free=1, quarantined=1)
     with pytest.raises(AssertionError):
         ledger.take(3, 2)
     ledger.release(2)
-    assert ledger.census() == Census(total=2, free=2)
+    assert ledger.counts() == BlockCounts(total=2, free=2)
 
 
 def test_a_second_release_is_an_error():
@@ -68,4 +68,4 @@ def test_no_block_is_ever_handed_out_while_someone_holds_it(moves):
         elif move == "withdraw":
             ledger.withdraw([name])
             assert not ledger.has(name)
-        assert ledger.census().held == len(set().union(*holdings.values()))
+        assert ledger.counts().held == len(set().union(*holdings.values()))

@@ -19,7 +19,7 @@ from pd_engine.link.address import Address
 from pd_engine.link.dialer import Dialer
 from pd_engine.link.discovery import Discovery
 from pd_engine.link.listener import Listener
-from pd_engine.link.session import Frame, Kind
+from pd_engine.link.session import Frame, FrameKind
 from pd_engine.protocol.errors import Cause, FatalError
 from pd_engine.protocol.messages import Abort, ToLeader
 from tests.support.relay import Relay
@@ -123,7 +123,7 @@ def links():
 
 
 def message_frame(sequence, payload):
-    return framing.pack(Frame(Kind.MESSAGE, sequence, payload))
+    return framing.pack(Frame(FrameKind.MESSAGE, sequence, payload))
 
 
 @pytest.mark.parametrize("secret", ["", "s"])
@@ -294,7 +294,7 @@ async def test_a_gap_ends_the_session_and_later_frames_do_not_revive_it(links):
     for sequence in (1, 3, 2):
         await raw.send(message_frame(sequence, msgspec.msgpack.encode(Note(sequence))))
     frames = []
-    while sum(frame.kind is Kind.CLOSE for frame in frames) < 2:
+    while sum(frame.kind is FrameKind.CLOSE for frame in frames) < 2:
         frames.append(framing.unpack(await raw.recv()))
     await until(lambda: links.far.reasons)
     assert links.far.messages == [Note(1)]

@@ -51,9 +51,9 @@ def test_a_pause_restarts_the_silence_timer():
 
 def test_silence_counts_only_from_the_end_of_patience():
     session = Session(PEER_SECONDS, 0)
-    session.patient = True
+    session.ignores_silence = True
     assert tick_until_ended(session, 0, longest=50) is None
-    session.patient = False
+    session.ignores_silence = False
     assert tick_until_ended(session, 50 - BEAT) == PEER_SECONDS
 
 
@@ -62,7 +62,7 @@ def test_the_first_reason_stands_and_reaches_the_peer():
     session.end("first")
     session.end("second")
     assert session.receive(peer.send("late"), 0) is None
-    peer.receive(session.farewell(), 0)
+    peer.receive(session.close_frame(), 0)
     assert peer.ended == "the peer ended the session: first"
 
 

@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Iterable
 
 from pd_engine.protocol.errors import Code, Failure, RequestError
-from pd_engine.protocol.sampling import Logprobs, Submission
+from pd_engine.protocol.sampling import Logprobs, SequenceData
 from pd_engine.rank.sampling.grammar import Grammar, Grammars
 
 
@@ -31,7 +31,7 @@ class TokenValues:
 
 
 class Choice:
-    def __init__(self, submission: Submission, grammars: Grammars) -> None:
+    def __init__(self, submission: SequenceData, grammars: Grammars) -> None:
         self.sampling = sampling = submission.sampling
         self.prompt_length = len(submission.prompt)
         self.generated = 0

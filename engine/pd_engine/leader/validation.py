@@ -7,14 +7,14 @@ ranks would end every request on the worker.
 import math
 from dataclasses import dataclass
 
-from pd_engine.leader.sequence import Kind, Sequence
+from pd_engine.leader.sequence import Sequence, SequenceKind
 from pd_engine.protocol.errors import Code, Failure
 from pd_engine.protocol.sampling import Sampling
 from pd_engine.protocol.topology import Role
 
 
 @dataclass(frozen=True, slots=True)
-class Door:
+class Validator:
     role: Role
     vocab_size: int
     context_tokens: int
@@ -28,13 +28,16 @@ class Door:
         if fault := self._fault(sequence):
             return Failure(Code.INVALID_REQUEST, fault)
         limit = min(self.context_tokens, self.blocks * self.block_size)
-        if sequence.longest > limit:
-            message = (
-                f"the request needs {sequence.longest} tokens; a {self.role} worker holds {limit}"
-            )
+        if sequence.max_length > limit:
+            needed = sequence.max_length
+            message = f"the request needs {needed} tokens; a {self.role} worker holds {limit}"
             return Failure(Code.CONTEXT_LENGTH_EXCEEDED, message)
-        if sequence.exported % self.block_size or not 0 <= sequence.exported < len(sequence.tokens):
-            message = f"cannot export {len(sequence.tokens)} tokens from token {sequence.exported}"
+        if sequence.exported_tokens % self.block_size or not 0 <= sequence.exported_tokens < len(
+            sequence.tokens
+        ):
+            message = (
+                f"cannot export {len(sequence.tokens)} tokens from token {sequence.exported_tokens}"
+            )
             return Failure(Code.KV_HANDOFF_MISMATCH, message)
         return None
 
@@ -43,12 +46,14 @@ class Door:
 
     def _for_other_role(self, sequence: Sequence) -> bool:
         if self.role == "decode":
-            return sequence.kind is Kind.EXPORT
-        return sequence.kind is Kind.IMPORT or sequence.longest > len(sequence.tokens) + 1
+            return sequence.kind is SequenceKind.EXPORT
+        return (
+            sequence.kind is SequenceKind.IMPORT or sequence.max_length > len(sequence.tokens) + 1
+        )
 
     def _fault(self, sequence: Sequence) -> str | None:
         sampling = sequence.sampling
-        if not sequence.submission.prompt:
+        if not sequence.data.prompt:
             return "the prompt is empty"
         biased = (token for token, _ in sampling.logit_bias)
         if not self.are_tokens(*sequence.tokens, *sampling.stop_tokens, *biased):

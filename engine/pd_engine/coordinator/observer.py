@@ -5,7 +5,7 @@ from pd_engine.coordinator.metrics import Metrics
 from pd_engine.coordinator.timelines import Timeline
 
 
-class Progress:
+class RequestObserver:
     __slots__ = ("_arrived", "_last_token", "_metrics", "_started", "_timeline")
 
     def __init__(self, metrics: Metrics, timeline: Timeline, now: float) -> None:

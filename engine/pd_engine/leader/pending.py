@@ -2,13 +2,13 @@
 
 from pd_engine.protocol.commands import Command, Copy, CopyEnded, Read, ReadEnded, Step, StepEnded
 
-Report = StepEnded | CopyEnded | ReadEnded
+CommandEnded = StepEnded | CopyEnded | ReadEnded
 
 
-class Tally:
+class PendingCommands:
     def __init__(self, ranks: int) -> None:
         self._ranks = ranks
-        self._reports: dict[int, dict[int, Report]] = {}
+        self._reports: dict[int, dict[int, CommandEnded]] = {}
         self._in_order: dict[int, None] = {}
         """Steps and copies that are out. Reads depend on a peer, and have timers of their own."""
         self._progress = 0.0
@@ -21,7 +21,7 @@ class Tally:
                 self._progress = now
             self._in_order[command.number] = None
 
-    def count(self, rank: int, report: Report, now: float) -> list[Report] | None:
+    def count(self, rank: int, report: CommandEnded, now: float) -> list[CommandEnded] | None:
         """Returns every rank's report, in rank order, if this one was the last."""
         reports = self._reports[report.number]
         assert rank not in reports

@@ -1,7 +1,7 @@
 """A request, its attempts, and their routes.
 
-A request here is one `Order`. It has at most one attempt at a time. An attempt that its request has
-left lives on, `ABANDONED`, until each worker that was sent a submission has replied.
+An engine request has at most one attempt at a time. An attempt that has `ENDED` is remembered until
+each worker that was sent a submission has replied.
 """
 
 from __future__ import annotations
@@ -11,14 +11,14 @@ from enum import Enum, auto
 from typing import TYPE_CHECKING
 
 from pd_engine.protocol.errors import Failure
-from pd_engine.protocol.orders import Order
-from pd_engine.protocol.sampling import Submission
+from pd_engine.protocol.request import EngineRequest
+from pd_engine.protocol.sampling import SequenceData
 
 if TYPE_CHECKING:
     from pd_engine.coordinator.worker import Worker
 
 
-class Stage(Enum):
+class AttemptState(Enum):
     RESERVING = auto()
     PREFILLING = auto()
     READING = auto()
@@ -27,22 +27,22 @@ class Stage(Enum):
     """Decode has read everything."""
     DECODING = auto()
     """After a commit, or from the start where one worker does it all."""
-    ABANDONED = auto()
+    ENDED = auto()
 
 
 TRANSITIONS = {
-    Stage.RESERVING: {Stage.PREFILLING, Stage.ABANDONED},
-    Stage.PREFILLING: {Stage.READING, Stage.ABANDONED},
-    Stage.READING: {Stage.RELEASING, Stage.ABANDONED},
-    Stage.RELEASING: {Stage.DECODING, Stage.ABANDONED},
-    Stage.DECODING: {Stage.ABANDONED},
-    Stage.ABANDONED: set(),
+    AttemptState.RESERVING: {AttemptState.PREFILLING, AttemptState.ENDED},
+    AttemptState.PREFILLING: {AttemptState.READING, AttemptState.ENDED},
+    AttemptState.READING: {AttemptState.RELEASING, AttemptState.ENDED},
+    AttemptState.RELEASING: {AttemptState.DECODING, AttemptState.ENDED},
+    AttemptState.DECODING: {AttemptState.ENDED},
+    AttemptState.ENDED: set(),
 }
 
 
 @dataclass(slots=True, eq=False)
 class Request:
-    order: Order
+    order: EngineRequest
     arrival: int
     """Its place in the queue, which it keeps when it comes back there."""
     queued_at: float
@@ -60,19 +60,19 @@ class Request:
         return len(self.order.prompt) + len(self.generated)
 
     @property
-    def longest(self) -> int:
+    def max_length(self) -> int:
         return len(self.order.prompt) + self.order.sampling.max_tokens
 
-    def submission(self) -> Submission:
+    def submission(self) -> SequenceData:
         order = self.order
-        return Submission(order.prompt, list(self.generated), order.sampling, order.cache_salt)
+        return SequenceData(order.prompt, list(self.generated), order.sampling, order.cache_salt)
 
 
 @dataclass(slots=True, eq=False)
 class Attempt:
     id: int
     request: Request
-    stage: Stage
+    state: AttemptState
     decode: Worker
     """The worker that generates, whichever pool it is in."""
     prefill: Worker | None
@@ -80,9 +80,9 @@ class Attempt:
     blocks_read: int = 0
     exported_at: float = 0
 
-    def move(self, stage: Stage) -> None:
-        assert stage in TRANSITIONS[self.stage], (self.stage, stage)
-        self.stage = stage
+    def move(self, state: AttemptState) -> None:
+        assert state in TRANSITIONS[self.state], (self.state, state)
+        self.state = state
 
 
 @dataclass(slots=True)

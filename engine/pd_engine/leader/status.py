@@ -3,14 +3,14 @@
 import math
 from bisect import bisect_left
 
-from pd_engine.leader.memory import Memory
-from pd_engine.leader.roster import Roster
+from pd_engine.leader.block_manager import BlockManager
 from pd_engine.leader.scheduler import Scheduler
-from pd_engine.leader.sequence import Kind, Sequence, Stage
+from pd_engine.leader.sequence import Sequence, SequenceKind, SequenceState
+from pd_engine.leader.sequence_table import SequenceTable
 from pd_engine.protocol.hashing import short
 from pd_engine.protocol.messages import (
     STEP_BUCKETS,
-    CacheNews,
+    CacheUpdate,
     Status,
     ToCoordinator,
     Totals,
@@ -22,19 +22,24 @@ BUSY_WINDOW_SECONDS = 3
 
 
 def _backlog(sequence: Sequence) -> int:
-    if sequence.kind is Kind.IMPORT:
+    if sequence.kind is SequenceKind.IMPORT:
         return 0
-    computed = sequence.tenancy.computed if sequence.tenancy else 0
+    computed = sequence.computed_tokens
     tokens = len(sequence.tokens) - computed
-    return tokens if tokens > 1 and sequence.stage is not Stage.EXPORTED else 0
+    return tokens if tokens > 1 and sequence.state is not SequenceState.EXPORTED else 0
 
 
-class Bulletin:
+class StatusReporter:
     def __init__(
-        self, memory: Memory, roster: Roster, scheduler: Scheduler, prefix_caching: bool, now: float
+        self,
+        block_manager: BlockManager,
+        sequences: SequenceTable,
+        scheduler: Scheduler,
+        prefix_caching: bool,
+        now: float,
     ) -> None:
-        self._memory = memory
-        self._roster = roster
+        self._block_manager = block_manager
+        self._sequences = sequences
         self._scheduler = scheduler
         self._prefix_caching = prefix_caching
         self._status = Status()
@@ -52,7 +57,7 @@ class Bulletin:
 
     def so_far(self) -> list[ToCoordinator]:
         """For a new session."""
-        return [self._status, self._totals, CacheNews(list(self._prefixes), [])]
+        return [self._status, self._totals, CacheUpdate(list(self._prefixes), [])]
 
     def news(
         self, now: float, draining: bool, warnings: tuple[WorkerWarning, ...]
@@ -73,38 +78,39 @@ class Bulletin:
     def _track_busy(self, now: float) -> None:
         kept = math.exp((self._looked_at - now) / BUSY_WINDOW_SECONDS)
         self._busy_ratio = self._busy_ratio * kept + self._was_busy * (1 - kept)
-        self._looked_at, self._was_busy = now, bool(self._scheduler.steps_out)
+        self._looked_at, self._was_busy = now, bool(self._scheduler.steps_in_flight)
 
     def _current_status(self, draining: bool, warnings: tuple[WorkerWarning, ...]) -> Status:
-        memory, roster = self._memory, self._roster
+        block_manager, sequences = self._block_manager, self._sequences
         return Status(
-            blocks=memory.device.census(),
-            host_blocks=memory.host.census(),
-            room=memory.device.available - sum(map(memory.demand, roster.waiting)),
-            seats=roster.seats - len(roster.live),
-            waiting=len(roster.waiting),
-            backlog=sum(map(_backlog, roster.live.values())),
+            blocks=block_manager.device.counts(),
+            host_blocks=block_manager.host.counts(),
+            spare_blocks=block_manager.device.available
+            - sum(map(block_manager.demand, sequences.waiting)),
+            spare_sequences=sequences.max_sequences - len(sequences.live),
+            waiting=len(sequences.waiting),
+            backlog=sum(map(_backlog, sequences.live.values())),
             draining=draining,
             warnings=warnings,
         )
 
     def _current_totals(self) -> Totals:
         return Totals(
-            preemptions=self._roster.preemptions,
+            preemptions=self._sequences.preemptions,
             prompt_tokens=self._scheduler.prompt_tokens,
             step_counts=list(self._step_counts),
             step_seconds=self._step_seconds,
             busy_ratio=round(self._busy_ratio, 2),
         )
 
-    def _cache_news(self) -> CacheNews | None:
-        device, host = self._memory.device, self._memory.host
+    def _cache_news(self) -> CacheUpdate | None:
+        device, host = self._block_manager.device, self._block_manager.host
         if not device.changed and not host.changed:
             return None
         changed = sorted(device.changed | host.changed) if self._prefix_caching else []
         device.changed.clear()
         host.changed.clear()
-        news = CacheNews([], [])
+        news = CacheUpdate([], [])
         for block_hash in changed:
             prefix, kept = short(block_hash), device.has(block_hash) or host.has(block_hash)
             if kept and prefix not in self._prefixes:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from pd_engine.leader.ledger import Ledger
 from pd_engine.leader.outbox import Outbox
-from pd_engine.leader.sequence import Kind, Sequence, Tenancy
+from pd_engine.leader.sequence import Sequence, SequenceKind
 from pd_engine.protocol import hashing
 from pd_engine.protocol.commands import Copy
 from pd_engine.protocol.topology import blocks_for
@@ -23,7 +23,7 @@ class _PendingCopy:
     waiter: Sequence | None
 
 
-class Memory:
+class BlockManager:
     def __init__(
         self, outbox: Outbox, block_size: int, blocks: int, host_blocks: int, prefix_caching: bool
     ) -> None:
@@ -36,7 +36,7 @@ class Memory:
 
     def demand(self, sequence: Sequence) -> int:
         """Blocks for its tokens and, if it will decode, one more."""
-        tokens = min(len(sequence.tokens) + self.block_size, sequence.longest)
+        tokens = min(len(sequence.tokens) + self.block_size, sequence.max_length)
         return blocks_for(tokens, self.block_size)
 
     def admit(self, sequence: Sequence) -> bool:
@@ -49,7 +49,7 @@ class Memory:
         number = self._outbox.number()
         self.device.share(number, hits)
         fresh, evicted = self.device.take(number, missing)
-        sequence.tenancy = Tenancy(number, hits + fresh, computed=len(hits) * self.block_size)
+        sequence.assign_blocks(number, hits + fresh, computed=len(hits) * self.block_size)
         slots = self.host.find(hashes[len(hits) :])
         self._copy(evicted, list(zip(slots, fresh, strict=False)), sequence)
         return True
@@ -60,8 +60,8 @@ class Memory:
     def grow(self, sequence: Sequence) -> bool:
         if not self.device.available:
             return False
-        fresh, evicted = self.device.take(sequence.held.number, 1)
-        sequence.held.blocks += fresh
+        fresh, evicted = self.device.take(sequence.number, 1)
+        sequence.block_table += fresh
         self._copy(evicted, [], None)
         return True
 
@@ -71,8 +71,8 @@ class Memory:
         if ok:
             for slot, block_hash in copy.saved:
                 self.host.publish(slot, block_hash)
-            if copy.waiter and copy.waiter.tenancy:
-                copy.waiter.tenancy.computed += copy.restored * self.block_size
+            if copy.waiter and copy.waiter.block_table:
+                copy.waiter.computed_tokens += copy.restored * self.block_size
         self.host.release(number)
         self.device.release(number)
         return copy.waiter
@@ -89,8 +89,8 @@ class Memory:
         self.release(sequence)
 
     def release(self, sequence: Sequence) -> None:
-        self.device.release(sequence.held.number)
-        sequence.tenancy = None
+        self.device.release(sequence.number)
+        sequence.clear_blocks()
 
     def forget(self, sequence: Sequence) -> None:
         """Without a prefix cache, what was set aside is of no use once its sequence has ended."""
@@ -102,18 +102,17 @@ class Memory:
                 copy.saved = [entry for entry in copy.saved if entry[1] not in hashes]
 
     def _publish(self, sequence: Sequence) -> None:
-        tenancy = sequence.held
-        whole = tenancy.computed // self.block_size
-        if whole > tenancy.published:
+        whole = sequence.computed_tokens // self.block_size
+        if whole > sequence.published_blocks:
             self._extend_hashes(sequence)
-            for index in range(tenancy.published, whole):
-                self.device.publish(tenancy.blocks[index], sequence.hashes[index])
-            tenancy.published = whole
+            for index in range(sequence.published_blocks, whole):
+                self.device.publish(sequence.block_table[index], sequence.hashes[index])
+            sequence.published_blocks = whole
 
     def _reusable(self, sequence: Sequence) -> list[bytes]:
         """Whole blocks short of the last token, whose logits are needed."""
         scores_prompt = sequence.sampling.prompt_logprobs is not None and not sequence.generated
-        if scores_prompt and sequence.kind is not Kind.IMPORT:
+        if scores_prompt and sequence.kind is not SequenceKind.IMPORT:
             return []
         if self._prefix_caching:
             self._extend_hashes(sequence)
@@ -123,7 +122,7 @@ class Memory:
         if sequence.hashes:
             parent = sequence.hashes[-1]
         elif self._prefix_caching:
-            parent = hashing.root(sequence.submission.cache_salt)
+            parent = hashing.root(sequence.data.cache_salt)
         else:  # a chain that no other sequence can hit
             parent = hashing.root(f"{sequence.session}/{sequence.attempt}")
         unhashed = sequence.tokens[len(sequence.hashes) * self.block_size :]

@@ -2,13 +2,13 @@
 
 from bisect import insort
 
+from pd_engine.coordinator.attempt import Request
 from pd_engine.coordinator.cohort import Cohort
 from pd_engine.coordinator.effects import Deliver, Effect, End, Event, Note
 from pd_engine.coordinator.membership import Membership
-from pd_engine.coordinator.request import Request
 from pd_engine.protocol import hashing
 from pd_engine.protocol.errors import Code, Failure
-from pd_engine.protocol.orders import Ending, Order
+from pd_engine.protocol.request import Ending, EngineRequest
 from pd_engine.protocol.sampling import FinishReason, Sample
 from pd_engine.settings import CoordinatorSettings
 
@@ -23,7 +23,7 @@ RETRIABLE = {
 }
 
 
-class Requests:
+class RequestTable:
     def __init__(
         self, effects: list[Effect], membership: Membership, settings: CoordinatorSettings
     ) -> None:
@@ -40,7 +40,7 @@ class Requests:
     def cohort(self, request: Request) -> Cohort:
         return self._membership.cohorts[request.order.fingerprint]
 
-    def accept(self, order: Order, cohort: Cohort, now: float) -> Request:
+    def accept(self, order: EngineRequest, cohort: Cohort, now: float) -> Request:
         self._arrivals += 1
         request = Request(order, self._arrivals, now, self._prefixes(order, cohort.block_size))
         self.live[order.key] = request
@@ -95,7 +95,7 @@ class Requests:
     ) -> None:
         self._effects.append(Note(request.order, event, worker, detail))
 
-    def _prefixes(self, order: Order, block_size: int) -> list[int]:
+    def _prefixes(self, order: EngineRequest, block_size: int) -> list[int]:
         sibling = self.live.get((order.request_id, order.index - 1))
         if sibling and sibling.order.prompt is order.prompt:
             return sibling.prefixes

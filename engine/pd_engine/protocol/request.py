@@ -8,7 +8,7 @@ from pd_engine.protocol.sampling import FinishReason, Sampling
 
 
 @dataclass(frozen=True, slots=True)
-class Order:
+class EngineRequest:
     """One choice of one request."""
 
     request_id: str
