@@ -6,22 +6,86 @@ without the `engine` extra can say what it lacks.
 
 import argparse
 import os
+from pathlib import Path
 
 from pd_engine import logs
+from pd_engine.doctor.stages import STAGES
+
+_REPORT = Path("doctor-report.json")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         prog="pd-engine",
-        description="One process of a pdcluster fleet, set up by PDCLUSTER_* variables.",
+        description="The processes of a pdcluster fleet, and a check of the machine that runs them.",
         epilog="To run a whole fleet on this machine, use `pdcluster up FILE`.",
     )
-    parser.add_argument("program", choices=["coordinator", "worker"])
-    program = parser.parse_args().program
+    programs = parser.add_subparsers(dest="program", required=True)
+    for program in ("coordinator", "worker"):
+        programs.add_parser(program, help=f"run a {program}, set up by PDCLUSTER_* variables")
+    _add_doctor(programs.add_parser("doctor", help="check this machine, and say what to mend"))
+    arguments = parser.parse_args()
     try:
-        _run(program)
+        if arguments.program == "doctor":
+            parser.exit(_doctor(arguments))
+        _run(arguments.program)
     except ModuleNotFoundError as error:
         parser.exit(1, f"pd-engine needs {error.name}: install pdcluster with its `engine` extra\n")
+
+
+def _add_doctor(parser: argparse.ArgumentParser) -> None:
+    parser.description = (
+        "Checks this machine's devices, kernels and transports. It downloads nothing. "
+        "The exit status is 1 if a check fails, and 0 otherwise."
+    )
+    add = parser.add_argument
+    add("--full", action="store_true", help="also check a whole model, its speed, and a fleet")
+    add("-o", "--output", choices=["text", "json"], default="text", help="default: text")
+    add(
+        "--device",
+        choices=["auto", "cpu", "cuda"],
+        default="auto",
+        help="default: auto, which is cuda if torch sees a GPU",
+    )
+    add(
+        "--stage",
+        action="append",
+        default=[],
+        choices=[stage.name for stage in STAGES],
+        help="run only this stage; may be repeated",
+    )
+    add(
+        "--time-limit",
+        type=_seconds,
+        default=560,
+        metavar="SECONDS",
+        help="for all stages together, from 1 to 86400; default: 560",
+    )
+    add(
+        "--report",
+        type=Path,
+        metavar="FILE",
+        help=f"rewritten as JSON after each stage; default with --full: {_REPORT}",
+    )
+
+
+def _seconds(text: str) -> int:
+    if not (text.isdecimal() and 1 <= int(text) <= 86_400):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 86400")
+    return int(text)
+
+
+def _doctor(arguments: argparse.Namespace) -> int:
+    from pd_engine.doctor import main as doctor
+
+    return doctor.run(
+        full=arguments.full,
+        only=arguments.stage,
+        device=arguments.device,
+        seconds=arguments.time_limit,
+        path=arguments.report or (_REPORT if arguments.full else None),
+        as_json=arguments.output == "json",
+    )
 
 
 def _run(program: str) -> None:
