@@ -21,7 +21,7 @@ from pd_engine.protocol.messages import (
     Reserved,
     TransferEnded,
 )
-from pd_engine.transport.carrier import Endpoint, NixlEndpoint
+from pd_engine.transport.connector import Endpoint, NixlEndpoint
 from tests.support.fleet_faults import (
     BLOCK,
     POOL_TOKENS,

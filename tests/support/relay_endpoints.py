@@ -8,7 +8,7 @@ answer on it, later replies go round the relay until one of the two is restarted
 import msgspec
 import psutil
 
-from pd_engine.transport.carrier import Endpoint, TcpEndpoint
+from pd_engine.transport.connector import Endpoint, TcpEndpoint
 
 
 def data_port(endpoint, pid):

@@ -38,7 +38,7 @@ def work(
     from pd_engine.rank.device import claim_device
     from pd_engine.rank.group import meet
     from pd_engine.rank.startup import Startup
-    from pd_engine.transport.choice import check_transport, open_transport
+    from pd_engine.transport.factory import check_transport, open_transport
 
     device = claim_device(settings, rank)
     check_transport(settings)

@@ -1,4 +1,4 @@
-"""What a rank sees of a transport. Get one from `pd_engine.transport.choice.open_transport`.
+"""What a rank sees of a transport. Get one from `pd_engine.transport.factory.open_transport`.
 
 A transport serves this rank's cache to other workers and reads theirs into it, on threads of its
 own. It is never closed: a read cannot be cancelled, so it ends with the process.

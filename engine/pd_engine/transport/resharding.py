@@ -19,7 +19,7 @@ SOURCE, DESTINATION, LENGTH = range(3)
 
 
 @dataclass(frozen=True)
-class Share:
+class ReadPlan:
     """What one rank reads from one source rank, for each block."""
 
     source_rank: int
@@ -40,7 +40,9 @@ def block_bytes(geometry: Geometry, shard: Shard) -> int:
 
 
 @lru_cache(maxsize=64)
-def shares(geometry: Geometry, source: Shape, destination: Shape, rank: int) -> tuple[Share, ...]:
+def read_plans(
+    geometry: Geometry, source: Shape, destination: Shape, rank: int
+) -> tuple[ReadPlan, ...]:
     """Together they cover the rank's shard exactly once. The readers of a replicated head take
     turns among its holders."""
     theirs = [shard_of(geometry, source, each) for each in range(source.ranks)]
@@ -59,7 +61,7 @@ def shares(geometry: Geometry, source: Shape, destination: Shape, rank: int) -> 
             )
             runs.setdefault(holder, []).append(cells)
     return tuple(
-        Share(
+        ReadPlan(
             holder,
             block_bytes(geometry, theirs[holder]),
             block_bytes(geometry, mine),

@@ -11,23 +11,23 @@ import threading
 import time
 
 from pd_engine.protocol.errors import Cause, FatalError
-from pd_engine.transport.carrier import Origin
-from pd_engine.transport.memory import Memory, Span
-from pd_engine.transport.tcp_stream import COUNT, MAX_SPANS, SPAN, Stream, batches
+from pd_engine.transport.buffer import ByteRange, KvBuffer
+from pd_engine.transport.connector import RankId
+from pd_engine.transport.tcp_stream import COUNT, MAX_RANGES, RANGE, Stream, batches
 
 log = logging.getLogger(__name__)
 
-_MAX_STRANGERS = 256
+_MAX_UNAUTHENTICATED = 256
 """Connections that have not yet shown the secret. The oldest makes way for the next."""
 _HANDSHAKE_SECONDS = 10
 
 
 class TcpServer:
-    def __init__(self, host: str, secret: str, origin: Origin, memory: Memory) -> None:
+    def __init__(self, host: str, secret: str, origin: RankId, buffer: KvBuffer) -> None:
         self._secret = secret
         self._origin = origin
-        self._memory = memory
-        self._strangers: list[socket.socket] = []
+        self._buffer = buffer
+        self._unauthenticated: list[socket.socket] = []
         self._lock = threading.Lock()
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
@@ -49,16 +49,16 @@ class TcpServer:
 
     def _start_serving(self, connection: socket.socket, host: str) -> None:
         with self._lock:
-            self._strangers.append(connection)
-            if len(self._strangers) > _MAX_STRANGERS:
+            self._unauthenticated.append(connection)
+            if len(self._unauthenticated) > _MAX_UNAUTHENTICATED:
                 with contextlib.suppress(OSError):
-                    self._strangers.pop(0).shutdown(socket.SHUT_RDWR)
+                    self._unauthenticated.pop(0).shutdown(socket.SHUT_RDWR)
         arguments = connection, host
         thread = threading.Thread(target=self._serve, args=arguments, name="kv-serve", daemon=True)
         try:
             thread.start()
         except RuntimeError:
-            self._no_longer_a_stranger(connection)
+            self._end_handshake(connection)
             connection.close()
             raise
 
@@ -68,7 +68,7 @@ class TcpServer:
                 stream = self._admit(connection)
                 while True:
                     for batch in batches(self._next_request(stream)):
-                        stream.send_from(self._memory.view(batch))
+                        stream.send_from(self._buffer.view(batch))
             except PermissionError as error:
                 log.warning("refused a KV reader at %s: %s", host, error)
             except OSError as error:
@@ -82,17 +82,19 @@ class TcpServer:
             stream.set_timeout(0)
             return stream
         finally:
-            self._no_longer_a_stranger(connection)
+            self._end_handshake(connection)
 
-    def _no_longer_a_stranger(self, connection: socket.socket) -> None:
+    def _end_handshake(self, connection: socket.socket) -> None:
         with self._lock, contextlib.suppress(ValueError):
-            self._strangers.remove(connection)
+            self._unauthenticated.remove(connection)
 
-    def _next_request(self, stream: Stream) -> list[Span]:
+    def _next_request(self, stream: Stream) -> list[ByteRange]:
         [count] = COUNT.unpack(stream.receive(COUNT.size))
-        if not 0 < count <= MAX_SPANS:
-            raise PermissionError(f"it asked for {count} spans")
-        spans = [Span(*span) for span in SPAN.iter_unpack(stream.receive(count * SPAN.size))]
-        if any(offset + length > self._memory.size for offset, length in spans):
+        if not 0 < count <= MAX_RANGES:
+            raise PermissionError(f"it asked for {count} ranges")
+        ranges = [
+            ByteRange(*span) for span in RANGE.iter_unpack(stream.receive(count * RANGE.size))
+        ]
+        if any(offset + length > self._buffer.size for offset, length in ranges):
             raise PermissionError("it asked for bytes outside the cache")
-        return spans
+        return ranges

@@ -3,8 +3,8 @@
     source  GREETING, its nonce
     reader  its nonce, its proof
     source  its proof                       or hangs up
-    reader  a count, that many spans        again and again
-    source  the spans' bytes                or hangs up
+    reader  a count, that many ranges        again and again
+    source  the ranges' bytes                or hangs up
 
 A proof covers the secret, both nonces and the origin, so it admits neither a stranger, nor a
 replay, nor a reader that means an earlier owner of the port. The bytes are not encrypted.
@@ -16,16 +16,16 @@ import socket
 import struct
 from collections.abc import Callable, Iterable, Iterator
 
-from pd_engine.transport.carrier import Origin
-from pd_engine.transport.memory import Span
+from pd_engine.transport.buffer import ByteRange
+from pd_engine.transport.connector import RankId
 
 GREETING = b"pdcluster kv 1\n"
 COUNT = struct.Struct("!I")
-SPAN = struct.Struct("!QQ")
-MAX_SPANS = 1 << 20
+RANGE = struct.Struct("!QQ")
+MAX_RANGES = 1 << 20
 
 _NONCE_BYTES = _PROOF_BYTES = 32
-_BATCH_SPANS, _BATCH_BYTES = 512, 8 << 20
+_BATCH_RANGES, _BATCH_BYTES = 512, 8 << 20
 """One system call moves a batch, so a thread seldom has to win back the GIL from the steps."""
 
 
@@ -69,7 +69,7 @@ class Stream:
     def receive_into(self, buffers: list[memoryview]) -> None:
         _move(buffers, lambda rest: self._socket.recvmsg_into(rest, 0, socket.MSG_WAITALL)[0])
 
-    def prove_as_reader(self, secret: str, origin: Origin) -> None:
+    def prove_as_reader(self, secret: str, origin: RankId) -> None:
         if self.receive(len(GREETING)) != GREETING:
             raise ConnectionError("something else listens at its address")
         nonces = self.receive(_NONCE_BYTES) + os.urandom(_NONCE_BYTES)
@@ -81,7 +81,7 @@ class Stream:
         if not hmac.compare_digest(proof, _proof(secret, "source", origin, nonces)):
             raise PermissionError("its address is held by another worker, or the secrets differ")
 
-    def prove_as_source(self, secret: str, origin: Origin) -> None:
+    def prove_as_source(self, secret: str, origin: RankId) -> None:
         nonce = os.urandom(_NONCE_BYTES)
         self.send(GREETING + nonce)
         answer = self.receive(_NONCE_BYTES + _PROOF_BYTES)
@@ -91,23 +91,23 @@ class Stream:
         self.send(_proof(secret, "source", origin, nonces))
 
 
-def batches(spans: Iterable[Span]) -> Iterator[list[Span]]:
+def batches(ranges: Iterable[ByteRange]) -> Iterator[list[ByteRange]]:
     """The same bytes in the same order, cut to what one system call and one staging buffer take."""
-    batch: list[Span] = []
+    batch: list[ByteRange] = []
     room = _BATCH_BYTES
-    for offset, length in spans:
+    for offset, length in ranges:
         while length:
             taken = min(length, room)
-            batch.append(Span(offset, taken))
+            batch.append(ByteRange(offset, taken))
             offset, length, room = offset + taken, length - taken, room - taken
-            if not room or len(batch) == _BATCH_SPANS:
+            if not room or len(batch) == _BATCH_RANGES:
                 yield batch
                 batch, room = [], _BATCH_BYTES
     if batch:
         yield batch
 
 
-def _proof(secret: str, side: str, origin: Origin, nonces: bytes) -> bytes:
+def _proof(secret: str, side: str, origin: RankId, nonces: bytes) -> bytes:
     return hmac.digest(secret.encode(), GREETING + nonces + f"{side} {origin}".encode(), "sha256")
 
 

@@ -19,9 +19,9 @@ import numpy as np
 from pd_engine.protocol.commands import Read, ReadEnded
 from pd_engine.protocol.topology import Geometry, Shape, Source, shard_of
 from pd_engine.settings import WorkerSettings
-from pd_engine.transport import nixl_carrier
-from pd_engine.transport.choice import transport_over
-from pd_engine.transport.memory import HostMemory
+from pd_engine.transport import nixl_connector
+from pd_engine.transport.buffer import HostBuffer
+from pd_engine.transport.factory import transport_over
 from tests.support.relay import Relay
 from tests.support.relay_endpoints import data_port, rerouted
 
@@ -149,14 +149,14 @@ def _serve():
     cache = part_of(whole_cache(seed or 0), settings.shape, rank)
     if seed is None:
         cache.fill(0)
-    transport = transport_over(settings, GEOMETRY, rank, HostMemory(cache.reshape(-1)))
+    transport = transport_over(settings, GEOMETRY, rank, HostBuffer(cache.reshape(-1)))
     calls = {
         "endpoint": lambda: transport.endpoint,
         "read": lambda read: transport.read(read, say),
         "cache": lambda: cache,
         "clear": lambda: cache.fill(0),
         "idle_share": idle_share,
-        "keep_peers": lambda count: setattr(nixl_carrier, "_KEPT_PEERS", count),
+        "keep_peers": lambda count: setattr(nixl_connector, "_KEPT_PEERS", count),
     }
     while sys.stdin.buffer.peek(1):
         name, arguments = pickle.load(sys.stdin.buffer)

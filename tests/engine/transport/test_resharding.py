@@ -6,7 +6,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from pd_engine.protocol.topology import Geometry, Shape, shard_of
-from pd_engine.transport.resharding import shares
+from pd_engine.transport.resharding import read_plans
 
 BLOCKS = 5
 
@@ -44,7 +44,7 @@ def test_every_destination_byte_is_written_exactly_once_from_the_right_source(ha
         expected = np.zeros_like(own)
         expected[ours] = own[theirs]
         landed, writes = np.zeros(own.size, np.uint8), np.zeros(own.size, int)
-        for share in shares(geometry, source, destination, rank):
+        for share in read_plans(geometry, source, destination, rank):
             for start, to, length in share.extents(theirs, ours).tolist():
                 landed[to : to + length] = sources[share.source_rank][start : start + length]
                 writes[to : to + length] += 1
@@ -57,7 +57,7 @@ def test_every_destination_byte_is_written_exactly_once_from_the_right_source(ha
 @pytest.mark.parametrize("shape", [Shape(1, 1), Shape(2, 3), Shape(8, 1), Shape(16, 8)])
 def test_between_equal_shapes_a_run_of_blocks_is_one_descriptor_from_one_rank(shape):
     for rank in range(shape.ranks):
-        [share] = shares(geometry_of(80, 8), shape, shape, rank)
+        [share] = read_plans(geometry_of(80, 8), shape, shape, rank)
         assert share.source_rank == rank
         assert len(share.extents(range(10, 60), range(50))) == 1
         assert len(share.extents([1, 2, 9, 10], [5, 6, 7, 20])) == 3
@@ -65,7 +65,7 @@ def test_between_equal_shapes_a_run_of_blocks_is_one_descriptor_from_one_rank(sh
 
 def test_a_change_of_tensor_parallelism_alone_takes_one_descriptor_a_block():
     for rank in range(8):
-        [share] = shares(geometry_of(80, 8), Shape(2), Shape(8), rank)
+        [share] = read_plans(geometry_of(80, 8), Shape(2), Shape(8), rank)
         assert len(share.extents([3, 9], [0, 5])) == 2
 
 
@@ -74,6 +74,6 @@ def test_the_readers_of_a_replicated_head_are_spread_over_its_holders():
     holders = Counter(
         share.source_rank
         for rank in range(destination.ranks)
-        for share in shares(geometry, source, destination, rank)
+        for share in read_plans(geometry, source, destination, rank)
     )
     assert holders == {0: 4, 1: 4, 2: 4, 3: 4}

@@ -17,10 +17,10 @@ from pd_engine.protocol.errors import Code
 from pd_engine.protocol.topology import Shape, Source
 from pd_engine.settings import WorkerSettings
 from pd_engine.transport import tcp_server, tcp_stream
-from pd_engine.transport.carrier import NixlEndpoint, Origin, TcpEndpoint
-from pd_engine.transport.choice import open_transport, transport_over
-from pd_engine.transport.memory import HostMemory
-from pd_engine.transport.tcp_stream import COUNT, GREETING, SPAN, Stream
+from pd_engine.transport.buffer import HostBuffer
+from pd_engine.transport.connector import NixlEndpoint, RankId, TcpEndpoint
+from pd_engine.transport.factory import open_transport, transport_over
+from pd_engine.transport.tcp_stream import COUNT, GREETING, RANGE, Stream
 from tests.engine.transport.ranks import BLOCKS, GEOMETRY, whole_cache
 
 CACHE = whole_cache(3)
@@ -46,7 +46,7 @@ def serving(memory):
 
 @pytest.fixture(scope="module")
 def source():
-    return serving(HostMemory(CACHE.reshape(-1)))
+    return serving(HostBuffer(CACHE.reshape(-1)))
 
 
 def read_with(transport, source, blocks=(0,), digests=(), times=1):
@@ -62,7 +62,7 @@ def read_with(transport, source, blocks=(0,), digests=(), times=1):
 
 def read(source, **settings):
     cache = np.zeros_like(CACHE)
-    transport = transport_over(settings_of(**settings), GEOMETRY, 0, HostMemory(cache.reshape(-1)))
+    transport = transport_over(settings_of(**settings), GEOMETRY, 0, HostBuffer(cache.reshape(-1)))
     [failure] = read_with(transport, source)
     assert np.array_equal(cache[0], CACHE[0]) if failure is None else not cache.any()
     return failure
@@ -102,7 +102,7 @@ def test_a_strangers_bytes_get_only_the_greeting(source):
     chance = random.Random(8)
     for _ in range(100):
         with connect(source) as connection:
-            request = chance.choice([b"", COUNT.pack(1) + SPAN.pack(0, 4096)])
+            request = chance.choice([b"", COUNT.pack(1) + RANGE.pack(0, 4096)])
             with contextlib.suppress(OSError):
                 connection.sendall(
                     chance.randbytes(chance.choice([0, 1, 63, 64, 64, 5000])) + request
@@ -113,7 +113,7 @@ def test_a_strangers_bytes_get_only_the_greeting(source):
 
 
 def test_strangers_that_say_nothing_do_not_keep_a_reader_out(source, monkeypatch):
-    monkeypatch.setattr(tcp_server, "_MAX_STRANGERS", 4)
+    monkeypatch.setattr(tcp_server, "_MAX_UNAUTHENTICATED", 4)
     monkeypatch.setattr(tcp_server, "_HANDSHAKE_SECONDS", 600)
     with contextlib.ExitStack() as stack:
         strangers = [stack.enter_context(connect(source)) for _ in range(10)]
@@ -127,7 +127,7 @@ def test_a_moment_without_threads_costs_only_the_reader_that_came_in_it(monkeypa
     def refuse(_):
         raise RuntimeError("can't start new thread")
 
-    source = serving(HostMemory(CACHE.reshape(-1)))
+    source = serving(HostBuffer(CACHE.reshape(-1)))
     with monkeypatch.context() as patch:
         patch.setattr(threading.Thread, "start", refuse)
         with connect(source) as connection:
@@ -138,14 +138,14 @@ def test_a_moment_without_threads_costs_only_the_reader_that_came_in_it(monkeypa
 
 def test_even_with_the_secret_nothing_outside_the_cache_can_be_read(source):
     chance = random.Random(8)
-    spans = [(CACHE.nbytes, 1), (CACHE.nbytes - 1, 2), (0, CACHE.nbytes + 1), (2**64 - 1, 2)]
-    requests = [COUNT.pack(2) + SPAN.pack(0, 1) + SPAN.pack(*span) for span in spans]
+    ranges = [(CACHE.nbytes, 1), (CACHE.nbytes - 1, 2), (0, CACHE.nbytes + 1), (2**64 - 1, 2)]
+    requests = [COUNT.pack(2) + RANGE.pack(0, 1) + RANGE.pack(*span) for span in ranges]
     requests += [COUNT.pack(0), COUNT.pack(2**32 - 1), *(chance.randbytes(40) for _ in range(50))]
-    requests += [COUNT.pack(2) + chance.randbytes(2 * SPAN.size) for _ in range(50)]
+    requests += [COUNT.pack(2) + chance.randbytes(2 * RANGE.size) for _ in range(50)]
     for request in requests:
         with connect(source) as connection:
             stream = Stream(connection)
-            stream.prove_as_reader("s", Origin(source.incarnation, 0))
+            stream.prove_as_reader("s", RankId(source.incarnation, 0))
             stream.send(request)
             with contextlib.suppress(OSError):
                 connection.shutdown(socket.SHUT_WR)
@@ -168,7 +168,7 @@ def test_an_impostor_can_write_nothing_into_the_cache(source, greeting):
 
 
 def test_a_silent_source_times_out_every_read_that_waits_for_it(source):
-    memory = HostMemory(np.zeros(CACHE.nbytes, np.uint8))
+    memory = HostBuffer(np.zeros(CACHE.nbytes, np.uint8))
     transport = transport_over(settings_of(transfer_seconds=0.5), GEOMETRY, 0, memory)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         failures = read_with(
@@ -187,13 +187,13 @@ def test_staged_memory_reads_and_serves_the_same_bytes(monkeypatch):
     """The path that a GPU's cache takes, here over tensors on the CPU, in many batches."""
     import torch
 
-    from pd_engine.transport.device_memory import DeviceMemory
+    from pd_engine.transport.device_buffer import DeviceBuffer
 
     monkeypatch.setattr(tcp_stream, "_BATCH_BYTES", 100_001)
-    source = serving(DeviceMemory(torch.from_numpy(CACHE.copy()).view(-1)))
+    source = serving(DeviceBuffer(torch.from_numpy(CACHE.copy()).view(-1)))
     with torch.inference_mode():
         cache = torch.zeros(CACHE.shape, dtype=torch.uint8)
-    transport = transport_over(settings_of(), GEOMETRY, 0, DeviceMemory(cache.view(-1)))
+    transport = transport_over(settings_of(), GEOMETRY, 0, DeviceBuffer(cache.view(-1)))
     blocks = [4, 5, 6, 90, 2]
     plain = open_transport(
         settings_of(), GEOMETRY, 0, torch.from_numpy(CACHE.copy()).view(torch.bfloat16)

@@ -21,8 +21,8 @@ import numpy as np
 
 from pd_engine.protocol.errors import Cause, FatalError
 from pd_engine.settings import WorkerSettings
-from pd_engine.transport.carrier import Endpoint, Fetch, NixlEndpoint, Origin
-from pd_engine.transport.memory import Memory
+from pd_engine.transport.buffer import KvBuffer
+from pd_engine.transport.connector import Endpoint, NixlEndpoint, RankId, Transfer
 from pd_engine.transport.resharding import DESTINATION, LENGTH, SOURCE, Extents
 
 log = logging.getLogger(__name__)
@@ -70,16 +70,16 @@ class _Peer:
     broken: bool = False
     """After a disconnect NIXL fails every read, until the peer is removed and added again."""
     forgotten: bool = False
-    waiting: list[Fetch] = field(default_factory=list)
-    posted: dict[int, Fetch] = field(default_factory=dict)
+    waiting: list[Transfer] = field(default_factory=list)
+    posted: dict[int, Transfer] = field(default_factory=dict)
     """By handle."""
 
 
-class NixlCarrier:
-    def __init__(self, settings: WorkerSettings, origin: Origin, memory: Memory) -> None:
+class NixlConnector:
+    def __init__(self, settings: WorkerSettings, origin: RankId, buffer: KvBuffer) -> None:
         for name, value in ucx_defaults(settings).items():
             os.environ.setdefault(name, value)
-        self._memory = memory
+        self._buffer = buffer
         try:
             from nixl import _bindings
 
@@ -88,30 +88,30 @@ class NixlCarrier:
         except Exception as error:  # NIXL's errors have no narrower base.
             message = f"NIXL did not start: {error}; mend it, or set spec.kvCache.transport to Tcp"
             raise FatalError(Cause.TRANSPORT_UNAVAILABLE, message) from None
-        self.endpoint = NixlEndpoint(self._agent.getLocalMD(), memory.address, memory.gpu)
-        self._peers: dict[Origin, _Peer] = {}
-        self._kept: dict[Origin, _Peer] = {}
+        self.endpoint = NixlEndpoint(self._agent.getLocalMD(), buffer.address, buffer.gpu)
+        self._peers: dict[RankId, _Peer] = {}
+        self._kept: dict[RankId, _Peer] = {}
         """Longest forgotten first."""
-        self._asked: queue.SimpleQueue[Fetch | Origin] = queue.SimpleQueue()
+        self._asked: queue.SimpleQueue[Transfer | RankId] = queue.SimpleQueue()
         threading.Thread(target=self._run_or_exit, name="nixl", daemon=True).start()
 
-    def fetch(self, fetch: Fetch) -> None:
-        self._asked.put(fetch)
+    def start(self, transfer: Transfer) -> None:
+        self._asked.put(transfer)
 
-    def forget(self, origin: Origin) -> None:
+    def forget(self, origin: RankId) -> None:
         self._asked.put(origin)
 
     def _start_agent(self, name: str) -> Any:
-        memory = self._memory
-        memory.attach_thread()
+        buffer = self._buffer
+        buffer.attach_thread()
         config = self._nixl.nixlAgentConfig()
         config.useProgThread = True  # Over TCP, the source takes part in each read.
         config.pthrDelay = _IDLE_PROGRESS_MICROSECONDS
         config.syncMode = self._nixl.NIXL_THREAD_SYNC_STRICT
         agent = self._nixl.nixlAgent(name, config)
         backend = agent.createBackend("UCX", {})
-        region = (memory.address, memory.size, memory.gpu or 0, "")
-        agent.registerMem(self._nixl.nixlRegDList(self._segment(memory.gpu), [region]), [backend])
+        region = (buffer.address, buffer.size, buffer.gpu or 0, "")
+        agent.registerMem(self._nixl.nixlRegDList(self._segment(buffer.gpu), [region]), [backend])
         return agent
 
     def _run_or_exit(self) -> None:
@@ -124,7 +124,7 @@ class NixlCarrier:
 
     def _run(self) -> None:
         """Polls often just after a post, ever less while nothing ends, and not at all when idle."""
-        self._memory.attach_thread()
+        self._buffer.attach_thread()
         asked_at = 0.0
         while True:
             pause = None
@@ -140,11 +140,11 @@ class NixlCarrier:
                 self._advance(peer)
                 if peer.forgotten and not (peer.posted or peer.waiting):
                     self._kept[origin] = self._peers.pop(origin)
-            while len(self._kept) > (_KEPT_PEERS if self._memory.gpu is None else 0):
+            while len(self._kept) > (_KEPT_PEERS if self._buffer.gpu is None else 0):
                 self._unload(self._kept.pop(next(iter(self._kept))))
 
-    def _take(self, asked: Fetch | Origin) -> None:
-        if isinstance(asked, Fetch):
+    def _take(self, asked: Transfer | RankId) -> None:
+        if isinstance(asked, Transfer):
             kept = self._kept.pop(asked.origin, None)
             peer = self._peers.setdefault(asked.origin, kept or _Peer())
             peer.broken |= peer.forgotten and peer.endpoint != asked.endpoint
@@ -163,20 +163,20 @@ class NixlCarrier:
                 return
             del peer.waiting[0]
 
-    def _post(self, peer: _Peer, fetch: Fetch) -> bool:
-        """Returns False if the fetch must be tried again."""
-        assert isinstance(fetch.endpoint, NixlEndpoint)
+    def _post(self, peer: _Peer, transfer: Transfer) -> bool:
+        """Returns False if the transfer must be tried again."""
+        assert isinstance(transfer.endpoint, NixlEndpoint)
         fresh = peer.loaded_as is None
         try:
             if fresh:
-                peer.loaded_as = self._agent.loadRemoteMD(fetch.endpoint.metadata)
-                peer.endpoint = fetch.endpoint
-            ours = self._descriptors(fetch.extents, DESTINATION, self.endpoint)
-            theirs = self._descriptors(fetch.extents, SOURCE, fetch.endpoint)
+                peer.loaded_as = self._agent.loadRemoteMD(transfer.endpoint.metadata)
+                peer.endpoint = transfer.endpoint
+            ours = self._descriptors(transfer.extents, DESTINATION, self.endpoint)
+            theirs = self._descriptors(transfer.extents, SOURCE, transfer.endpoint)
             handle = self._agent.createXferReq(self._nixl.NIXL_READ, ours, theirs, peer.loaded_as)
         except Exception as error:
             peer.broken = True
-            fetch.fail(error)
+            transfer.fail(error)
             return True
         try:
             self._agent.postXferReq(handle)
@@ -184,17 +184,17 @@ class NixlCarrier:
             self._agent.releaseXferReq(handle)
             peer.broken = True
             if fresh:  # An old connection may have died while idle, and the peer be well.
-                fetch.fail(error)
+                transfer.fail(error)
             return fresh
         except Exception as error:
             # Some descriptors may be on their way, with no handle to say when they have landed. A
             # read completes only after all before it on its connection, so the next try will say.
             log.warning(
-                "posting a read from %s failed, and will be retried: %s", fetch.origin, error
+                "posting a read from %s failed, and will be retried: %s", transfer.origin, error
             )
             self._agent.releaseXferReq(handle)
             return False
-        peer.posted[handle] = fetch
+        peer.posted[handle] = transfer
         self._poll(peer, handle)  # Over shared memory it has already ended.
         return True
 

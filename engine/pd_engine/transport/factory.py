@@ -9,12 +9,12 @@ from pd_engine.protocol.errors import Cause, FatalError
 from pd_engine.protocol.topology import Geometry
 from pd_engine.settings import WorkerSettings
 from pd_engine.transport import rdma
-from pd_engine.transport.carrier import Origin
+from pd_engine.transport.buffer import HostBuffer, KvBuffer
+from pd_engine.transport.connector import RankId
 from pd_engine.transport.interface import Transport
-from pd_engine.transport.memory import HostMemory, Memory
-from pd_engine.transport.nixl_carrier import NixlCarrier
-from pd_engine.transport.reader import Reader
-from pd_engine.transport.tcp_carrier import TcpCarrier
+from pd_engine.transport.nixl_connector import NixlConnector
+from pd_engine.transport.sharded import ShardedTransport
+from pd_engine.transport.tcp_connector import TcpConnector
 
 if TYPE_CHECKING:
     import torch
@@ -45,16 +45,16 @@ def open_transport(
     """`kv` is the rank's whole cache, laid out as `protocol.topology` says."""
     import torch
 
-    from pd_engine.transport.device_memory import DeviceMemory
+    from pd_engine.transport.device_buffer import DeviceBuffer
 
     data = kv.view(-1).view(torch.uint8)
-    memory = HostMemory(data.numpy()) if data.is_cpu else DeviceMemory(data)
-    return transport_over(settings, geometry, rank, memory)
+    buffer = HostBuffer(data.numpy()) if data.is_cpu else DeviceBuffer(data)
+    return transport_over(settings, geometry, rank, buffer)
 
 
 def transport_over(
-    settings: WorkerSettings, geometry: Geometry, rank: int, memory: Memory
+    settings: WorkerSettings, geometry: Geometry, rank: int, buffer: KvBuffer
 ) -> Transport:
-    kind = NixlCarrier if check_transport(settings) == "Nixl" else TcpCarrier
-    carrier = kind(settings, Origin(settings.incarnation, rank), memory)
-    return Reader(carrier, memory, geometry, settings.shape, rank)
+    kind = NixlConnector if check_transport(settings) == "Nixl" else TcpConnector
+    connector = kind(settings, RankId(settings.incarnation, rank), buffer)
+    return ShardedTransport(connector, buffer, geometry, settings.shape, rank)

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-class Span(NamedTuple):
+class ByteRange(NamedTuple):
     offset: int
     length: int
 
 
-class Memory(Protocol):
+class KvBuffer(Protocol):
     address: int
     size: int
     gpu: int | None
@@ -20,14 +20,16 @@ class Memory(Protocol):
     def attach_thread(self) -> None:
         """A thread calls this before it hands the memory's address to a library."""
 
-    def view(self, spans: Sequence[Span]) -> list[memoryview]:
+    def view(self, ranges: Sequence[ByteRange]) -> list[memoryview]:
         """The bytes of each span, in host memory."""
 
-    def fill(self, spans: Sequence[Span], receive: Callable[[list[memoryview]], None]) -> None:
+    def fill(
+        self, ranges: Sequence[ByteRange], receive: Callable[[list[memoryview]], None]
+    ) -> None:
         """`receive` fills a buffer for each span. Nothing is written after this returns or raises."""
 
 
-class HostMemory:
+class HostBuffer:
     """Sockets read and write it in place."""
 
     gpu: int | None = None
@@ -40,8 +42,10 @@ class HostMemory:
     def attach_thread(self) -> None:
         pass
 
-    def view(self, spans: Sequence[Span]) -> list[memoryview]:
-        return [self._bytes[offset : offset + length] for offset, length in spans]
+    def view(self, ranges: Sequence[ByteRange]) -> list[memoryview]:
+        return [self._bytes[offset : offset + length] for offset, length in ranges]
 
-    def fill(self, spans: Sequence[Span], receive: Callable[[list[memoryview]], None]) -> None:
-        receive(self.view(spans))
+    def fill(
+        self, ranges: Sequence[ByteRange], receive: Callable[[list[memoryview]], None]
+    ) -> None:
+        receive(self.view(ranges))

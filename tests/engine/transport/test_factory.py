@@ -6,8 +6,8 @@ import pytest
 from pd_engine.protocol.errors import Cause, FatalError
 from pd_engine.settings import WorkerSettings
 from pd_engine.transport import rdma
-from pd_engine.transport.choice import check_transport
-from pd_engine.transport.nixl_carrier import ucx_defaults
+from pd_engine.transport.factory import check_transport
+from pd_engine.transport.nixl_connector import ucx_defaults
 
 
 def settings_of(**given):

@@ -1,6 +1,6 @@
-"""The transport above its carrier: one read becomes a fetch from each source rank that it needs.
+"""The transport above its connector: one read becomes a transfer from each source rank that it needs.
 
-A read ends when the last of its fetches has, even if another failed long before. Only then can
+A read ends when the last of its transfers has, even if another failed long before. Only then can
 nothing more land.
 """
 
@@ -16,21 +16,21 @@ from pd_engine.protocol.commands import Read, ReadEnded
 from pd_engine.protocol.errors import Code, Failure, RequestError
 from pd_engine.protocol.topology import Geometry, Shape, Source, shard_of
 from pd_engine.transport import checksums, resharding
-from pd_engine.transport.carrier import Carrier, Endpoint, Fetch, Origin
-from pd_engine.transport.memory import Memory
-from pd_engine.transport.resharding import Share
+from pd_engine.transport.buffer import KvBuffer
+from pd_engine.transport.connector import Connector, Endpoint, RankId, Transfer
+from pd_engine.transport.resharding import ReadPlan
 
 
 class _Known(NamedTuple):
     source: Source
-    shares: Sequence[Share]
+    plans: Sequence[ReadPlan]
 
 
-class _Tally:
-    """Counts a read's fetches down, and keeps the first failure."""
+class _Countdown:
+    """Counts a read's transfers down, and keeps the first failure."""
 
-    def __init__(self, fetches: int, on_end: Callable[[Failure | None], None]) -> None:
-        self._left = fetches
+    def __init__(self, transfers: int, on_end: Callable[[Failure | None], None]) -> None:
+        self._left = transfers
         self._on_end = on_end
         self._failure: Failure | None = None
         self._lock = threading.Lock()
@@ -44,49 +44,49 @@ class _Tally:
             self._on_end(self._failure)
 
 
-class Reader:
+class ShardedTransport:
     """Implements `Transport`."""
 
     def __init__(
-        self, carrier: Carrier, memory: Memory, geometry: Geometry, shape: Shape, rank: int
+        self, connector: Connector, buffer: KvBuffer, geometry: Geometry, shape: Shape, rank: int
     ) -> None:
-        self.name = _name_of(carrier.endpoint)
-        self.endpoint = msgspec.msgpack.encode(carrier.endpoint)
-        self._carrier = carrier
-        self._memory = memory
+        self.name = _name_of(connector.endpoint)
+        self.endpoint = msgspec.msgpack.encode(connector.endpoint)
+        self._connector = connector
+        self._buffer = buffer
         self._geometry, self._shape, self._rank = geometry, shape, rank
         self._block_bytes = resharding.block_bytes(geometry, shard_of(geometry, shape, rank))
         self._sources: dict[str, _Known] = {}
         self._checker = ThreadPoolExecutor(1, "checksums")
 
     def add_source(self, source: Source) -> None:
-        shares = resharding.shares(self._geometry, source.shape, self._shape, self._rank)
-        self._sources.setdefault(source.incarnation, _Known(source, shares))
+        plans = resharding.read_plans(self._geometry, source.shape, self._shape, self._rank)
+        self._sources.setdefault(source.incarnation, _Known(source, plans))
 
     def forget_source(self, incarnation: str) -> None:
         if known := self._sources.pop(incarnation, None):
-            for share in known.shares:
-                self._carrier.forget(Origin(incarnation, share.source_rank))
+            for plan in known.plans:
+                self._connector.forget(RankId(incarnation, plan.source_rank))
 
     def digests(self, blocks: Sequence[int]) -> list[bytes]:
         sizes = self._block_bytes, self._geometry.cell_bytes
-        return [checksums.digest(self._memory, block, *sizes) for block in blocks]
+        return [checksums.digest(self._buffer, block, *sizes) for block in blocks]
 
     def read(self, read: Read, on_end: Callable[[ReadEnded], None]) -> None:
         def end(failure: Failure | None) -> None:
             on_end(ReadEnded(read.number, failure))
 
         try:
-            source, shares = self._admit(read)
-            endpoints = [self._endpoint_of(source, share.source_rank) for share in shares]
+            source, plans = self._admit(read)
+            endpoints = [self._endpoint_of(source, plan.source_rank) for plan in plans]
         except RequestError as error:
             end(error.failure)
             return
-        tally = _Tally(len(shares), partial(self._landed, read, shares, end))
-        for share, endpoint in zip(shares, endpoints, strict=True):
-            origin = Origin(source.incarnation, share.source_rank)
-            extents = share.extents(read.source_blocks, read.blocks)
-            self._carrier.fetch(Fetch(origin, endpoint, extents, tally.count))
+        countdown = _Countdown(len(plans), partial(self._landed, read, plans, end))
+        for plan, endpoint in zip(plans, endpoints, strict=True):
+            origin = RankId(source.incarnation, plan.source_rank)
+            extents = plan.extents(read.source_blocks, read.blocks)
+            self._connector.start(Transfer(origin, endpoint, extents, countdown.count))
 
     def _admit(self, read: Read) -> _Known:
         known = self._sources.get(read.source)
@@ -99,7 +99,7 @@ class Reader:
             fault = f"{len(read.source_blocks)} blocks were offered for {count}"
         elif not _within(read.source_blocks, known.source.blocks):
             fault = f"a block lies outside the source's {known.source.blocks}"
-        elif not _within(read.blocks, self._memory.size // self._block_bytes):
+        elif not _within(read.blocks, self._buffer.size // self._block_bytes):
             fault = "a block lies outside this worker's cache"
         elif read.digests and [len(each) for each in read.digests] != [ranks] * count:
             fault = f"the checksums do not cover {count} blocks on {ranks} ranks"
@@ -111,7 +111,7 @@ class Reader:
         try:
             endpoint: Endpoint = msgspec.msgpack.decode(source.endpoints[rank], type=Endpoint)
         except (IndexError, ValueError, msgspec.DecodeError):
-            fault = f"{Origin(source.incarnation, rank)} gave no usable endpoint"
+            fault = f"{RankId(source.incarnation, rank)} gave no usable endpoint"
         else:
             if _name_of(endpoint) == self.name:
                 return endpoint
@@ -124,7 +124,7 @@ class Reader:
     def _landed(
         self,
         read: Read,
-        shares: Sequence[Share],
+        plans: Sequence[ReadPlan],
         end: Callable[[Failure | None], None],
         failure: Failure | None,
     ) -> None:
@@ -137,14 +137,14 @@ class Reader:
         if failure or not read.digests:
             end(failure)
         else:
-            self._checker.submit(self._verify, read, shares).add_done_callback(checked)
+            self._checker.submit(self._verify, read, plans).add_done_callback(checked)
 
-    def _verify(self, read: Read, shares: Sequence[Share]) -> Failure | None:
+    def _verify(self, read: Read, plans: Sequence[ReadPlan]) -> Failure | None:
         digests = zip(read.source_blocks, self.digests(read.blocks), read.digests, strict=True)
         for block, ours, theirs in digests:
-            rank = checksums.first_mismatch(ours, theirs, shares, self._geometry.cell_bytes)
+            rank = checksums.first_mismatch(ours, theirs, plans, self._geometry.cell_bytes)
             if rank is not None:
-                message = f"block {block} from {Origin(read.source, rank)} failed its checksum"
+                message = f"block {block} from {RankId(read.source, rank)} failed its checksum"
                 return Failure(Code.KV_HANDOFF_MISMATCH, message)
         return None
 

@@ -24,8 +24,8 @@ class TcpEndpoint(msgspec.Struct, frozen=True, tag="Tcp"):
 Endpoint = NixlEndpoint | TcpEndpoint
 
 
-class Origin(NamedTuple):
-    """One rank of one worker. No two processes ever share one."""
+class RankId(NamedTuple):
+    """One rank of one worker. No two processes ever plan one."""
 
     incarnation: str
     rank: int
@@ -35,8 +35,8 @@ class Origin(NamedTuple):
 
 
 @dataclass(eq=False)
-class Fetch:
-    origin: Origin
+class Transfer:
+    origin: RankId
     endpoint: Endpoint
     extents: Extents
     on_end: Callable[[Failure | None], None]
@@ -46,13 +46,13 @@ class Fetch:
         self.on_end(Failure(code, f"reading KV from {self.origin} failed: {why}"))
 
 
-class Carrier(Protocol):
-    """Neither method blocks, and one origin's trouble never delays another's fetches."""
+class Connector(Protocol):
+    """Neither method blocks, and one origin's trouble never delays another's transfers."""
 
     @property
     def endpoint(self) -> Endpoint: ...
 
-    def fetch(self, fetch: Fetch) -> None: ...
+    def start(self, transfer: Transfer) -> None: ...
 
-    def forget(self, origin: Origin) -> None:
-        """The connection may be dropped, once its fetches have ended."""
+    def forget(self, origin: RankId) -> None:
+        """The connection may be dropped, once its transfers have ended."""
