@@ -41,6 +41,7 @@ ARG PIP_CERT PIP_INDEX_URL
 RUN pip install 'setuptools>=77'
 WORKDIR /source
 COPY pyproject.toml setup.py MANIFEST.in README.md ./
+COPY common common
 COPY engine engine
 COPY operator operator
 RUN pip install --no-deps --no-build-isolation --prefix /package .

@@ -10,6 +10,7 @@ from benchmarks import fleet
 from benchmarks.figure import Figure
 from benchmarks.server import BenchmarkError
 from benchmarks.works import Work, drive, turns
+from pd_admin.timeline import TimelineView, request_path
 from pd_operator.load import snapshot
 from pd_operator.load.arrivals import concurrently
 from pd_operator.load.client import Answer, Client
@@ -51,8 +52,8 @@ async def _harm(
         load = asyncio.create_task(concurrently(client.stream, _LOAD.bodies(seed), _LOAD.streams))
 
         def busy(now: snapshot.Snapshot) -> bool:
-            prefilled = not any(worker["routes"] for worker in now.ready("prefill"))
-            working = any(worker["routes"] for worker in now.ready(role))
+            prefilled = not any(worker.routes for worker in now.ready("prefill"))
+            working = any(worker.routes for worker in now.ready(role))
             return working and (role == "prefill" or prefilled)
 
         now = await snapshot.wait_for([admin], busy, _PATIENCE_SECONDS)
@@ -69,5 +70,5 @@ async def _harm(
 
 
 async def _used(admin: Client, answer: Answer, worker: str) -> bool:
-    timeline = await admin.call(f"/admin/requests/{answer.request_id}")
-    return any(event["worker"] == worker for event in timeline["events"])
+    timeline = TimelineView.model_validate(await admin.call(request_path(answer.request_id)))
+    return any(event.worker == worker for event in timeline.events)

@@ -21,6 +21,7 @@ from benchmarks.server import (
     Server,
     free_port,
 )
+from pd_admin.fleet import FLEET_PATH, FleetView, WorkerView
 
 
 class Fleet(Server):
@@ -29,9 +30,9 @@ class Fleet(Server):
         self.admin_port = free_port()
         self.admin_url = f"http://127.0.0.1:{self.admin_port}"
 
-    def workers(self) -> list[dict[str, Any]]:
-        listed = json.loads(self.wait_for(f"{self.admin_url}/admin/fleet"))["workers"]
-        return [worker for worker in listed if worker["state"] == "Ready"]
+    def workers(self) -> list[WorkerView]:
+        listed = FleetView.model_validate_json(self.wait_for(self.admin_url + FLEET_PATH)).workers
+        return [worker for worker in listed if worker.state == "Ready"]
 
     def metric(self, name: str) -> float:
         """Summed over its labels."""
@@ -42,7 +43,7 @@ class Fleet(Server):
         raise BenchmarkError(f"{self.name} has no metric {name}")
 
     def rank_cpu_seconds(self) -> float:
-        ranks = [psutil.Process(pid) for worker in self.workers() for pid in worker["rankPids"]]
+        ranks = [psutil.Process(pid) for worker in self.workers() for pid in worker.rank_pids]
         return sum(sum(rank.cpu_times()[:2]) for rank in ranks)
 
     def wait_for_workers(self, count: int) -> None:

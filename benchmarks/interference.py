@@ -64,7 +64,7 @@ def _percent_stalled(gaps: Latencies) -> float:
 
 def _pinned(server: fleet.Fleet) -> Server:
     for worker, core in zip(server.workers(), sorted(os.sched_getaffinity(0)), strict=False):
-        for pid in worker["pid"], *worker["rankPids"]:
+        for pid in worker.pid, *worker.rank_pids:
             for thread in psutil.Process(pid).threads():
                 os.sched_setaffinity(thread.id, {core})
     return server

@@ -111,9 +111,9 @@ def test_the_sdist_carries_every_file(files, sdist):
     assert {name for name in files if not name.startswith(".")} - carried == set()
 
 
-def test_the_wheel_carries_both_packages_whole_and_the_native_kernels(files, wheel):
+def test_the_wheel_carries_every_package_whole_and_the_native_kernels(files, wheel):
     carried = set(zipfile.ZipFile(wheel).namelist())
-    sources = {name for name in files if name.startswith(("engine/", "operator/"))}
+    sources = {name for name in files if name.startswith(("common/", "engine/", "operator/"))}
     assert {name.partition("/")[2] for name in sources if "/csrc/" not in name} - carried == set()
     native = any(name.startswith("pd_engine/kernels/_native.abi3") for name in carried)
     assert native == (platform.machine() == "x86_64")

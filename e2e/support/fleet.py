@@ -9,10 +9,10 @@ import httpx
 
 from e2e.support import models
 from e2e.support.cluster import KIND, PATIENCE_SECONDS, run, until
+from pd_admin.fleet import FleetView
 from pd_operator.api import names
 from pd_operator.kube import kinds
 from pd_operator.kube.build.merge import merge
-from pd_operator.plan.fleet import Fleet as View
 from pd_operator.plan.fleet import combine
 
 NAME = "chat"
@@ -142,7 +142,7 @@ class Fleet:
         return [self.kubectl("exec", name_of(pod), "--", *command).stdout for pod in pods]
 
     def workers(self, role=None):
-        view = combine(map(View.model_validate_json, self.admin("/admin/fleet")))
+        view = combine(map(FleetView.model_validate_json, self.admin("/admin/fleet")))
         return [w for w in view.workers if role in (None, w.role) and w.state != "Lost"]
 
     def wait_until_idle(self):

@@ -104,24 +104,24 @@ class Run:
         """A worker with work in hand. A fatal fault spares each pool's oldest, to watch its memory."""
         while True:
             now = await self.fleet.until(
-                lambda now: len(now.ready(role)) > fatal and now.ready(role)[0]["routes"],
+                lambda now: len(now.ready(role)) > fatal and now.ready(role)[0].routes,
                 f"{role} was at work",
             )
             processes = self.fleet.processes()
-            workers = [w for w in now.ready(role) if {w["pid"], *w["rankPids"]} <= processes.keys()]
+            workers = [w for w in now.ready(role) if {w.pid, *w.rank_pids} <= processes.keys()]
             if fatal:
-                workers = sorted(workers, key=lambda w: processes[w["pid"]].create_time())[1:]
-            if workers and now.fleets[0]["pid"] in processes:
-                leader, ranks = workers[0]["pid"], workers[0]["rankPids"]
-                pids = {"coordinator": [now.fleets[0]["pid"]], "leader": [leader], "ranks": ranks}
+                workers = sorted(workers, key=lambda w: processes[w.pid].create_time())[1:]
+            if workers and now.fleets[0].pid in processes:
+                leader, ranks = workers[0].pid, workers[0].rank_pids
+                pids = {"coordinator": [now.fleets[0].pid], "leader": [leader], "ranks": ranks}
                 return [processes[pid] for pid in pids.get(whom, [leader, *ranks])]
 
     async def _weigh(self):
         """Of workers, only the ready ones: one that is loading does grow."""
         now = await self.fleet.until(lambda _: True, "the coordinator answered")
-        kinds = {self.fleet.pid: "up", now.fleets[0]["pid"]: "coordinator"}
+        kinds = {self.fleet.pid: "up", now.fleets[0].pid: "coordinator"}
         for worker in now.ready():
-            kinds |= {worker["pid"]: "leader"} | dict.fromkeys(worker["rankPids"], "rank")
+            kinds |= {worker.pid: "leader"} | dict.fromkeys(worker.rank_pids, "rank")
         for pid, kind in kinds.items():
             with suppress(psutil.Error):
                 process = psutil.Process(pid)

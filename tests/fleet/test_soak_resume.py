@@ -32,11 +32,11 @@ async def harmed(fleet, batch, fault, role, chance):
     load = asyncio.create_task(concurrently(fleet.client.stream, batch, STREAMS))
     await asyncio.sleep(chance.uniform(0, 0.3))
     now = await fleet.until(
-        lambda now: load.done() or now.ready(role)[0]["routes"] > 1, f"{role} was at work"
+        lambda now: load.done() or now.ready(role)[0].routes > 1, f"{role} was at work"
     )
     worker = now.ready(role)[0]
     async with strike_here(Victim.worker(worker), fault, soak.PATIENCE_SECONDS):
-        await fleet.until(lambda now: now.gave_up_on(worker), f"{worker['name']} was lost")
+        await fleet.until(lambda now: now.gave_up_on(worker), f"{worker.name} was lost")
     return await load, fleet.count("retries_total") - retries
 
 

@@ -1,5 +1,6 @@
 """A coordinator, which is the production core in the simulator's shell, and its clients."""
 
+from pd_admin.fleet import FleetView
 from pd_engine.coordinator import effects, fleet
 from pd_engine.coordinator.core import Coordinator as Core
 from pd_engine.protocol import messages
@@ -98,11 +99,9 @@ class Coordinator(Process):
     def admin_fleet(self):
         now = self.world.now
         workers = [fleet.worker_view(worker, now) for worker in fleet.listed(self.core.membership)]
-        return {
-            "uptimeSeconds": now - self._started,
-            "canServe": self.core.can_serve(now),
-            "workers": workers,
-        }
+        return FleetView(
+            uptime_seconds=now - self._started, can_serve=self.core.can_serve(now), workers=workers
+        )
 
     def _submit(self, client):
         if client.ending is not None:

@@ -5,7 +5,6 @@ from pd_operator.api.spec import PDClusterSpec
 from pd_operator.api.status import PDClusterStatus
 from pd_operator.plan.actions import CreateWorker, DeletePod
 from pd_operator.plan.environment import coordinator_environment, worker_environment
-from pd_operator.plan.fleet import Fleet as Answer
 from pd_operator.plan.observed import Coordinators, Exit, Observed, Pod
 from pd_operator.plan.planner import plan
 from tests.sim.coordinator import Coordinator
@@ -132,9 +131,7 @@ class Fleet:
         )
 
     def _observe(self):
-        answers = [
-            Answer.model_validate(c.admin_fleet()) if c.running else None for c in self.coordinators
-        ]
+        answers = [c.admin_fleet() if c.running else None for c in self.coordinators]
         return Observed(
             name="sim",
             uid="sim",

@@ -7,11 +7,11 @@ exits while it loads. A pod takes one of `slots` while it is on a node.
 import dataclasses
 from dataclasses import dataclass
 
+from pd_admin.fleet import FleetView, WorkerView
 from pd_operator.api.manifest import parse_spec
 from pd_operator.api.names import ROLES
 from pd_operator.api.status import PDClusterStatus, Problem
 from pd_operator.plan.actions import CreateWorker, DeletePod
-from pd_operator.plan.fleet import Fleet, Member
 from pd_operator.plan.observed import Coordinators, Exit, Observed, Pod
 from pd_operator.plan.planner import plan
 from tests.support.up import merged
@@ -120,7 +120,7 @@ class World:
         present = {pod.incarnation for pod in self.pods.values() if pod.started_at}
         members = [self._member(self.engines[incarnation]) for incarnation in sorted(present)]
         can_serve = bool(self.pairs() or self.serving("decode"))
-        return Fleet(uptime_seconds=1000, can_serve=can_serve, workers=members)
+        return FleetView(uptime_seconds=1000, can_serve=can_serve, workers=members)
 
     def observe(self, stored=None, pods=None):
         stored = stored or self.stored
@@ -256,7 +256,7 @@ class World:
             state = "Lost"
         else:
             state = "Draining" if engine.draining_at else "Ready" if engine.loaded else "Starting"
-        return Member(
+        return WorkerView(
             name=engine.action.name,
             incarnation=engine.action.incarnation,
             role=engine.role,

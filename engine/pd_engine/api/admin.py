@@ -29,20 +29,20 @@ def admin_app(gateway: Gateway, stop: asyncio.Event) -> FastAPI:
 
     @app.get("/admin/fleet")
     async def fleet() -> Response:
-        return json_response(gateway.fleet())
+        return json_response(gateway.fleet().model_dump())
 
     @app.get("/admin/requests")
     async def slowest_requests(slowest: str = "10") -> Response:
         if not (slowest.isdecimal() and len(slowest) < 10):
             raise invalid("slowest", f"should be a count (got {excerpt(slowest)!r})")
-        return json_response(gateway.slowest(int(slowest)))
+        return json_response([view.model_dump() for view in gateway.slowest(int(slowest))])
 
     @app.get("/admin/requests/{request_id}")
     async def one_request(request_id: str) -> Response:
         for prefix in ID_PREFIXES:
             request_id = request_id.removeprefix(prefix)
         if timeline := gateway.timeline(request_id):
-            return json_response(timeline)
+            return json_response(timeline.model_dump())
         message = f"this coordinator does not remember a request {excerpt(request_id)!r}"
         return error_response(Failure(Code.INVALID_REQUEST, message), 404)
 

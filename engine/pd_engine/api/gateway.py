@@ -1,8 +1,10 @@
 """What the HTTP layer needs from the coordinator behind it. Call it on the event loop only."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
+from pd_admin.fleet import FleetView
+from pd_admin.timeline import TimelineView
 from pd_engine.protocol.assets import Assets
 from pd_engine.protocol.request import Ending, EngineRequest
 from pd_engine.protocol.sampling import Sample
@@ -52,13 +54,13 @@ class Gateway(Protocol):
     def is_ready(self) -> bool:
         """For `/ready` on the admin port, which is the pod's readiness probe."""
 
-    def fleet(self) -> dict[str, Any]:
+    def fleet(self) -> FleetView:
         """For `/admin/fleet`."""
 
-    def timeline(self, request_id: str) -> dict[str, Any] | None:
+    def timeline(self, request_id: str) -> TimelineView | None:
         """For `/admin/requests/{id}`."""
 
-    def slowest(self, count: int) -> list[dict[str, Any]]:
+    def slowest(self, count: int) -> list[TimelineView]:
         """For `/admin/requests?slowest=N`."""
 
     def metrics(self) -> bytes:

@@ -1,9 +1,8 @@
 """The fleet as `/admin/fleet` shows it."""
 
-from typing import Any
-
 from msgspec.structs import asdict
 
+from pd_admin.fleet import BlockCounts, PodPlacement, WorkerView, WorkerWarning
 from pd_engine.coordinator.membership import Membership
 from pd_engine.coordinator.worker import Worker, WorkerState
 from pd_engine.protocol.topology import Role
@@ -22,32 +21,32 @@ def waiting(membership: Membership) -> dict[Role, int]:
     return counts
 
 
-def worker_view(worker: Worker, now: float) -> dict[str, Any]:
+def worker_view(worker: Worker, now: float) -> WorkerView:
     hello, offer, lost = worker.hello, worker.offer, worker.state is WorkerState.LOST
-    return {
-        "name": hello.name,
-        "incarnation": hello.incarnation,
-        "role": hello.role,
-        "state": worker.state,
-        "revision": hello.revision,
-        "transport": offer and offer.transport,
-        "kernels": offer and offer.kernels,
-        "warnings": [asdict(warning) for warning in worker.status.warnings],
-        "tensorParallel": hello.shape.tensor,
-        "pipelineParallel": hello.shape.pipeline,
-        "pid": hello.pid,
-        "rankPids": offer.rank_pids if offer else [],
-        "pods": [asdict(pod) for pod in offer.pods] if offer else [],
-        "routes": len(worker.routes),
-        "blocks": asdict(worker.status.blocks),
-        "hostBlocks": asdict(worker.status.host_blocks),
-        "fingerprint": offer and offer.source.fingerprint,
-        "modelRevision": offer and offer.model_revision,
-        "servedNames": offer.names if offer else [],
-        "device": offer and ("Cuda" if any(pod.gpus for pod in offer.pods) else "Cpu"),
-        "blockSize": offer and offer.block_size,
-        "waiting": worker.status.waiting,
-        "busyRatio": worker.totals.busy_ratio,
-        "lostSeconds": round(now - worker.lost_at, 3) if lost else None,
-        "lostReason": worker.lost_reason if lost else None,
-    }
+    return WorkerView(
+        name=hello.name,
+        incarnation=hello.incarnation,
+        role=hello.role,
+        state=worker.state,
+        revision=hello.revision,
+        transport=offer.transport if offer else None,
+        kernels=offer.kernels if offer else None,
+        warnings=[WorkerWarning(**asdict(warning)) for warning in worker.status.warnings],
+        tensor_parallel=hello.shape.tensor,
+        pipeline_parallel=hello.shape.pipeline,
+        pid=hello.pid,
+        rank_pids=offer.rank_pids if offer else [],
+        pods=[PodPlacement(**asdict(pod)) for pod in offer.pods] if offer else [],
+        routes=len(worker.routes),
+        blocks=BlockCounts(**asdict(worker.status.blocks)),
+        host_blocks=BlockCounts(**asdict(worker.status.host_blocks)),
+        fingerprint=offer.source.fingerprint if offer else None,
+        model_revision=offer.model_revision if offer else None,
+        served_names=offer.names if offer else [],
+        device=("Cuda" if any(pod.gpus for pod in offer.pods) else "Cpu") if offer else None,
+        block_size=offer.block_size if offer else None,
+        waiting=worker.status.waiting,
+        busy_ratio=worker.totals.busy_ratio,
+        lost_seconds=round(now - worker.lost_at, 3) if lost else None,
+        lost_reason=worker.lost_reason if lost else None,
+    )

@@ -6,8 +6,9 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
+from pd_admin.fleet import FleetView, RequestCounts, WaitingCounts
+from pd_admin.timeline import TimelineView
 from pd_engine.api.gateway import Served, Sink
 from pd_engine.coordinator import fleet
 from pd_engine.coordinator.core import Coordinator
@@ -134,24 +135,26 @@ class CoordinatorShell:
         self._has_served = self._has_served or self.can_serve()
         return self._has_served or time.monotonic() - self._started >= READY_ANYWAY_SECONDS
 
-    def fleet(self) -> dict[str, Any]:
+    def fleet(self) -> FleetView:
         now, membership, requests = time.monotonic(), self._core.membership, self._core.requests
-        return {
-            "cluster": self._settings.cluster,
-            "pid": os.getpid(),
-            "uptimeSeconds": round(now - self._started, 3),
-            "draining": self._stop.is_set(),
-            "canServe": self.can_serve(),
-            "requests": {"queued": self._queued(), "active": len(requests.live) - requests.queued},
-            "waiting": fleet.waiting(membership),
-            "workers": [fleet.worker_view(worker, now) for worker in fleet.listed(membership)],
-        }
+        return FleetView(
+            cluster=self._settings.cluster,
+            pid=os.getpid(),
+            uptime_seconds=round(now - self._started, 3),
+            draining=self._stop.is_set(),
+            can_serve=self.can_serve(),
+            requests=RequestCounts(
+                queued=self._queued(), active=len(requests.live) - requests.queued
+            ),
+            waiting=WaitingCounts.model_validate(fleet.waiting(membership)),
+            workers=[fleet.worker_view(worker, now) for worker in fleet.listed(membership)],
+        )
 
-    def timeline(self, request_id: str) -> dict[str, Any] | None:
+    def timeline(self, request_id: str) -> TimelineView | None:
         timeline = self._timelines.find(request_id)
         return timeline.view(time.monotonic()) if timeline else None
 
-    def slowest(self, count: int) -> list[dict[str, Any]]:
+    def slowest(self, count: int) -> list[TimelineView]:
         now = time.monotonic()
         return [timeline.view(now) for timeline in self._timelines.slowest(count, now)]
 

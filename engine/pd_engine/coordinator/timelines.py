@@ -4,8 +4,8 @@ import heapq
 import time
 from collections import OrderedDict
 from dataclasses import dataclass, field
-from typing import Any
 
+from pd_admin.timeline import TimelineEvent, TimelineView
 from pd_engine.coordinator.effects import Event, Note
 
 KEPT_REQUESTS = 2000
@@ -31,22 +31,26 @@ class Timeline:
             seconds = round(now - self.started, 4)
             self.events.append((seconds, note.order.index, note.event, note.worker, note.detail))
 
-    def view(self, now: float) -> dict[str, Any]:
-        keys = ("seconds", "choice", "event", "worker", "detail")
-        events: list[dict[str, Any]] = [dict(zip(keys, e, strict=True)) for e in self.events]
-        for event in events:
+    def view(self, now: float) -> TimelineView:
+        events = []
+        for seconds, choice, event, worker, detail in self.events:
             # The API cancels a choice that meets a stop string.
-            if event["event"] is Event.CANCELLED and self.code == "ok":
-                event.update(event=Event.FINISHED, detail="stop")
-        return {
-            "id": self.id,
-            "code": self.code,
-            "startedAt": self.started_at,
-            "seconds": round(self.seconds(now), 4),
-            "promptTokens": self.prompt_tokens,
-            "completionTokens": self.completion_tokens,
-            "events": events,
-        }
+            if event is Event.CANCELLED and self.code == "ok":
+                event, detail = Event.FINISHED, "stop"
+            events.append(
+                TimelineEvent(
+                    seconds=seconds, choice=choice, event=event, worker=worker, detail=detail
+                )
+            )
+        return TimelineView(
+            id=self.id,
+            code=self.code,
+            started_at=self.started_at,
+            seconds=round(self.seconds(now), 4),
+            prompt_tokens=self.prompt_tokens,
+            completion_tokens=self.completion_tokens,
+            events=tuple(events),
+        )
 
 
 class Timelines:

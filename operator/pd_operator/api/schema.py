@@ -2,17 +2,17 @@
 
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
 from pydantic import (
-    BaseModel,
     BeforeValidator,
     ConfigDict,
     PlainSerializer,
     WithJsonSchema,
     model_validator,
 )
-from pydantic.alias_generators import to_camel
+
+from pd_admin.document import Document
 
 
 @dataclass(frozen=True)
@@ -33,22 +33,6 @@ class RuleError(ValueError):
     def __init__(self, field: str, message: str) -> None:
         super().__init__(message)
         self.field = field
-
-
-class Document(BaseModel):
-    """JSON that a program wrote. Unknown fields are ignored, since that program may be newer."""
-
-    model_config = ConfigDict(
-        alias_generator=to_camel,
-        validate_by_name=True,
-        serialize_by_alias=True,
-        use_attribute_docstrings=True,
-        frozen=True,
-        defer_build=True,
-    )
-
-    def to_json(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", exclude_none=True)
 
 
 class Section(Document):

@@ -5,8 +5,9 @@ from typing import Literal
 
 from pydantic import Field
 
+from pd_admin.document import Document
 from pd_operator.api.names import Role
-from pd_operator.api.schema import Document, Time
+from pd_operator.api.schema import Time
 
 ConditionType = Literal["Available", "Ready", "Progressing", "Degraded"]
 

@@ -12,6 +12,7 @@ from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
+from pd_admin.fleet import FleetView
 from pd_operator.api.names import ROLES
 from pd_operator.api.status import PDClusterStatus
 from pd_operator.cli.display import Format, Output, open_console, plain, table
@@ -27,7 +28,7 @@ from pd_operator.cli.target import (
     connect,
 )
 from pd_operator.dashboard.overview import Health, Row, health, rows
-from pd_operator.plan.fleet import Fleet, combine
+from pd_operator.plan.fleet import combine
 
 _WATCH_SECONDS = 1
 _STYLES = dict.fromkeys(("Lost", "Failed", "Degraded", "Unavailable"), "red") | {"Ready": "green"}
@@ -76,7 +77,7 @@ class _Report:
     namespace: str | None
     status: PDClusterStatus | None
     """None for a local fleet, where only the coordinator is asked."""
-    fleet: Fleet
+    fleet: FleetView
     silence: str | None = None
 
     @property
@@ -96,7 +97,7 @@ class _Report:
 
     def to_json(self) -> dict[str, Any]:
         """The coordinators' /admin/fleet as one answer, with what the operator knows beside it."""
-        return self.fleet.model_dump(exclude={"cluster", "uptime_seconds"}) | {
+        return self.fleet.model_dump(exclude={"cluster", "pid", "uptime_seconds"}) | {
             "name": self.name,
             "namespace": self.namespace,
             "health": self.health.model_dump(),

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from pd_admin.fleet import FLEET_PATH, FleetView
 from pd_operator.cli.exits import exit_with_error
-from pd_operator.plan.fleet import Fleet
 
 if TYPE_CHECKING:
     from pd_operator.cli.remote import RemoteCluster
@@ -68,10 +68,10 @@ class Target:
         """By coordinator. On a cluster, each call looks for the pods anew."""
         return self.cluster.admin_urls() if self.cluster else {"coordinator": self._admin_url}
 
-    def fleets(self) -> list[Fleet]:
+    def fleets(self) -> list[FleetView]:
         """The /admin/fleet of each coordinator that answers. There is at least one."""
         with suppress(ValueError):
-            if fleets := [Fleet.model_validate(answer) for answer in self.ask("/admin/fleet")]:
+            if fleets := [FleetView.model_validate(answer) for answer in self.ask(FLEET_PATH)]:
                 return fleets
         raise TargetError(self._stranger())
 

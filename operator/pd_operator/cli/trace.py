@@ -8,6 +8,7 @@ import typer
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from pd_admin.timeline import TimelineView, request_path, slowest_path
 from pd_operator.cli.display import Format, Output, duration, open_console, plain, table
 from pd_operator.cli.target import (
     AdminPort,
@@ -19,7 +20,7 @@ from pd_operator.cli.target import (
     TargetError,
     connect,
 )
-from pd_operator.dashboard.timeline import Step, Timeline, request_path, slowest_path
+from pd_operator.dashboard.timeline import TimelineStep, steps_of
 
 _BAR_CELLS = 20
 _STYLES = {"queue": "bright_black", "prefill": "magenta", "handoff": "yellow", "decode": "cyan"}
@@ -78,22 +79,22 @@ def trace(
             console.print("No requests yet.")
 
 
-def _one(target: Target, request_id: str) -> Timeline:
+def _one(target: Target, request_id: str) -> TimelineView:
     if answers := target.ask(request_path(request_id)):
-        return Timeline.model_validate(answers[0])
+        return TimelineView.model_validate(answers[0])
     unasked = f", and {', '.join(target.silent)} did not answer" if target.silent else ""
     raise TargetError(
         f"no request {request_id!r}: a coordinator keeps only its most recent requests{unasked}"
     )
 
 
-def _slowest(target: Target, count: int) -> list[Timeline]:
+def _slowest(target: Target, count: int) -> list[TimelineView]:
     answers = target.ask(slowest_path(count))
-    timelines = [Timeline.model_validate(each) for answer in answers for each in answer]
+    timelines = [TimelineView.model_validate(each) for answer in answers for each in answer]
     return sorted(timelines, key=lambda timeline: -timeline.seconds)[:count]
 
 
-def _draw(timeline: Timeline) -> RenderableType:
+def _draw(timeline: TimelineView) -> RenderableType:
     code = timeline.code or "running"
     heading = Text("  ").join(
         [
@@ -106,7 +107,7 @@ def _draw(timeline: Timeline) -> RenderableType:
             ),
         ]
     )
-    steps = timeline.steps()
+    steps = steps_of(timeline)
     if not steps:
         return Group(heading, "It was answered before it reached the queue.", "")
     several = any(step.choice for step in steps)
@@ -123,7 +124,7 @@ def _draw(timeline: Timeline) -> RenderableType:
     return Group(heading, made, "")
 
 
-def _bar(step: Step, total_seconds: float) -> Text:
+def _bar(step: TimelineStep, total_seconds: float) -> Text:
     if step.phase is None or total_seconds <= 0:
         return Text()
     start = min(round(step.seconds / total_seconds * _BAR_CELLS), _BAR_CELLS - 1)

@@ -5,11 +5,11 @@ from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from pd_admin.fleet import FleetView
 from pd_operator.api.spec import PDClusterSpec
 from pd_operator.api.status import PDClusterStatus
 from pd_operator.dashboard.history import History
 from pd_operator.metrics import Metrics
-from pd_operator.plan.fleet import Fleet
 
 _MAX_EVENTS = 50
 
@@ -34,7 +34,7 @@ class Cluster:
     events: deque[Happening] = field(default_factory=lambda: deque(maxlen=_MAX_EVENTS))
     """Newest first."""
     history: History = field(default_factory=History)
-    fleets: dict[str, Fleet | None] = field(default_factory=dict)
+    fleets: dict[str, FleetView | None] = field(default_factory=dict)
     """Each coordinator's latest answer, or None for its silence."""
     heard_at: float | None = None
     """When any coordinator last answered."""

@@ -5,13 +5,15 @@ from typing import Any
 
 from pydantic.alias_generators import to_camel
 
+from pd_admin.fleet import FleetView
+from pd_admin.timeline import TimelineView
 from pd_operator.api.names import ROLES, Role
 from pd_operator.dashboard.board import Cluster
 from pd_operator.dashboard.history import Point
 from pd_operator.dashboard.limit import Limit, PoolLoad, limit
 from pd_operator.dashboard.overview import health, rows
-from pd_operator.dashboard.timeline import Timeline
-from pd_operator.plan.fleet import Fleet, combine
+from pd_operator.dashboard.timeline import steps_of
+from pd_operator.plan.fleet import combine
 
 _POINT_KEYS = [to_camel(name) for name in Point._fields]
 _POOL_KEYS = {"desired_replicas", "replicas", "ready_replicas", "updated_replicas", "revision"}
@@ -57,12 +59,12 @@ def detail(cluster: Cluster, since: float) -> dict[str, Any]:
     }
 
 
-def request(timeline: Timeline) -> dict[str, Any]:
-    steps = [step.model_dump() for step in timeline.steps()]
+def request(timeline: TimelineView) -> dict[str, Any]:
+    steps = [step.model_dump() for step in steps_of(timeline)]
     return timeline.model_dump(exclude={"events"}) | {"steps": steps}
 
 
-def _pool(cluster: Cluster, role: Role, fleet: Fleet) -> dict[str, Any]:
+def _pool(cluster: Cluster, role: Role, fleet: FleetView) -> dict[str, Any]:
     spec = cluster.spec.pool(role) if cluster.spec else None
     return {
         "device": cluster.status.pool(role).device,
@@ -80,7 +82,7 @@ def _latest(cluster: Cluster) -> Point | None:
     return points[-1] if current else None
 
 
-def _limit(cluster: Cluster, fleet: Fleet, point: Point | None) -> Limit | None:
+def _limit(cluster: Cluster, fleet: FleetView, point: Point | None) -> Limit | None:
     """None until there is evidence."""
     if not any(cluster.fleets.values()):
         silent = Limit("down", None, "No coordinator answers the operator.")

@@ -6,10 +6,10 @@ load and memory, and hear of a loss first. The dashboard and `pdcluster status` 
 
 from typing import Literal
 
+from pd_admin.document import Document
+from pd_admin.fleet import FleetView, WorkerView
 from pd_operator.api.names import Role
-from pd_operator.api.schema import Document
 from pd_operator.api.status import PDClusterStatus, Problem, Worker, WorkerState
-from pd_operator.plan.fleet import Fleet, Member
 
 _ON_ITS_WAY = (WorkerState.CREATING, WorkerState.STARTING, WorkerState.JOINING)
 
@@ -33,7 +33,7 @@ class Row(Document):
     revision: str
     since: float | None = None
     note: Note | None = None
-    member: Member | None = None
+    member: WorkerView | None = None
     """What the coordinators say of it, if they have met it."""
 
 
@@ -51,7 +51,7 @@ def health(status: PDClusterStatus) -> Health:
     return Health(state="Ready") if "Ready" in holding else Health(state="Progressing", **why)
 
 
-def rows(role: Role, status: PDClusterStatus | None, fleet: Fleet) -> list[Row]:
+def rows(role: Role, status: PDClusterStatus | None, fleet: FleetView) -> list[Row]:
     """With a status, the operator's list rules: coordinators remember the dead for a while."""
     members = {member.incarnation: member for member in fleet.workers if member.role == role}
     if status is None or not status.conditions:
@@ -64,7 +64,7 @@ def rows(role: Role, status: PDClusterStatus | None, fleet: Fleet) -> list[Row]:
     return sorted(found, key=lambda row: (len(row.name), row.name))
 
 
-def _from_member(member: Member) -> Row:
+def _from_member(member: WorkerView) -> Row:
     return Row(
         name=member.name,
         incarnation=member.incarnation,
@@ -76,7 +76,7 @@ def _from_member(member: Member) -> Row:
     )
 
 
-def _from_worker(role: Role, worker: Worker, member: Member | None) -> Row:
+def _from_worker(role: Role, worker: Worker, member: WorkerView | None) -> Row:
     later_news = member is not None and worker.ready and member.state in ("Lost", "Draining")
     return Row(
         name=worker.name,
@@ -90,7 +90,7 @@ def _from_worker(role: Role, worker: Worker, member: Member | None) -> Row:
     )
 
 
-def _note(worker: Worker, member: Member | None) -> Note | None:
+def _note(worker: Worker, member: WorkerView | None) -> Note | None:
     failure = worker.last_failure
     if worker.problem:
         return Note(kind="Waiting", text=_describe(worker.problem))
@@ -106,7 +106,7 @@ def _note(worker: Worker, member: Member | None) -> Note | None:
     return None
 
 
-def _loss(member: Member) -> Note | None:
+def _loss(member: WorkerView) -> Note | None:
     if member.state != "Lost":
         return None
     return Note(kind="Lost", text=f"{member.lost_seconds or 0:.0f} s ago: {member.lost_reason}")

@@ -9,10 +9,10 @@ import time
 import aiohttp
 from yarl import URL
 
+from pd_admin.fleet import FLEET_PATH, FleetView
 from pd_operator.dashboard import exposition
 from pd_operator.dashboard.board import Board, Cluster
 from pd_operator.dashboard.history import Scrape
-from pd_operator.plan.fleet import Fleet
 
 VIEWED_INTERVAL_SECONDS = 2
 _VIEWED_FOR_SECONDS = 20
@@ -82,9 +82,9 @@ class Scraper:
         if any(answers.values()):
             cluster.heard_at = cluster.asked_at
 
-    async def _ask(self, admin_url: str) -> tuple[Fleet, Scrape] | None:
+    async def _ask(self, admin_url: str) -> tuple[FleetView, Scrape] | None:
         try:
-            fleet = Fleet.model_validate_json(await self.get(admin_url, "/admin/fleet") or b"")
+            fleet = FleetView.model_validate_json(await self.get(admin_url, FLEET_PATH) or b"")
             page = await self.get(admin_url, "/metrics") or b""
             return fleet, Scrape(fleet.uptime_seconds, exposition.parse(page.decode()))
         except (OSError, ValueError):

@@ -12,10 +12,10 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import TypeAdapter
 
+from pd_admin.timeline import TimelineView, request_path, slowest_path
 from pd_operator.dashboard import documents
 from pd_operator.dashboard.board import Board, Cluster
 from pd_operator.dashboard.scraper import Scraper
-from pd_operator.dashboard.timeline import Timeline, request_path, slowest_path
 
 _HEADERS = {
     # With Trusted Types and no policy, the browser refuses to parse any string as markup.
@@ -121,13 +121,13 @@ class _Routes:
             silent=answers.count(None),
         )
 
-    async def _timelines(self, admin_url: str, request_id: str | None) -> list[Timeline] | None:
+    async def _timelines(self, admin_url: str, request_id: str | None) -> list[TimelineView] | None:
         try:
             if not request_id:
                 body = await self._scraper.get(admin_url, slowest_path(_SLOWEST))
-                return TypeAdapter(list[Timeline]).validate_json(body or b"[]")
+                return TypeAdapter(list[TimelineView]).validate_json(body or b"[]")
             body = await self._scraper.get(admin_url, request_path(request_id[:256]))
-            return [Timeline.model_validate_json(body)] if body else []
+            return [TimelineView.model_validate_json(body)] if body else []
         except (OSError, ValueError):
             return None
 

@@ -1,9 +1,8 @@
-"""One request's timeline, as a coordinator tells it and as the page and `pdcluster trace` show it."""
+"""Divides a request's timeline into phases, for the dashboard and for `pdcluster trace`."""
 
 from typing import Literal
-from urllib.parse import quote
 
-from pd_operator.api.schema import Document
+from pd_admin.timeline import TimelineEvent, TimelineView
 
 Phase = Literal["queue", "prefill", "handoff", "decode"]
 
@@ -22,48 +21,22 @@ _MEANINGS: dict[str, tuple[Phase | None, str]] = {
 }
 
 
-class Moment(Document):
-    seconds: float
-    choice: int = 0
-    event: str
-    worker: str | None = None
-    detail: str | None = None
-
-
-class Step(Moment):
-    """An event, and what went on from then until the choice's next one."""
+class TimelineStep(TimelineEvent):
+    """An event, together with the time from it until the next event of the same choice."""
 
     lasted: float
     phase: Phase | None
     meaning: str
 
 
-class Timeline(Document):
-    id: str
-    code: str | None = None
-    """None while it runs."""
-    started_at: float
-    seconds: float
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
-    events: tuple[Moment, ...] = ()
-
-    def steps(self) -> list[Step]:
-        steps = []
-        ends: dict[int, float] = {}
-        for moment in reversed(self.events):
-            phase, meaning = _MEANINGS.get(moment.event, (None, ""))
-            end = ends.get(moment.choice, self.seconds) if phase else moment.seconds
-            ends[moment.choice] = moment.seconds
-            lasted = max(end - moment.seconds, 0.0)
-            steps.append(Step(**dict(moment), lasted=lasted, phase=phase, meaning=meaning))
-        steps.reverse()
-        return sorted(steps, key=lambda step: step.choice)
-
-
-def request_path(request_id: str) -> str:
-    return f"/admin/requests/{quote(request_id, safe='', errors='replace')}"
-
-
-def slowest_path(count: int) -> str:
-    return f"/admin/requests?slowest={count}"
+def steps_of(timeline: TimelineView) -> list[TimelineStep]:
+    steps = []
+    ends: dict[int, float] = {}
+    for event in reversed(timeline.events):
+        phase, meaning = _MEANINGS.get(event.event, (None, ""))
+        end = ends.get(event.choice, timeline.seconds) if phase else event.seconds
+        ends[event.choice] = event.seconds
+        lasted = max(end - event.seconds, 0.0)
+        steps.append(TimelineStep(**dict(event), lasted=lasted, phase=phase, meaning=meaning))
+    steps.reverse()
+    return sorted(steps, key=lambda step: step.choice)

@@ -10,11 +10,11 @@ from collections.abc import Callable, Sequence
 
 import aiohttp
 
+from pd_admin.fleet import FLEET_PATH, FleetView
 from pd_operator.kube import kinds
 from pd_operator.kube.build.owner import ADMIN_PORT
 from pd_operator.kube.client import ApiError, Client, in_cluster
 from pd_operator.kube.kinds import Object
-from pd_operator.plan.fleet import Fleet
 
 ANSWER_SECONDS = 3
 
@@ -30,11 +30,11 @@ class Poll:
         self._client = client
         self._http = http
         self._taken = taken
-        self._answers: dict[str, Fleet | None] = {}
+        self._answers: dict[str, FleetView | None] = {}
         self._asked_at = -math.inf
         self._asking: asyncio.Task[None] | None = None
 
-    def answers(self, pods: Sequence[Object]) -> list[Fleet | None]:
+    def answers(self, pods: Sequence[Object]) -> list[FleetView | None]:
         return [self._answers.get(pod["metadata"]["uid"]) for pod in pods]
 
     def age(self) -> float:
@@ -54,21 +54,21 @@ class Poll:
         if self._asking:
             self._asking.cancel()
 
-    async def _ask(self, pod: Object) -> Fleet | None:
+    async def _ask(self, pod: Object) -> FleetView | None:
         try:
             async with asyncio.timeout(ANSWER_SECONDS):
                 return await (self._directly(pod) if in_cluster() else self._by_proxy(pod))
         except (ApiError, aiohttp.ClientError, OSError, ValueError):
             return None
 
-    async def _directly(self, pod: Object) -> Fleet:
-        async with self._http.get(
-            f"{admin_url(pod)}/admin/fleet", allow_redirects=False
-        ) as response:
-            return Fleet.model_validate_json(await response.read())
+    async def _directly(self, pod: Object) -> FleetView:
+        async with self._http.get(admin_url(pod) + FLEET_PATH, allow_redirects=False) as response:
+            return FleetView.model_validate_json(await response.read())
 
-    async def _by_proxy(self, pod: Object) -> Fleet:
+    async def _by_proxy(self, pod: Object) -> FleetView:
         """From a kubeconfig, pods' addresses mean nothing."""
         metadata = pod["metadata"]
-        name = f"{metadata['name']}:{ADMIN_PORT}/proxy/admin/fleet"
-        return Fleet.model_validate(await self._client.get(kinds.POD, metadata["namespace"], name))
+        name = f"{metadata['name']}:{ADMIN_PORT}/proxy{FLEET_PATH}"
+        return FleetView.model_validate(
+            await self._client.get(kinds.POD, metadata["namespace"], name)
+        )

@@ -8,13 +8,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 
-from pd_operator.dashboard.timeline import request_path
+from pd_admin.fleet import WorkerView
+from pd_admin.timeline import request_path
 from pd_operator.load import judge, snapshot
 from pd_operator.load.arrivals import concurrently
 from pd_operator.load.client import DISCONNECTED, HANG, MALFORMED, OK, SECOND_ENDING, Answer, Client
 from pd_operator.load.errors import LoadError
 from pd_operator.load.faults import Fault, Strike, Victim
-from pd_operator.load.snapshot import Snapshot, Worker
+from pd_operator.load.snapshot import Snapshot
 from pd_operator.load.workload import Body
 
 COORDINATOR = "coordinator"
@@ -68,9 +69,9 @@ class Drill:
         fleet = await snapshot.wait_for(self.admins, lambda now: now.idle, _IDLE_SECONDS)
         if fleet is None:
             raise LoadError("the fleet is busy; the drill needs it idle, to count leaked blocks")
-        if not all(one["canServe"] for one in fleet.fleets):
+        if not all(one.can_serve for one in fleet.fleets):
             raise LoadError("the fleet cannot serve yet; see `pdcluster status`")
-        present = {worker["role"] for worker in fleet.ready()}
+        present = {worker.role for worker in fleet.ready()}
         if not self.in_pods:
             present.add(COORDINATOR)
         harms = [Stage(f, r) for r in roles if r in present for f in faults if f is not Fault.NONE]
@@ -144,9 +145,9 @@ class Drill:
                 f"the fleet was not whole again within {self.recover_seconds:g} s"
             )
 
-    async def _busiest(self, role: str) -> Worker:
+    async def _busiest(self, role: str) -> WorkerView:
         def at_work(now: Snapshot) -> bool:
-            return any(worker["routes"] for worker in now.ready(role))
+            return any(worker.routes for worker in now.ready(role))
 
         fleet = await snapshot.wait_for(self.admins, at_work, _BUSY_SECONDS)
         workers = (fleet or await snapshot.take(self.admins)).ready(role)
@@ -154,12 +155,12 @@ class Drill:
             raise LoadError(f"no {role} worker is ready any more; see `pdcluster status`")
         return workers[0]
 
-    async def _time_detection(self, stage: Stage, worker: Worker, since: float) -> None:
+    async def _time_detection(self, stage: Stage, worker: WorkerView, since: float) -> None:
         seconds = self.patience_seconds
         if await snapshot.wait_for(self.admins, lambda now: now.gave_up_on(worker), seconds):
             stage.detect_seconds = time.monotonic() - since
         else:
-            stage.breaches.append(f"{worker['name']} still counted as ready after {seconds:g} s")
+            stage.breaches.append(f"{worker.name} still counted as ready after {seconds:g} s")
 
     def _check_endings(self, stage: Stage) -> None:
         forbidden = {HANG, SECOND_ENDING, MALFORMED, DISCONNECTED}

@@ -3,12 +3,13 @@
 import asyncio
 import inspect
 import sys
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, Protocol, Self
 
+from pd_admin.fleet import FleetView, WorkerView
 from pd_operator.load import saboteur
 from pd_operator.load.errors import LoadError
 
@@ -31,17 +32,17 @@ class Victim:
     pod: str = ""
 
     @classmethod
-    def worker(cls, worker: Mapping[str, Any], *, in_pod: bool = False) -> Self:
+    def worker(cls, worker: WorkerView, *, in_pod: bool = False) -> Self:
         """From its entry in `/admin/fleet`. Of several pods, the first, which has the leader."""
-        ranks, pod = worker["rankPids"], ""
+        ranks, pod = worker.rank_pids, ""
         if in_pod:
-            ranks, pod = ranks[: len(ranks) // len(worker["pods"])], worker["pods"][0]["name"]
-        mark = f"PDCLUSTER_INCARNATION={worker['incarnation']}"
-        return cls(worker["name"], mark, [worker["pid"], *ranks], pod)
+            ranks, pod = ranks[: len(ranks) // len(worker.pods)], worker.pods[0].name
+        mark = f"PDCLUSTER_INCARNATION={worker.incarnation}"
+        return cls(worker.name, mark, [worker.pid, *ranks], pod)
 
     @classmethod
-    def coordinator(cls, fleet: Mapping[str, Any]) -> Self:
-        return cls("coordinator", f"PDCLUSTER_CLUSTER={fleet['cluster']}", [fleet["pid"]])
+    def coordinator(cls, fleet: FleetView) -> Self:
+        return cls("coordinator", f"PDCLUSTER_CLUSTER={fleet.cluster}", [fleet.pid])
 
 
 class Strike(Protocol):

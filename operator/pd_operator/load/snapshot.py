@@ -5,52 +5,49 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
+from pd_admin.fleet import FLEET_PATH, FleetView, WorkerView
 from pd_operator.load.client import Client
 from pd_operator.load.errors import LoadError
 
 _POLL_SECONDS = 0.05
 
-Worker = dict[str, Any]
-
 
 @dataclass(frozen=True)
 class Snapshot:
-    fleets: list[dict[str, Any]]
+    fleets: list[FleetView]
     """Each coordinator's `/admin/fleet`."""
 
-    def ready(self, role: str | None = None) -> list[Worker]:
+    def ready(self, role: str | None = None) -> list[WorkerView]:
         """The workers that every coordinator would use, the busiest first."""
-        entries = [entry for entry in self._entries() if entry["state"] == "Ready"]
-        votes = Counter(entry["incarnation"] for entry in entries)
-        busiest: dict[str, Worker] = {}
-        for entry in sorted(entries, key=lambda entry: -entry["routes"]):
-            if votes[entry["incarnation"]] == len(self.fleets) and role in (None, entry["role"]):
-                busiest.setdefault(entry["incarnation"], entry)
+        entries = [entry for entry in self._entries() if entry.state == "Ready"]
+        votes = Counter(entry.incarnation for entry in entries)
+        busiest: dict[str, WorkerView] = {}
+        for entry in sorted(entries, key=lambda entry: -entry.routes):
+            if votes[entry.incarnation] == len(self.fleets) and role in (None, entry.role):
+                busiest.setdefault(entry.incarnation, entry)
         return list(busiest.values())
 
-    def gave_up_on(self, worker: Worker) -> bool:
+    def gave_up_on(self, worker: WorkerView) -> bool:
         """Whether no coordinator would still use it."""
         return not any(
-            entry["incarnation"] == worker["incarnation"] and entry["state"] == "Ready"
+            entry.incarnation == worker.incarnation and entry.state == "Ready"
             for entry in self._entries()
         )
 
     @property
     def routes(self) -> int:
-        return sum(entry["routes"] for entry in self._entries())
+        return sum(entry.routes for entry in self._entries())
 
     @property
     def busy_blocks(self) -> int:
         """Those of living workers that are neither free nor cached, in device and host memory."""
         by_worker = {
-            entry["incarnation"]: sum(
-                tier["total"] - tier["free"] - tier["cached"]
-                for tier in (entry["blocks"], entry["hostBlocks"])
+            entry.incarnation: sum(
+                tier.total - tier.free - tier.cached for tier in (entry.blocks, entry.host_blocks)
             )
             for entry in self._entries()
-            if entry["state"] != "Lost"
+            if entry.state != "Lost"
         }
         return sum(by_worker.values())
 
@@ -58,13 +55,20 @@ class Snapshot:
     def idle(self) -> bool:
         return not self.routes and not self.busy_blocks
 
-    def _entries(self) -> list[Worker]:
-        return [entry for fleet in self.fleets for entry in fleet["workers"]]
+    def _entries(self) -> list[WorkerView]:
+        return [entry for fleet in self.fleets for entry in fleet.workers]
 
 
 async def take(admins: Sequence[Client]) -> Snapshot:
     """Raises `LoadError` if a coordinator does not answer."""
-    return Snapshot(await asyncio.gather(*(admin.call("/admin/fleet") for admin in admins)))
+    return Snapshot(await asyncio.gather(*map(_fleet_view, admins)))
+
+
+async def _fleet_view(admin: Client) -> FleetView:
+    try:
+        return FleetView.model_validate(await admin.call(FLEET_PATH))
+    except ValueError:
+        raise LoadError(f"{admin.url} is not a coordinator's admin port") from None
 
 
 async def wait_for(

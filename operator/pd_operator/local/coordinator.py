@@ -13,6 +13,7 @@ from pathlib import Path
 
 import aiohttp
 
+from pd_admin.fleet import FLEET_PATH, FleetView
 from pd_operator.api.spec import PDClusterSpec
 from pd_operator.api.status import Problem
 from pd_operator.local.ports import LOOPBACK, free_port, url_of
@@ -20,7 +21,6 @@ from pd_operator.local.process import Launcher, Process
 from pd_operator.plan.blueprint import EXIT_SECONDS
 from pd_operator.plan.causes import explain
 from pd_operator.plan.environment import variables
-from pd_operator.plan.fleet import Fleet
 from pd_operator.plan.observed import Coordinators
 
 log = logging.getLogger(__name__)
@@ -29,10 +29,6 @@ _ANSWER_SECONDS = 2
 _MIN_SILENCE_SECONDS = 10
 _STARTUP_SECONDS = 120
 _MAX_BACKOFF_SECONDS = 30
-
-
-class _Answer(Fleet):
-    pid: int
 
 
 @dataclass
@@ -77,10 +73,8 @@ class Coordinator:
         if current and current.process.exit is None:
             try:
                 timeout = aiohttp.ClientTimeout(_ANSWER_SECONDS)
-                async with session.get(
-                    f"{self.admin_url}/admin/fleet", timeout=timeout
-                ) as response:
-                    answer = _Answer.model_validate_json(await response.read())
+                async with session.get(self.admin_url + FLEET_PATH, timeout=timeout) as response:
+                    answer = FleetView.model_validate_json(await response.read())
             except TimeoutError:
                 current.silent_seconds += _ANSWER_SECONDS
             except (aiohttp.ClientError, ValueError):

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from pd_admin.fleet import FleetView
 from pd_operator.local.gpus import SHARED_KV_CACHE_TOKENS, least_used, visible_gpus
 from pd_operator.local.ports import LOOPBACK, free_port
 from pd_operator.local.process import Launcher, Process
 from pd_operator.plan.actions import CreateWorker, DeletePod
 from pd_operator.plan.environment import variables, worker_environment
-from pd_operator.plan.fleet import Fleet
 from pd_operator.plan.observed import Pod
 
 
@@ -63,7 +63,7 @@ class Workers:
         if pod := self._pods.get(action.name):
             (pod.process.kill if action.force else pod.process.terminate)()
 
-    def observe(self, fleet: Fleet | None) -> list[Pod]:
+    def observe(self, fleet: FleetView | None) -> list[Pod]:
         """The coordinator's word stands in for the readiness probe."""
         loaded = {m.incarnation for m in fleet.workers if m.state == "Ready"} if fleet else set()
         for name, pod in list(self._pods.items()):

@@ -11,8 +11,8 @@ from typing import Self
 
 from pydantic import ValidationError
 
+from pd_admin.document import Document
 from pd_operator.api.names import Role
-from pd_operator.api.schema import Document
 from pd_operator.api.spec import (
     KvCache,
     Model,

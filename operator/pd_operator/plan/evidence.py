@@ -1,7 +1,8 @@
 """What the coordinators' answers prove about a worker. Silence proves nothing."""
 
+from pd_admin.fleet import FleetView, WorkerView
 from pd_operator.api.status import Worker
-from pd_operator.plan.fleet import Fleet, Member, combine
+from pd_operator.plan.fleet import combine
 from pd_operator.plan.observed import Coordinators
 
 DISCOVERY_SECONDS = 10
@@ -12,14 +13,14 @@ class Evidence:
     def __init__(self, coordinators: Coordinators) -> None:
         answers = [fleet for fleet in coordinators.answers if fleet and not fleet.draining]
         self.answered = bool(answers)
-        self.fleet: Fleet = combine(coordinators.answers)
+        self.fleet: FleetView = combine(coordinators.answers)
         self._members = {member.incarnation: member for member in self.fleet.workers}
         self._views = [
             (fleet.uptime_seconds, {member.incarnation: member for member in fleet.workers})
             for fleet in answers
         ]
 
-    def member(self, worker: Worker) -> Member | None:
+    def member(self, worker: Worker) -> WorkerView | None:
         return self._members.get(worker.incarnation)
 
     def state(self, worker: Worker) -> str | None:

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from pd_admin.fleet import FleetView
 from pd_operator.api.names import Role
 from pd_operator.api.status import PDClusterStatus, Problem
-from pd_operator.plan.fleet import Fleet
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -52,7 +52,7 @@ class Coordinators:
     outdated: bool = False
     """Some run, or would start, with other settings than the spec's."""
     problem: Problem | None = None
-    answers: Sequence[Fleet | None] = ()
+    answers: Sequence[FleetView | None] = ()
     """Each one's /admin/fleet, or None for its silence."""
 
 

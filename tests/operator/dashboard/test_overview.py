@@ -1,9 +1,10 @@
 import pytest
 
+from pd_admin.fleet import FleetView, WorkerView
+from pd_admin.timeline import TimelineView
 from pd_operator.api.status import Condition, PDClusterStatus, PoolStatus, Problem, Worker
 from pd_operator.dashboard.overview import health, rows
-from pd_operator.dashboard.timeline import Timeline
-from pd_operator.plan.fleet import Fleet, Member
+from pd_operator.dashboard.timeline import steps_of
 
 CRASH = Problem(reason="RankLost", message="rank 0 died")
 
@@ -23,9 +24,11 @@ def worker(state, incarnation="new", **fields):
 
 
 def fleet(**states):
-    return Fleet(
+    return FleetView(
         workers=[
-            Member(name="d-0", incarnation=key, role="decode", state=state, lost_reason="silence")
+            WorkerView(
+                name="d-0", incarnation=key, role="decode", state=state, lost_reason="silence"
+            )
             for key, state in states.items()
         ]
     )
@@ -81,13 +84,13 @@ def test_a_step_lasts_until_the_next_event_of_its_own_choice():
         (3, 1, "started"),
         (4, 0, "finished"),
     ]
-    timeline = Timeline(
+    timeline = TimelineView(
         id="r",
         started_at=0,
         seconds=9,
         events=[{"seconds": at, "choice": choice, "event": event} for at, choice, event in events],
     )
-    assert [(step.choice, step.phase, step.lasted) for step in timeline.steps()] == [
+    assert [(step.choice, step.phase, step.lasted) for step in steps_of(timeline)] == [
         (0, "queue", 1),
         (0, "prefill", 3),
         (0, None, 0),

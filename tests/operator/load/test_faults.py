@@ -7,6 +7,7 @@ import time
 import psutil
 import pytest
 
+from pd_admin.fleet import WorkerView
 from pd_operator.load.errors import LoadError
 from pd_operator.load.faults import Fault, Victim, strike_here
 
@@ -101,5 +102,6 @@ asyncio.run(run())
 def test_in_a_worker_of_several_pods_only_the_first_pods_pids_are_used():
     pods = [{"name": "first"}, {"name": "second"}]
     worker = {"name": "w", "incarnation": "i", "pid": 7, "rankPids": [8, 9, 8, 9], "pods": pods}
-    victim = Victim.worker(worker, in_pod=True)
+    worker |= {"role": "decode", "state": "Ready"}
+    victim = Victim.worker(WorkerView.model_validate(worker), in_pod=True)
     assert (victim.pod, victim.pids) == ("first", [7, 8, 9])

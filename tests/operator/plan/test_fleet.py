@@ -1,11 +1,14 @@
 import pytest
 
-from pd_operator.plan.fleet import Fleet, combine
+from pd_admin.fleet import FleetView
+from pd_operator.plan.fleet import combine
 
 
 def answer(queued=0, **member):
     worker = {"name": "w", "incarnation": "1", "role": "decode", "state": "Ready"} | member
-    return Fleet.model_validate({"requests": {"queued": queued}, "workers": [worker], "later": 1})
+    return FleetView.model_validate(
+        {"requests": {"queued": queued}, "workers": [worker], "later": 1}
+    )
 
 
 def test_requests_and_routes_add_up_and_blocks_do_not():
@@ -25,9 +28,3 @@ def test_a_worker_is_lost_only_if_no_coordinator_knows_better(states, agreed):
 
 def test_two_incarnations_of_one_name_are_two_workers():
     assert len(combine([answer(incarnation="1"), answer(incarnation="2")]).workers) == 2
-
-
-@pytest.mark.parametrize("body", [b"", b"<html>", b"{}", b'{"workers": [{}]}'])
-def test_an_answer_that_is_no_fleet_is_not_taken_for_an_empty_one(body):
-    with pytest.raises(ValueError, match="validation error"):
-        Fleet.model_validate_json(body)

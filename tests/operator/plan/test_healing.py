@@ -3,9 +3,9 @@ import itertools
 
 import pytest
 
+from pd_admin.fleet import FleetView
 from pd_operator.api.status import PDClusterStatus, Problem, WorkerState
 from pd_operator.plan import health
-from pd_operator.plan.fleet import Fleet
 from pd_operator.plan.observed import Coordinators
 from pd_operator.plan.planner import plan
 from tests.support.world import World
@@ -157,8 +157,8 @@ def test_one_coordinator_that_hears_from_a_worker_outweighs_one_that_does_not():
 
 def test_a_coordinator_that_has_only_just_started_is_no_evidence_either():
     world = World().settle()
-    assert state_after(world, Fleet(uptime_seconds=1, workers=[])) is WorkerState.READY
-    assert state_after(world, Fleet(uptime_seconds=500, workers=[])) is WorkerState.LOST
+    assert state_after(world, FleetView(uptime_seconds=1, workers=[])) is WorkerState.READY
+    assert state_after(world, FleetView(uptime_seconds=500, workers=[])) is WorkerState.LOST
 
 
 def test_lost_workers_that_still_run_are_replaced_one_at_a_time():

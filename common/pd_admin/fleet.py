@@ -1,0 +1,109 @@
+"""The answer to `GET /admin/fleet`: the workers and requests that one coordinator knows of."""
+
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field
+
+from pd_admin.document import Document
+
+FLEET_PATH = "/admin/fleet"
+
+MAX_WARNINGS = 4
+MAX_NAME_CHARACTERS = 64
+MAX_MESSAGE_CHARACTERS = 1000
+
+
+def _shortened_to(limit: int) -> AfterValidator:
+    """Long text is cut rather than refused, because a refusal would hide the whole fleet."""
+    return AfterValidator(lambda text: text if len(text) <= limit else f"{text[: limit - 1]}…")
+
+
+class BlockCounts(Document):
+    """The blocks of a KV cache. The last four counts add up to `total`."""
+
+    total: int = 0
+    free: int = 0
+    cached: int = 0
+    """Blocks that no request uses, which are kept for prefix caching."""
+    held: int = 0
+    quarantined: int = 0
+    """Blocks that an aborted KV transfer may still write to."""
+
+
+class PodPlacement(Document):
+    name: str = ""
+    node: str = ""
+    gpus: list[str] = Field(default_factory=list)
+
+
+class WorkerWarning(Document):
+    """Something that makes a worker serve more slowly than it should."""
+
+    reason: Annotated[str, _shortened_to(MAX_NAME_CHARACTERS)]
+    """One word for programs to match, such as `KernelFallback` or `SlowKvTransport`."""
+    message: Annotated[str, _shortened_to(MAX_MESSAGE_CHARACTERS)] = ""
+    """The cause and the way out. A worker wrote it, so it must never be rendered as markup."""
+
+
+class WorkerView(Document):
+    """One worker. What depends on its model is None or empty until the worker has loaded it."""
+
+    name: str
+    incarnation: str
+    role: Literal["prefill", "decode"]
+    state: str
+    """`Starting`, `Ready`, `Draining` or `Lost`. A later release may add states."""
+    revision: str = ""
+    transport: str | None = None
+    tensor_parallel: int = 1
+    pipeline_parallel: int = 1
+    pid: int = 0
+    """The process id of the worker's leader."""
+    rank_pids: list[int] = Field(default_factory=list)
+    pods: list[PodPlacement] = Field(default_factory=list)
+    routes: int = 0
+    """The number of this coordinator's requests that the worker has."""
+    blocks: BlockCounts = Field(default_factory=BlockCounts)
+    host_blocks: BlockCounts = Field(default_factory=BlockCounts)
+    fingerprint: str | None = None
+    model_revision: str | None = None
+    served_names: list[str] = Field(default_factory=list)
+    device: str | None = None
+    block_size: int | None = None
+    waiting: int = 0
+    """The number of requests in the worker's own queue."""
+    busy_ratio: float = 0
+    lost_seconds: float | None = None
+    lost_reason: str | None = None
+    kernels: Annotated[str, _shortened_to(MAX_NAME_CHARACTERS)] | None = None
+    """The name of the kernels that run the model. It is None or empty from release 0.1.0."""
+    warnings: Annotated[
+        list[WorkerWarning], AfterValidator(lambda warnings: warnings[:MAX_WARNINGS])
+    ] = Field(default_factory=list)
+
+
+class RequestCounts(Document):
+    queued: int = 0
+    active: int = 0
+
+
+class WaitingCounts(Document):
+    """The queued requests, counted by the pool that has no capacity for them."""
+
+    prefill: int = 0
+    decode: int = 0
+
+
+class FleetView(Document):
+    """`FleetView.model_validate_json` raises a ValueError for an answer that is not one."""
+
+    cluster: str = ""
+    pid: int = 0
+    """The coordinator's process id."""
+    uptime_seconds: float = 0
+    draining: bool = False
+    can_serve: bool = False
+    requests: RequestCounts = Field(default_factory=RequestCounts)
+    waiting: WaitingCounts = Field(default_factory=WaitingCounts)
+    workers: list[WorkerView]
+    """This has no default, so that some other server's JSON is not taken for an empty fleet."""
