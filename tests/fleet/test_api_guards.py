@@ -18,7 +18,7 @@ from schemathesis.specs.openapi.checks import (
     status_code_conformance,
 )
 
-from pd_engine.api import limits
+from pd_engine.api.http import limits
 from tests.support.checkpoints import CONTEXT_TOKENS, VOCAB_SIZE
 from tests.support.fleet import running_fleet
 from tests.support.fleet_waiting import DEADLINE_SECONDS, until

@@ -7,8 +7,8 @@ import re
 from itertools import pairwise
 from pathlib import Path
 
-from pd_engine.api import limits
-from pd_engine.api.bodies import ChatBody, CompletionBody, Generation
+from pd_engine.api.dialects.openai import ChatBody, CompletionBody, Generation
+from pd_engine.api.http import limits
 
 PAGE = Path(__file__).parents[2] / "docs" / "http.md"
 

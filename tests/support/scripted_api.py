@@ -1,4 +1,4 @@
-"""The real HTTP server, in a thread, before a gateway whose tokens the test dictates.
+"""The real HTTP server, in a thread, before a coordinator whose tokens the test dictates.
 
 No model says what a test wants it to, such as a tool call or half a character. Everything that does
 not depend on that is tested on real fleets, in tests/fleet/.
@@ -12,9 +12,9 @@ import threading
 import httpx
 import uvloop
 
-from pd_engine.api.catalog import Model
-from pd_engine.api.gateway import Served
+from pd_engine.api.interface import ServedModel
 from pd_engine.api.server import serve
+from pd_engine.api.text.model_info import Model
 from pd_engine.protocol.assets import Assets
 from pd_engine.protocol.errors import Code, RequestError
 from pd_engine.protocol.sampling import Logprobs, Sample
@@ -42,11 +42,11 @@ def events(response):
     return [json.loads(block.removeprefix("data: ")) for block in blocks]
 
 
-class ScriptedGateway:
+class ScriptedCoordinator:
     """Calls `script(order, sink)` for each order. By default, orders wait for the test."""
 
     def __init__(self, assets):
-        self.served = Served("first", assets, checkpoints.CONTEXT_TOKENS)
+        self.served = ServedModel("first", assets, checkpoints.CONTEXT_TOKENS)
         self.script = lambda order, sink: None
         self.orders, self.sinks, self.cancelled, self.codes = [], [], [], []
         self.healthy = True
@@ -117,7 +117,7 @@ def sample(order, token, first=False):
 
 class ScriptedApi:
     def __init__(self, assets=None, **settings):
-        self.gateway = ScriptedGateway(assets or tiny_assets())
+        self.coordinator = ScriptedCoordinator(assets or tiny_assets())
         api, admin = (socket.create_server(("127.0.0.1", 0)) for _ in range(2))
         self.address = api.getsockname()
         self.url = "http://{}:{}".format(*self.address)
@@ -129,7 +129,7 @@ class ScriptedApi:
             base_url=self.url, timeout=PATIENCE, trust_env=False, verify=False
         )
         self._loop, self._stop = uvloop.new_event_loop(), asyncio.Event()
-        self._serving = self._loop.create_task(serve(self.gateway, settings, self._stop))
+        self._serving = self._loop.create_task(serve(self.coordinator, settings, self._stop))
         ended = asyncio.wait([self._serving])
         self.thread = threading.Thread(target=self._loop.run_until_complete, args=[ended])
         self.thread.start()

@@ -4,44 +4,45 @@ import asyncio
 
 from fastapi import FastAPI, Response
 
-from pd_engine.api import answers, edge
+from pd_engine.api.dialects import answers
+from pd_engine.api.dialects.chat import ID_PREFIXES
 from pd_engine.api.errors import error_response, excerpt, invalid
-from pd_engine.api.formats import ID_PREFIXES
-from pd_engine.api.gateway import Gateway
+from pd_engine.api.http import app as edge
+from pd_engine.api.interface import CoordinatorInterface
 from pd_engine.api.routes import json_response
 from pd_engine.protocol.errors import Code, Failure, RequestError
 
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
 
-def admin_app(gateway: Gateway, stop: asyncio.Event) -> FastAPI:
+def admin_app(coordinator: CoordinatorInterface, stop: asyncio.Event) -> FastAPI:
     app = edge.new_app(stop)
 
     @app.get("/ready")
     async def ready() -> Response:
-        if not gateway.is_ready():
+        if not coordinator.is_ready():
             raise RequestError(Code.NO_CAPACITY, "this coordinator is not ready")
         return json_response(answers.Health("ok"))
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(gateway.metrics(), media_type=_PROMETHEUS_TEXT)
+        return Response(coordinator.metrics(), media_type=_PROMETHEUS_TEXT)
 
     @app.get("/admin/fleet")
     async def fleet() -> Response:
-        return json_response(gateway.fleet().model_dump())
+        return json_response(coordinator.fleet().model_dump())
 
     @app.get("/admin/requests")
     async def slowest_requests(slowest: str = "10") -> Response:
         if not (slowest.isdecimal() and len(slowest) < 10):
             raise invalid("slowest", f"should be a count (got {excerpt(slowest)!r})")
-        return json_response([view.model_dump() for view in gateway.slowest(int(slowest))])
+        return json_response([view.model_dump() for view in coordinator.slowest(int(slowest))])
 
     @app.get("/admin/requests/{request_id}")
     async def one_request(request_id: str) -> Response:
         for prefix in ID_PREFIXES:
             request_id = request_id.removeprefix(prefix)
-        if timeline := gateway.timeline(request_id):
+        if timeline := coordinator.timeline(request_id):
             return json_response(timeline.model_dump())
         message = f"this coordinator does not remember a request {excerpt(request_id)!r}"
         return error_response(Failure(Code.INVALID_REQUEST, message), 404)

@@ -1,4 +1,4 @@
-"""What all requests share: the gateway, the models, and the threads for work too long for the loop."""
+"""What all requests share: the coordinator, the models, and threads for slow work."""
 
 import asyncio
 from collections.abc import Callable
@@ -7,10 +7,10 @@ from typing import TypeVar, TypeVarTuple
 
 from starlette.requests import Request
 
-from pd_engine.api.catalog import Catalog, Model
-from pd_engine.api.gateway import Gateway, Served
-from pd_engine.api.grammars import Grammars
-from pd_engine.api.intake import Uploads
+from pd_engine.api.dialects.body import Uploads
+from pd_engine.api.grammar.checker import Grammars
+from pd_engine.api.interface import CoordinatorInterface, ServedModel
+from pd_engine.api.text.model_info import Catalog, Model
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
@@ -21,8 +21,8 @@ _SMALL_BYTES = 2048
 
 
 class Backend:
-    def __init__(self, gateway: Gateway) -> None:
-        self.gateway = gateway
+    def __init__(self, coordinator: CoordinatorInterface) -> None:
+        self.coordinator = coordinator
         self.grammars = Grammars()
         # Not the loop's own pool, where a burst of long prompts would delay the link's work.
         self._threads = ThreadPoolExecutor(_THREADS, "api")
@@ -33,8 +33,8 @@ class Backend:
         async with self._uploads.read(request) as raw:
             return parse(raw) if len(raw) <= _SMALL_BYTES else await self.off_loop(parse, raw)
 
-    async def model(self, name: str | None) -> tuple[Served, Model]:
-        served = await self.gateway.model(name or None)
+    async def model(self, name: str | None) -> tuple[ServedModel, Model]:
+        served = await self.coordinator.model(name or None)
         return served, await self._catalog.get(served)
 
     async def off_loop(self, work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:

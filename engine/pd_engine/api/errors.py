@@ -5,7 +5,7 @@ import logging
 import msgspec
 from starlette.responses import Response
 
-from pd_engine.api.answers import Error, ErrorAnswer
+from pd_engine.api.dialects.answers import Error, ErrorAnswer
 from pd_engine.protocol.errors import Code, Failure, RequestError
 
 log = logging.getLogger(__name__)

@@ -11,7 +11,8 @@ from typing import Any
 import msgspec
 from pydantic.json_schema import models_json_schema
 
-from pd_engine.api import answers, bodies
+from pd_engine.api.dialects import answers
+from pd_engine.api.dialects import openai as bodies
 from pd_engine.api.errors import STATUS
 
 _REFERENCE = "#/components/schemas/"

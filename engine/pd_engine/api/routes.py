@@ -8,18 +8,22 @@ import msgspec
 from fastapi import FastAPI, Request, Response
 from starlette.types import Scope
 
-from pd_engine.api import answers, edge, intake, limits, openapi
+from pd_engine.api import openapi
 from pd_engine.api.backend import Backend
-from pd_engine.api.bodies import (
+from pd_engine.api.dialects import answers
+from pd_engine.api.dialects import body as intake
+from pd_engine.api.dialects.openai import (
     ChatBody,
     CompletionBody,
     DetokenizeBody,
     TokenizeChatBody,
     TokenizeTextBody,
 )
-from pd_engine.api.catalog import Model
 from pd_engine.api.errors import excerpt, too_large
-from pd_engine.api.exchange import Exchange
+from pd_engine.api.handler import Exchange
+from pd_engine.api.http import app as edge
+from pd_engine.api.http import limits
+from pd_engine.api.text.model_info import Model
 from pd_engine.protocol.errors import Code, RequestError
 
 _COMPLETIONS = "/v1/completions"
@@ -31,14 +35,14 @@ def json_response(answer: object) -> Response:
 
 
 def api_app(backend: Backend, api_key: str, stop: asyncio.Event) -> FastAPI:
-    gateway = backend.gateway
+    coordinator = backend.coordinator
     started = int(time.time())
 
     def require_key(scope: Scope) -> None:
         if scope["path"] == "/health" or edge.has_key(scope, api_key):
             return
         if scope["path"] in (_COMPLETIONS, _CHAT):
-            gateway.answered(scope["state"]["request_id"], Code.INVALID_API_KEY)
+            coordinator.answered(scope["state"]["request_id"], Code.INVALID_API_KEY)
         message = "the API key is missing or wrong; send the header `Authorization: Bearer KEY`"
         raise RequestError(Code.INVALID_API_KEY, message)
 
@@ -56,12 +60,14 @@ def api_app(backend: Backend, api_key: str, stop: asyncio.Event) -> FastAPI:
 
     @app.get("/v1/models")
     async def models() -> Response:
-        cards = [answers.ModelCard(name, started, "pdcluster") for name in gateway.model_names()]
+        cards = [
+            answers.ModelCard(name, started, "pdcluster") for name in coordinator.model_names()
+        ]
         return json_response(answers.ModelList(cards))
 
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
-        if name not in gateway.model_names():
+        if name not in coordinator.model_names():
             message = f"the model {excerpt(name)!r} is not served here; see /v1/models"
             raise RequestError(Code.MODEL_NOT_FOUND, message, "model")
         return json_response(answers.ModelCard(name, started, "pdcluster"))
@@ -80,7 +86,7 @@ def api_app(backend: Backend, api_key: str, stop: asyncio.Event) -> FastAPI:
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        if not gateway.can_serve():
+        if not coordinator.can_serve():
             raise RequestError(Code.NO_CAPACITY, "no request could be served now")
         return json_response(answers.Health("ok"))
 

@@ -10,11 +10,11 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.server import ServerState
 
-from pd_engine.api import limits
 from pd_engine.api.admin import admin_app
 from pd_engine.api.backend import Backend
-from pd_engine.api.connection import Connection
-from pd_engine.api.gateway import Gateway
+from pd_engine.api.http import limits
+from pd_engine.api.http.connection import Connection
+from pd_engine.api.interface import CoordinatorInterface
 from pd_engine.api.routes import api_app
 from pd_engine.protocol.errors import Cause, Code, FatalError, RequestError
 from pd_engine.settings import CoordinatorSettings
@@ -26,13 +26,15 @@ _LAST_WORDS_SECONDS = 1
 _POLL_SECONDS = 0.02
 
 
-async def serve(gateway: Gateway, settings: CoordinatorSettings, stop: asyncio.Event) -> None:
+async def serve(
+    coordinator: CoordinatorInterface, settings: CoordinatorSettings, stop: asyncio.Event
+) -> None:
     """Serves until `stop` is set, and returns once the requests in flight have ended."""
     # Requests are already tokenized side by side, so a thread for every core would only idle.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    backend = Backend(gateway)
+    backend = Backend(coordinator)
     api = _Port(api_app(backend, settings.api_key, stop))
-    admin = _Port(admin_app(gateway, stop))
+    admin = _Port(admin_app(coordinator, stop))
     try:
         await api.open("API", settings.listen_host, settings.port, settings.port_fd)
         await admin.open("admin", settings.listen_host, settings.admin_port, settings.admin_port_fd)

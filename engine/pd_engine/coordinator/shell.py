@@ -1,4 +1,4 @@
-"""The coordinator's shell: joins the core to the leaders' sessions, and is the API's `Gateway`."""
+"""The coordinator's shell: joins the core to the leaders' sessions and to the API."""
 
 import asyncio
 import logging
@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from pd_admin.fleet import FleetView, RequestCounts, WaitingCounts
 from pd_admin.timeline import TimelineView
-from pd_engine.api.gateway import Served, Sink
+from pd_engine.api.interface import ServedModel, TokenSink
 from pd_engine.coordinator import fleet
 from pd_engine.coordinator.core import Coordinator
 from pd_engine.coordinator.effects import Close, Deliver, Effect, End, Event, Note, Send
@@ -46,7 +46,7 @@ class CoordinatorShell:
         self._metrics = Metrics(settings.cluster, self._core.membership)
         self._timelines = Timelines()
         self._peers: dict[int, Peer] = {}
-        self._clients: dict[tuple[str, int], tuple[Sink, RequestObserver]] = {}
+        self._clients: dict[tuple[str, int], tuple[TokenSink, RequestObserver]] = {}
         self._started = time.monotonic()
         self._has_served = False
 
@@ -95,7 +95,7 @@ class CoordinatorShell:
         if self._queued() >= max(1, self._settings.max_queued_requests):
             raise RequestError(Code.OVERLOADED, self._core.overload().message)
 
-    async def model(self, name: str | None) -> Served:
+    async def model(self, name: str | None) -> ServedModel:
         await self._await_any_model()
         cohorts = [
             c for c in reversed(self._core.open_cohorts()) if name is None or name in c.names
@@ -108,9 +108,9 @@ class CoordinatorShell:
             raise RequestError(Code.MODEL_NOT_FOUND, message, "model")
         cohort = cohorts[0] if len(cohorts) == 1 else min(cohorts, key=lambda cohort: cohort.load())
         assert cohort.assets is not None
-        return Served(cohort.fingerprint, cohort.assets, cohort.context_tokens)
+        return ServedModel(cohort.fingerprint, cohort.assets, cohort.context_tokens)
 
-    def submit(self, order: EngineRequest, sink: Sink) -> None:
+    def submit(self, order: EngineRequest, sink: TokenSink) -> None:
         now = time.monotonic()
         timeline = self._timelines.of(order.request_id, now)
         self._clients[order.key] = sink, RequestObserver(self._metrics, timeline, now)

@@ -4,9 +4,9 @@ from typing import Protocol
 
 import msgspec
 
-from pd_engine.api.job import Job
-from pd_engine.api.stops import StopScanner
-from pd_engine.api.vocabulary import Detokenizer
+from pd_engine.api.prepare import Job
+from pd_engine.api.text.stops import StopScanner
+from pd_engine.api.text.tokenizer import Detokenizer
 from pd_engine.protocol.errors import Failure
 from pd_engine.protocol.request import Ending, EngineRequest
 from pd_engine.protocol.sampling import FinishReason, Sample
@@ -44,7 +44,7 @@ class Receiver(Protocol):
 
 
 class Choice:
-    """The gateway's `Sink` for one order."""
+    """The coordinator's `TokenSink` for one order."""
 
     def __init__(self, job: Job, order: EngineRequest, receiver: Receiver) -> None:
         self.order = order

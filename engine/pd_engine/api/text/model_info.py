@@ -8,12 +8,12 @@ from typing import Any
 
 import jinja2
 
-from pd_engine.api.bodies import Conversation, Generation
+from pd_engine.api.dialects.body import validate
+from pd_engine.api.dialects.openai import Conversation, Generation
 from pd_engine.api.errors import invalid
-from pd_engine.api.gateway import Served
-from pd_engine.api.intake import validate
-from pd_engine.api.template import ChatTemplate
-from pd_engine.api.vocabulary import Vocabulary
+from pd_engine.api.interface import ServedModel
+from pd_engine.api.text.template import ChatTemplate
+from pd_engine.api.text.tokenizer import Vocabulary
 from pd_engine.protocol.assets import Assets
 from pd_engine.protocol.errors import Code, RequestError
 
@@ -119,7 +119,7 @@ class Catalog:
         self._threads = threads
         self._models: dict[str, asyncio.Future[Model | str]] = {}
 
-    async def get(self, served: Served) -> Model:
+    async def get(self, served: ServedModel) -> Model:
         build = self._models.pop(served.fingerprint, None)
         if build is None:
             build = asyncio.wrap_future(self._threads.submit(_build, served.assets))

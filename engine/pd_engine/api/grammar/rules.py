@@ -4,11 +4,11 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from pd_engine.api import limits
-from pd_engine.api.bodies import ChatBody, FunctionDefinition, NamedTool, ResponseFormat
-from pd_engine.api.calls import OPENING_TAG, Calling
+from pd_engine.api.dialects.openai import ChatBody, FunctionDefinition, NamedTool, ResponseFormat
 from pd_engine.api.errors import excerpt, invalid, too_large
-from pd_engine.api.template import ChatTemplate
+from pd_engine.api.http import limits
+from pd_engine.api.text.template import ChatTemplate
+from pd_engine.api.text.tool_calls import OPENING_TAG, Calling
 
 # Free whitespace lets a model pad an answer until its tokens run out.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

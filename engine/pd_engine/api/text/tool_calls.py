@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from pd_engine.api.stops import undecided_from
+from pd_engine.api.text.stops import undecided_from
 
 OPENING_TAG = "<tool_call>"
 CLOSING_TAG = "</tool_call>"

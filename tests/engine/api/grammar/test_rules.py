@@ -9,7 +9,7 @@ import openai
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
-from pd_engine.api import limits
+from pd_engine.api.http import limits
 from tests.support.checkpoints import EOS
 from tests.support.scripted_api import ScriptedApi, tiny_assets
 
@@ -42,8 +42,8 @@ def schema_format(schema):
     return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
 
 
-def follow_grammars(gateway):
-    """Makes the gateway a model that picks at random among the tokens that a grammar allows."""
+def follow_grammars(coordinator):
+    """Makes the coordinator a model that picks at random among the tokens that a grammar allows."""
     draws = random.Random(0)
 
     def script(order, sink):
@@ -52,11 +52,11 @@ def follow_grammars(gateway):
             allowed = [token for token, bias in enumerate(matcher.compute_logit_bias()) if bias]
             tokens.append(draws.choice(allowed))
             assert matcher.consume_token(tokens[-1])
-        gateway.emits(tokens)
-        emit, gateway.script = gateway.script, script
+        coordinator.emits(tokens)
+        emit, coordinator.script = coordinator.script, script
         emit(order, sink)
 
-    gateway.script = script
+    coordinator.script = script
 
 
 def called(choice):
@@ -72,7 +72,7 @@ def called(choice):
 @pytest.mark.parametrize("template", ["no word of them", LLAMA])
 def test_required_and_named_calls_are_valid_on_any_model(template):
     with ScriptedApi(tiny_assets(chat_template=template)) as api:
-        follow_grammars(api.gateway)
+        follow_grammars(api.coordinator)
 
         def calls(**body):
             return [
@@ -92,7 +92,7 @@ def test_required_and_named_calls_are_valid_on_any_model(template):
 def test_auto_with_a_response_format_gives_a_call_or_the_format(answer):
     schema = {"const": answer}
     with ScriptedApi(tiny_assets(chat_template=HERMES)) as api:
-        follow_grammars(api.gateway)
+        follow_grammars(api.coordinator)
         choices = api.chat(tools=TOOLS, response_format=schema_format(schema), n=30).json()[
             "choices"
         ]
@@ -113,7 +113,7 @@ def test_auto_with_a_response_format_gives_a_call_or_the_format(answer):
 )
 def test_the_openai_client_reads_automatic_calls_streamed_or_not(template, said, content):
     with ScriptedApi(tiny_assets(chat_template=template)) as api:
-        api.gateway.says(said % '{"city": "北京"}')
+        api.coordinator.says(said % '{"city": "北京"}')
         client = openai.OpenAI(base_url=f"{api.url}/v1", api_key="-", http_client=api.client)
         request = {"model": "tiny", "messages": [{"role": "user", "content": "?"}], "tools": TOOLS}
         with client.chat.completions.stream(**request) as stream:
@@ -168,11 +168,11 @@ def exploding():
     ids=["type", "pattern", "keyword", "empty", "outside", "exploding", "deep", "large"],
 )
 def test_a_bad_schema_fails_its_own_request_alone(api, schema, reason):
-    api.gateway.says("{}")
+    api.coordinator.says("{}")
     with ThreadPoolExecutor() as threads:
         bad = threads.submit(api.chat, response_format=schema_format(schema))
         assert api.chat(response_format={"type": "json_object"}).status_code == 200
         error = bad.result().json()["error"]
     assert error["param"] == "response_format"
     assert reason in error["message"]
-    assert len(api.gateway.orders) == 1
+    assert len(api.coordinator.orders) == 1

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from pd_engine.api import limits
+from pd_engine.api.http import limits
 from pd_engine.api.server import serve
 from pd_engine.protocol.errors import Cause, FatalError
 from pd_engine.protocol.sampling import Sample
@@ -19,7 +19,7 @@ from tests.support.fleet_waiting import until
 from tests.support.scripted_api import (
     PATIENCE,
     ScriptedApi,
-    ScriptedGateway,
+    ScriptedCoordinator,
     events,
     raw_post,
     tiny_assets,
@@ -47,14 +47,14 @@ def test_a_taken_port_is_one_line(field):
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(FatalError) as caught:
         port = taken.getsockname()[1]
         settings = CoordinatorSettings(**{"port": 0, "admin_port": 0, field: port})
-        asyncio.run(serve(ScriptedGateway(tiny_assets()), settings, asyncio.Event()))
+        asyncio.run(serve(ScriptedCoordinator(tiny_assets()), settings, asyncio.Event()))
     assert caught.value.cause == Cause.PORT_TAKEN
     assert caught.value.message.endswith(f"127.0.0.1:{port}: Address already in use")
 
 
 def test_everything_but_health_needs_the_key():
     with ScriptedApi(api_key="sésame\n") as api:
-        api.gateway.says("")
+        api.coordinator.says("")
         for offered in (b"", b"Bearer", b"Bearer s", b"Basic s\xc3\xa9same", b"Bearer \xff"):
             response = api.client.get("/v1/models", headers={b"authorization": offered})
             assert (response.status_code, response.json()["error"]["code"]) == (
@@ -65,13 +65,13 @@ def test_everything_but_health_needs_the_key():
         assert api.client.get("/health").status_code == 200
         api.client.headers = {b"authorization": "bearer sésame".encode()}
         assert api.complete().status_code == 200
-        assert api.gateway.codes == ["invalid_api_key", "ok"]
+        assert api.coordinator.codes == ["invalid_api_key", "ok"]
 
 
-def test_health_and_readiness_follow_the_gateway(api):
+def test_health_and_readiness_follow_the_coordinator(api):
     urls = ["/health", api.admin_url + "/ready"]
     assert [api.client.get(url).status_code for url in urls] == [200, 200]
-    api.gateway.healthy = False
+    api.coordinator.healthy = False
     assert [api.client.get(url).status_code for url in urls] == [503, 503]
 
 
@@ -120,19 +120,19 @@ def test_a_chunked_body_is_bounded_too(api):
 
 def test_large_bodies_share_a_budget_that_small_ones_do_not_need(api, monkeypatch):
     monkeypatch.setattr(limits, "ARRIVING_BYTES", limits.MIB)
-    api.gateway.says("")
+    api.coordinator.says("")
     padding = "x" * (limits.MIB * 2 // 3)
     with api.connect() as slow:
         request = raw_post("/v1/completions", {"prompt": "a", "padding": padding})
         slow.sendall(request[:-1])
-        until(lambda: api.complete(padding=padding) and "overloaded" in api.gateway.codes)
+        until(lambda: api.complete(padding=padding) and "overloaded" in api.coordinator.codes)
         assert api.complete().status_code == 200
     until(lambda: api.complete(padding=padding).status_code == 200)
 
 
 def test_an_offer_to_upgrade_to_http2_is_passed_over(api):
     """Java's HTTP client makes it on every plain connection."""
-    api.gateway.says("Hi")
+    api.coordinator.says("Hi")
     offer = {
         "connection": "Upgrade, HTTP2-Settings",
         "upgrade": "h2c",
@@ -144,7 +144,7 @@ def test_an_offer_to_upgrade_to_http2_is_passed_over(api):
 
 
 def test_pipelined_requests_are_answered_in_order(api):
-    api.gateway.says("Hi")
+    api.coordinator.says("Hi")
     with api.connect() as client:
         client.sendall(raw_post("/v1/completions", {"prompt": "a", "stream": True}))
         client.sendall(b"GET /health HTTP/1.1\r\nconnection: close\r\n\r\n")
@@ -165,7 +165,7 @@ def test_a_client_that_never_finishes_its_body_is_told_so(api, monkeypatch):
     with api.connect() as client:
         client.sendall(raw_post("/v1/completions", {"prompt": "a"})[:-1])
         assert b"did not arrive within" in answer_on(client)[1]
-    assert api.gateway.codes == ["invalid_request"]
+    assert api.coordinator.codes == ["invalid_request"]
 
 
 @pytest.mark.parametrize("bound", ["bytes", "seconds"])
@@ -173,18 +173,18 @@ def test_a_client_that_stops_reading_is_dropped(api, monkeypatch, bound):
     if bound == "seconds":
         monkeypatch.setattr(limits, "UNREAD_BYTES", 2**40)
         monkeypatch.setattr(limits, "UNREAD_SECONDS", 0.1)
-    api.gateway.emits([3] * 3999)
+    api.coordinator.emits([3] * 3999)
     body = {"messages": [{"role": "user"}], "stream": True, "logprobs": True, "top_logprobs": 20}
     with api.connect() as client:
         client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)  # or the kernel reads for it
         client.sendall(raw_post("/v1/chat/completions", body))
-        assert until(lambda: api.gateway.codes) == ["cancelled"]
-    assert api.gateway.cancelled == api.gateway.orders
+        assert until(lambda: api.coordinator.codes) == ["cancelled"]
+    assert api.coordinator.cancelled == api.coordinator.orders
 
 
 def test_a_draining_server_accepts_while_it_lingers_and_tells_clients_to_go():
     with ScriptedApi(linger_seconds=10 * PATIENCE) as api:
-        api.gateway.says("")
+        api.coordinator.says("")
         assert "connection" not in api.complete().headers
         api.stop()
         responses = [api.complete(), api.complete()]
@@ -194,20 +194,20 @@ def test_a_draining_server_accepts_while_it_lingers_and_tells_clients_to_go():
 def test_a_stream_outlives_the_listener_and_its_connection_can_still_be_used(monkeypatch):
     monkeypatch.setattr(limits, "PARTING_SECONDS", PATIENCE)
     with ScriptedApi(drain_seconds=PATIENCE) as api, api.connect() as client:
-        api.gateway.emits([3])
+        api.coordinator.emits([3])
         request = raw_post("/v1/completions", {"prompt": "a", "stream": True})
         client.sendall(request)
         stream = http.client.HTTPResponse(client)
         stream.begin()
         api.stop()
         until(lambda: refuses_connections(api))
-        api.gateway.says("")
-        api.on_loop(api.gateway.sinks[0].token, Sample(EOS), 0)
+        api.coordinator.says("")
+        api.on_loop(api.coordinator.sinks[0].token, Sample(EOS), 0)
         assert stream.read().endswith(b"[DONE]\n\n")
         client.sendall(request)
         response, _ = answer_on(client)
         assert (response.status, response.headers["connection"]) == (200, "close")
-    assert api.gateway.codes == ["ok", "ok"]
+    assert api.coordinator.codes == ["ok", "ok"]
 
 
 def test_an_idle_connection_does_not_hold_up_the_drain():
@@ -221,12 +221,12 @@ def test_an_idle_connection_does_not_hold_up_the_drain():
 
 def test_a_request_that_outlasts_the_drain_still_gets_an_ending():
     with ScriptedApi(drain_seconds=0.1) as api, ThreadPoolExecutor() as threads:
-        api.gateway.script = lambda _, sink: sink.token(Sample(3), 0)
+        api.coordinator.script = lambda _, sink: sink.token(Sample(3), 0)
         whole = threads.submit(api.complete)
         with api.client.stream(
             "POST", "/v1/completions", json={"prompt": "a", "stream": True}
         ) as stream:
-            until(lambda: len(api.gateway.orders) == 2)
+            until(lambda: len(api.coordinator.orders) == 2)
             api.stop()
             stream.read()
         assert events(stream)[-1]["error"]["code"] == "no_capacity"

@@ -5,10 +5,10 @@ import pytest
 from huggingface_hub import hf_hub_download
 from transformers import PreTrainedTokenizerFast
 
-from pd_engine.api import limits
-from pd_engine.api.bodies import Conversation
-from pd_engine.api.catalog import Model
-from pd_engine.api.intake import validate
+from pd_engine.api.dialects.body import validate
+from pd_engine.api.dialects.openai import Conversation
+from pd_engine.api.http import limits
+from pd_engine.api.text.model_info import Model
 from pd_engine.protocol.errors import RequestError
 from tests.support import checkpoints
 from tests.support.scripted_api import tiny_assets

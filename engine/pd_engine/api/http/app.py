@@ -12,8 +12,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from pd_engine.api.connection import new_request_id
 from pd_engine.api.errors import error_response, excerpt, failure_of
+from pd_engine.api.http.connection import new_request_id
 from pd_engine.protocol.errors import Code, Failure
 
 Guard = Callable[[Scope], None]

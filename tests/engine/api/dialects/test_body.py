@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pd_engine.api import intake, limits
-from pd_engine.api.bodies import ChatBody, CompletionBody
+from pd_engine.api.dialects import body as intake
+from pd_engine.api.dialects.openai import ChatBody, CompletionBody
+from pd_engine.api.http import limits
 from pd_engine.protocol.errors import Code, RequestError
 
 MINIMAL = {CompletionBody: {"prompt": "a"}, ChatBody: {"messages": [{"role": "user"}]}}

@@ -14,9 +14,10 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from pd_engine.api import intake, limits
-from pd_engine.api.bodies import Conversation, Message, PastCall, Tool
+from pd_engine.api.dialects import body as intake
+from pd_engine.api.dialects.openai import Conversation, Message, PastCall, Tool
 from pd_engine.api.errors import excerpt, invalid, too_large
+from pd_engine.api.http import limits
 from pd_engine.protocol.errors import RequestError
 
 _OPEN_END = "PDCLUSTER0CONTINUES0HERE"

@@ -16,8 +16,8 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
-from pd_engine.api import limits
 from pd_engine.api.errors import STATUS, error_body
+from pd_engine.api.http import limits
 from pd_engine.protocol.errors import Code, Failure
 
 _SEND_BUFFER_BYTES = 256 * limits.KIB

@@ -3,10 +3,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pd_engine.api.bodies import Conversation
-from pd_engine.api.catalog import KEPT_MODELS, Catalog, Model
-from pd_engine.api.gateway import Served
-from pd_engine.api.intake import validate
+from pd_engine.api.dialects.body import validate
+from pd_engine.api.dialects.openai import Conversation
+from pd_engine.api.interface import ServedModel
+from pd_engine.api.text.model_info import KEPT_MODELS, Catalog, Model
 from pd_engine.protocol.assets import Assets
 from pd_engine.protocol.errors import RequestError
 from tests.support.scripted_api import tiny_assets
@@ -18,7 +18,9 @@ def models_for(fingerprints, assets):
     async def get_all():
         with ThreadPoolExecutor(2) as threads:
             catalog = Catalog(threads)
-            return await asyncio.gather(*(catalog.get(Served(f, assets, 9)) for f in fingerprints))
+            return await asyncio.gather(
+                *(catalog.get(ServedModel(f, assets, 9)) for f in fingerprints)
+            )
 
     return asyncio.run(get_all())
 

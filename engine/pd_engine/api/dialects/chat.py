@@ -6,12 +6,12 @@ from abc import ABC, abstractmethod
 
 from msgspec import Struct
 
-from pd_engine.api import answers
-from pd_engine.api.bodies import ChatBody
-from pd_engine.api.calls import CallParser, CallPart
-from pd_engine.api.choice import Piece
-from pd_engine.api.job import Job
-from pd_engine.api.vocabulary import Detokenizer
+from pd_engine.api.decoder import Piece
+from pd_engine.api.dialects import answers
+from pd_engine.api.dialects.openai import ChatBody
+from pd_engine.api.prepare import Job
+from pd_engine.api.text.tokenizer import Detokenizer
+from pd_engine.api.text.tool_calls import CallParser, CallPart
 from pd_engine.protocol.sampling import Logprobs
 
 ID_PREFIXES = COMPLETION_PREFIX, CHAT_PREFIX = "cmpl-", "chatcmpl-"

@@ -5,14 +5,15 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from pd_engine.api import constraints, limits
-from pd_engine.api.bodies import ChatBody, CompletionBody, Generation, Prompt
-from pd_engine.api.calls import CLOSING_TAG, OPENING_TAG
-from pd_engine.api.catalog import Model
-from pd_engine.api.constraints import Constraint
+from pd_engine.api.dialects.openai import ChatBody, CompletionBody, Generation, Prompt
 from pd_engine.api.errors import invalid
-from pd_engine.api.gateway import Served
-from pd_engine.api.vocabulary import Vocabulary
+from pd_engine.api.grammar import rules as constraints
+from pd_engine.api.grammar.rules import Constraint
+from pd_engine.api.http import limits
+from pd_engine.api.interface import ServedModel
+from pd_engine.api.text.model_info import Model
+from pd_engine.api.text.tokenizer import Vocabulary
+from pd_engine.api.text.tool_calls import CLOSING_TAG, OPENING_TAG
 from pd_engine.protocol.errors import Code, RequestError
 from pd_engine.protocol.request import EngineRequest
 from pd_engine.protocol.sampling import Sampling
@@ -34,7 +35,9 @@ class Job:
     """Each prompt's text, if the answer should begin with it."""
 
 
-def prepare(body: CompletionBody | ChatBody, request_id: str, served: Served, model: Model) -> Job:
+def prepare(
+    body: CompletionBody | ChatBody, request_id: str, served: ServedModel, model: Model
+) -> Job:
     vocabulary = model.vocabulary
     prompts: list[Prompt]
     if isinstance(body, ChatBody):

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pd_engine.api.calls import Calling, CallParser
+from pd_engine.api.text.tool_calls import Calling, CallParser
 
 NAMES = frozenset({"weather", "time", "météo"})
 

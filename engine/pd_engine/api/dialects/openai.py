@@ -12,8 +12,8 @@ from pydantic import (
     model_validator,
 )
 
-from pd_engine.api import limits
 from pd_engine.api.errors import excerpt, invalid
+from pd_engine.api.http import limits
 
 Prompt = str | list[int]
 

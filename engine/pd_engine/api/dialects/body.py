@@ -11,9 +11,9 @@ import msgspec
 from pydantic import ValidationError
 from starlette.requests import Request
 
-from pd_engine.api import limits
-from pd_engine.api.bodies import Body
+from pd_engine.api.dialects.openai import Body
 from pd_engine.api.errors import excerpt, invalid, too_large
+from pd_engine.api.http import limits
 from pd_engine.protocol.errors import Code, RequestError
 
 B = TypeVar("B", bound=Body)

@@ -8,15 +8,15 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from pd_engine.api import intake
 from pd_engine.api.backend import Backend
-from pd_engine.api.bodies import ChatBody, CompletionBody
-from pd_engine.api.choice import Piece
-from pd_engine.api.connection import Connection
+from pd_engine.api.decoder import Piece
+from pd_engine.api.dialects import body as intake
+from pd_engine.api.dialects.chat import Format, format_for
+from pd_engine.api.dialects.openai import ChatBody, CompletionBody
 from pd_engine.api.errors import error_body, error_response, failure_of
-from pd_engine.api.formats import Format, format_for
-from pd_engine.api.job import Job, prepare
-from pd_engine.api.run import Run, Superseded
+from pd_engine.api.http.connection import Connection
+from pd_engine.api.prepare import Job, prepare
+from pd_engine.api.stream import Run, Superseded
 from pd_engine.protocol.errors import Code, RequestError
 
 _BEGINNINGS = 3
@@ -58,7 +58,7 @@ class Exchange(Response):
             code, response = failure.code, error_response(failure)
             rest = _event(error_body(failure))
         finally:
-            self._backend.gateway.answered(request_id, code)
+            self._backend.coordinator.answered(request_id, code)
         if self._streaming:
             await send({"type": "http.response.body", "body": rest + _DONE})
         else:
@@ -67,7 +67,7 @@ class Exchange(Response):
     async def _answer(self, request: Request, send: Send) -> bytes:
         """Returns what is left to send: a whole answer, or a stream's last event."""
         backend = self._backend
-        backend.gateway.require_room()
+        backend.coordinator.require_room()
         body = await backend.body(request, partial(intake.parse, self._kind))
         assert isinstance(body, CompletionBody | ChatBody)
         for _ in range(_BEGINNINGS):
@@ -75,7 +75,9 @@ class Exchange(Response):
             job = await backend.off_loop(prepare, body, request.state.request_id, served, model)
             if job.constraint.grammar:
                 await backend.grammars.check(job.constraint.grammar, job.constraint.param)
-            layout = format_for(job, body.model or next(iter(backend.gateway.model_names()), ""))
+            layout = format_for(
+                job, body.model or next(iter(backend.coordinator.model_names()), "")
+            )
             with suppress(Superseded):
                 if body.stream:
                     return await self._stream(job, layout, Connection.of(request.scope), send)
@@ -88,7 +90,7 @@ class Exchange(Response):
         def keep(piece: Piece) -> None:
             choices[piece.index].append(piece)
 
-        with Run(job, self._backend.gateway) as run:
+        with Run(job, self._backend.coordinator) as run:
             while pieces := await run.take():
                 for piece in pieces:
                     keep(piece)
@@ -104,7 +106,7 @@ class Exchange(Response):
         def events(pieces: list[Piece]) -> bytes:
             return b"".join(_event(_encode(layout.event(piece))) for piece in pieces)
 
-        with Run(job, self._backend.gateway) as run:
+        with Run(job, self._backend.coordinator) as run:
             while pieces := await run.take():
                 if not self._streaming:
                     start = {"type": "http.response.start", "status": 200}

@@ -7,8 +7,8 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from pd_engine.api import limits
 from pd_engine.api.errors import excerpt, invalid
+from pd_engine.api.http import limits
 from pd_engine.protocol.errors import Code, RequestError
 
 _AT_ONCE = 4
@@ -21,7 +21,7 @@ _POSITION_IN_GRAMMAR = re.compile(r"^at \d+\(\d+\): |\n\s+\d+ \|.*", re.DOTALL)
 def _trial(grammar: bytes) -> str:
     """Why the grammar cannot be used, or nothing."""
     trial = subprocess.run(
-        [sys.executable, "-m", "pd_engine.api.grammar_trial"],
+        [sys.executable, "-m", "pd_engine.api.grammar.trial"],
         input=grammar,
         capture_output=True,
         timeout=_WALL_SECONDS,

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pd_engine.api.stops import StopScanner
+from pd_engine.api.text.stops import StopScanner
 
 LETTERS = "ab🙂\n"
 STOPS = st.lists(st.text(LETTERS, min_size=1, max_size=5), min_size=1, max_size=4)

@@ -10,7 +10,7 @@ import sys
 
 from llguidance import LLMatcher, LLParserLimits
 
-from pd_engine.api import limits
+from pd_engine.api.http import limits
 
 
 def main() -> None:

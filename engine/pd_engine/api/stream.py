@@ -3,10 +3,10 @@
 import asyncio
 from collections.abc import Callable
 
-from pd_engine.api.choice import Choice, Piece
+from pd_engine.api.decoder import Choice, Piece
 from pd_engine.api.errors import failure_of
-from pd_engine.api.gateway import Gateway
-from pd_engine.api.job import Job
+from pd_engine.api.interface import CoordinatorInterface
+from pd_engine.api.prepare import Job
 from pd_engine.protocol.errors import Code, Failure, RequestError
 
 
@@ -17,10 +17,10 @@ class Superseded(Exception):
 class Run:
     """Collects pieces for the request's task, or hands them to an outlet without waking that task."""
 
-    def __init__(self, job: Job, gateway: Gateway) -> None:
+    def __init__(self, job: Job, coordinator: CoordinatorInterface) -> None:
         self._outlet: Callable[[Piece], None] | None = None
         self._job = job
-        self._gateway = gateway
+        self._coordinator = coordinator
         self._pieces: list[Piece] = []
         self._last: dict[int, Piece] = {}
         self._error: Exception | None = None
@@ -30,13 +30,13 @@ class Run:
     def __enter__(self) -> "Run":
         for order in self._job.orders:
             if not self._error:
-                self._gateway.submit(order, Choice(self._job, order, self))
+                self._coordinator.submit(order, Choice(self._job, order, self))
         return self
 
     def __exit__(self, *_: object) -> None:
         self._outlet = None
         for order in self._job.orders:
-            self._gateway.cancel(order)
+            self._coordinator.cancel(order)
 
     @property
     def over(self) -> bool:
@@ -81,7 +81,7 @@ class Run:
             else:
                 # A stop string ends a choice that the coordinator would go on with.
                 order = self._job.orders[piece.index]
-                asyncio.get_running_loop().call_soon(self._gateway.cancel, order)
+                asyncio.get_running_loop().call_soon(self._coordinator.cancel, order)
 
     def fail(self, failure: Failure) -> None:
         self._end(RequestError(failure.code, failure.message, failure.param))

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 
-from pd_engine.api.vocabulary import Detokenizer, Vocabulary
+from pd_engine.api.text.tokenizer import Detokenizer, Vocabulary
 from tests.support import checkpoints
 
 
