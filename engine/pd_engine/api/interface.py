@@ -11,7 +11,7 @@ from pd_engine.protocol.sampling import Sample
 
 
 @dataclass(frozen=True, slots=True)
-class Served:
+class ServedModel:
     """The revision of a model that a new request should use."""
 
     fingerprint: str
@@ -20,8 +20,8 @@ class Served:
     """The most that prompt and answer may add up to: the model's limit, or a worker's pool."""
 
 
-class Sink(Protocol):
-    """Takes one order's tokens, then exactly one ending. It must not block, nor call the gateway."""
+class TokenSink(Protocol):
+    """Takes one order's tokens, then exactly one ending. It must not block, nor call back."""
 
     def token(self, sample: Sample, cached_tokens: int) -> None:
         """A stop token is delivered too. `cached_tokens` is how much of the prompt a cache had."""
@@ -30,16 +30,16 @@ class Sink(Protocol):
         """A finish reason comes in the same turn of the loop as the last token."""
 
 
-class Gateway(Protocol):
+class CoordinatorInterface(Protocol):
     def model_names(self) -> list[str]: ...
 
     def require_room(self) -> None:
         """Raises `overloaded` if the queue is full. Asked first, so that a refusal costs little."""
 
-    async def model(self, name: str | None) -> Served:
+    async def model(self, name: str | None) -> ServedModel:
         """Raises `RequestError`: `model_not_found`, or `no_capacity` after waiting in vain."""
 
-    def submit(self, order: EngineRequest, sink: Sink) -> None:
+    def submit(self, order: EngineRequest, sink: TokenSink) -> None:
         """Never raises. A refusal goes to the sink, perhaps before this returns."""
 
     def cancel(self, order: EngineRequest) -> None:
