@@ -26,6 +26,8 @@ from tests.support.fleet_faults import (
 from tests.support.fleet_processes import freeze, thaw
 from tests.support.fleet_waiting import until
 
+pytestmark = pytest.mark.timers
+
 STAGES = {"tensor_parallel": 1, "pipeline_parallel": 2}
 
 

@@ -13,6 +13,8 @@ from tests.support.fleet_faults import (
 from tests.support.fleet_processes import freeze
 from tests.support.fleet_waiting import until
 
+pytestmark = pytest.mark.timers
+
 MAX_TOKENS = 40
 SEEDED = {"temperature": 1, "seed": 7, "frequency_penalty": 0.5, "repetition_penalty": 1.2}
 

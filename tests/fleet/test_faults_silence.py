@@ -16,6 +16,8 @@ from tests.support.fleet_faults import (
 )
 from tests.support.fleet_waiting import until
 
+pytestmark = pytest.mark.timers
+
 PEER_SECONDS, TRANSFER_SECONDS = 3, 2
 
 with_one_transport = pytest.mark.parametrize("shared", ["Nixl"], indirect=True, scope="module")

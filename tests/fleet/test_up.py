@@ -20,7 +20,7 @@ POOL = {"kvCacheTokens": 8192}
 SPEC = {"prefill": POOL, "decode": POOL, "timeouts": {"peerSeconds": 6, "replaceSeconds": 1}}
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = [pytest.mark.timers, pytest.mark.timeout(600)]
 
 
 @pytest.fixture(scope="module")

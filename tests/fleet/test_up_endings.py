@@ -16,6 +16,8 @@ from tests.support.fleet_waiting import until
 from tests.support.specs import manifest
 from tests.support.up import DEADLINE_SECONDS, FREE_PORTS, Up
 
+pytestmark = pytest.mark.timers
+
 DECODE_ONLY = {"prefill": {"replicas": 0}}
 
 

@@ -1,8 +1,9 @@
 """Engine processes as a test sees them: started from settings, signalled from outside."""
 
 import contextlib
+import functools
+import itertools
 import os
-import random
 import signal
 import socket
 import subprocess
@@ -12,15 +13,28 @@ import psutil
 
 from tests.support.fleet_waiting import DEADLINE_SECONDS, until
 
-_unused_ports = random.SystemRandom().sample(range(12000, 30000), 18000)
+_PORTS = range(12000, 20000)
+"""Below the ports that the kernel and `pdcluster up` hand out, so that neither can take one."""
+_PORTS_PER_PROCESS = 400
 
 
 def free_port():
-    """From below the range that the kernel hands out, so no connection takes it in the meantime."""
-    while True:
-        port = _unused_ports.pop()
+    """Returns a port that no other test process will choose, even while nothing listens on it."""
+    _, own_ports = _claim_ports()
+    for port in itertools.islice(own_ports, _PORTS_PER_PROCESS):
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
+    raise OSError("all of this test process's ports are in use")
+
+
+@functools.cache
+def _claim_ports():
+    """A test process owns a range of ports for as long as it listens on the first of them."""
+    for first in _PORTS[::_PORTS_PER_PROCESS]:
+        with contextlib.suppress(OSError):
+            claim = socket.create_server(("127.0.0.1", first))
+            return claim, itertools.cycle(range(first + 1, first + _PORTS_PER_PROCESS))
+    raise OSError(f"other processes have claimed all the ports in {_PORTS}")
 
 
 def freeze(pid):

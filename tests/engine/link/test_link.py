@@ -234,6 +234,7 @@ async def test_a_killed_peer_is_noticed_by_its_disconnect_on_both_ends(links, mo
     assert links.near.reasons == links.far.reasons == ["disconnected"]
 
 
+@pytest.mark.timers
 @on_loop
 async def test_a_process_that_was_paused_blames_nobody(links):
     with await other_process(links, peer_seconds=2) as process:
@@ -248,6 +249,7 @@ async def test_a_process_that_was_paused_blames_nobody(links):
 
 
 @pytest.mark.parametrize("direction", ["up", "down"])
+@pytest.mark.timers
 @on_loop
 async def test_a_link_cut_one_way_ends_the_session_on_both_ends(links, direction):
     listener_waits, dialer_waits = (1, NEVER) if direction == "up" else (NEVER, 1)
@@ -262,6 +264,7 @@ async def test_a_link_cut_one_way_ends_the_session_on_both_ends(links, direction
         }
 
 
+@pytest.mark.timers
 @on_loop
 async def test_a_large_message_on_a_slow_link_is_not_taken_for_silence(links):
     with Relay(links.listen(peer_seconds=2).port) as relay:

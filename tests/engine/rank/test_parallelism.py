@@ -9,6 +9,8 @@ from tests.support import checkpoints, reference
 from tests.support.rank_pool import RankPool
 from tests.support.ranks import ask, generate, runner_for, start, tokens_of
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def pool():

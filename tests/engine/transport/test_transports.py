@@ -16,6 +16,8 @@ from tests.engine.transport.ranks import BLOCKS, Worker, part_of, whole_cache
 from tests.support.fleet_waiting import until
 from tests.support.relay_endpoints import rerouted
 
+pytestmark = pytest.mark.slow
+
 CACHE = whole_cache(1)
 ALL = range(BLOCKS)
 

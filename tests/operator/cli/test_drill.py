@@ -18,6 +18,8 @@ from pd_operator.cli.drill import drill
 from tests.support.scripted_server import piece, serving
 from tests.support.up import PDCLUSTER, Up
 
+pytestmark = pytest.mark.timers
+
 
 @pytest.fixture(scope="module")
 def up(tmp_path_factory):
