@@ -23,7 +23,7 @@ from benchmarks import (
 )
 from benchmarks.figure import markdown
 from benchmarks.server import MODEL, OUTPUT, BenchmarkError
-from pd_operator.load.errors import LoadError
+from pd_operator.loadgen.errors import RunError
 
 COMPARISONS = {
     "transformers": versus_transformers,
@@ -55,7 +55,7 @@ def main() -> int:
         start = time.monotonic()
         try:
             figures = COMPARISONS[name].run(rounds)
-        except (BenchmarkError, LoadError) as error:
+        except (BenchmarkError, RunError) as error:
             print(f"error: {name}: {error}", file=sys.stderr)
             status = 1
             continue

@@ -12,8 +12,8 @@ from benchmarks.figure import Figure
 from benchmarks.fleet import Fleet
 from benchmarks.server import BenchmarkError, Server, free_port
 from benchmarks.works import Work, complete, drive, turns
-from pd_operator.load.arrivals import concurrently
-from pd_operator.load.client import Answer
+from pd_operator.loadgen.arrivals import concurrently
+from pd_operator.loadgen.client import Answer
 from pd_operator.plan.environment import variables
 
 _STREAMS = Work("1,000 streams", 32, 150, requests=1000, streams=1000)

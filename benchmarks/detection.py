@@ -11,10 +11,10 @@ from benchmarks.figure import Figure
 from benchmarks.server import BenchmarkError
 from benchmarks.works import Work, drive, turns
 from pd_admin.timeline import TimelineView, request_path
-from pd_operator.load import snapshot
-from pd_operator.load.arrivals import concurrently
-from pd_operator.load.client import Answer, Client
-from pd_operator.load.faults import Fault, Victim, strike_here
+from pd_operator.drill import snapshot
+from pd_operator.drill.faults import Fault, Victim, inject_locally
+from pd_operator.loadgen.arrivals import concurrently
+from pd_operator.loadgen.client import Answer, Client
 
 _LOAD = Work("Load", 384, 48, requests=4, streams=4)
 _PEER_SECONDS = 3
@@ -61,7 +61,7 @@ async def _harm(
             raise BenchmarkError(f"no {role} worker was seen at work")
         victim = Victim.worker(now.ready(role)[0])
         start = time.monotonic()
-        async with strike_here(victim, fault, _PATIENCE_SECONDS):
+        async with inject_locally(victim, fault, _PATIENCE_SECONDS):
             failed = [answer for answer in await load if not answer.ok]
         own = [answer for answer in failed if await _used(admin, answer, victim.name)]
     if not own:

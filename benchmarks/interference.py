@@ -13,10 +13,10 @@ from benchmarks import fleet
 from benchmarks.figure import Figure
 from benchmarks.server import BenchmarkError, Server
 from benchmarks.works import Work, complete, drive, turns, warmed
-from pd_operator.load.arrivals import concurrently, on_schedule
-from pd_operator.load.client import Client
-from pd_operator.load.summary import Latencies, Summary
-from pd_operator.load.workload import Workload, exactly
+from pd_operator.bench.summary import Latencies, Summary
+from pd_operator.loadgen.arrivals import concurrently, on_schedule
+from pd_operator.loadgen.client import Client
+from pd_operator.loadgen.workload import Workload, exactly
 
 _STREAMS = Work("Streams", 32, 600, requests=4, streams=4)
 _LONG_PROMPTS = Workload(exactly(2000), exactly(4))

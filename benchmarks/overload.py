@@ -8,10 +8,10 @@ from benchmarks import fleet
 from benchmarks.figure import Figure
 from benchmarks.server import BenchmarkError
 from benchmarks.works import WARM_UP, complete, drive, turns
-from pd_operator.load.arrivals import concurrently, on_schedule, poisson
-from pd_operator.load.client import Answer, Client
-from pd_operator.load.summary import Latencies
-from pd_operator.load.workload import Workload
+from pd_operator.bench.summary import Latencies
+from pd_operator.loadgen.arrivals import concurrently, on_schedule, poisson
+from pd_operator.loadgen.client import Answer, Client
+from pd_operator.loadgen.workload import Workload
 
 _WORKLOAD = Workload(range(16, 49), range(4, 21))
 _SEATS = 32

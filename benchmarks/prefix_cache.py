@@ -6,7 +6,7 @@ from operator import methodcaller
 from benchmarks import fleet
 from benchmarks.figure import Figure
 from benchmarks.works import WARM_UP, complete, drive
-from pd_operator.load.workload import Body, Workload, exactly
+from pd_operator.loadgen.workload import Body, Workload, exactly
 
 _WORKLOAD = Workload(exactly(16), exactly(4), prefix_tokens=2000)
 _BYTES = "pdcluster_handoff_bytes_total"

@@ -9,10 +9,10 @@ from itertools import islice
 from typing import TypeVar
 
 from benchmarks.server import MODEL, BenchmarkError, Server
-from pd_operator.load.arrivals import concurrently
-from pd_operator.load.client import Answer, Client
-from pd_operator.load.summary import Summary
-from pd_operator.load.workload import Body, Workload, exactly
+from pd_operator.bench.summary import Summary
+from pd_operator.loadgen.arrivals import concurrently
+from pd_operator.loadgen.client import Answer, Client
+from pd_operator.loadgen.workload import Body, Workload, exactly
 
 T = TypeVar("T")
 

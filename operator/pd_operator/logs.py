@@ -10,12 +10,12 @@ import os
 from datetime import UTC, datetime
 
 # kopf attaches its settings to the records about an object.
-_NOT_FACTS = {*vars(logging.makeLogRecord({})), "message", "asctime", "settings", "k8s_skip"}
+_STANDARD_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime", "settings", "k8s_skip"}
 _ESCAPES = {code: repr(chr(code))[1:-1] for code in (*range(32), *range(127, 160), 0x2028, 0x2029)}
 
 
-def _facts(record: logging.LogRecord) -> dict[str, object]:
-    return {key: value for key, value in vars(record).items() if key not in _NOT_FACTS}
+def _extra_fields(record: logging.LogRecord) -> dict[str, object]:
+    return {key: value for key, value in vars(record).items() if key not in _STANDARD_FIELDS}
 
 
 class _Text(logging.Formatter):
@@ -25,7 +25,7 @@ class _Text(logging.Formatter):
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         level = "" if record.levelno == logging.INFO else f"{record.levelname.lower()}: "
-        facts = "".join(f" {key}={value}" for key, value in _facts(record).items())
+        facts = "".join(f" {key}={value}" for key, value in _extra_fields(record).items())
         line = f"{self.formatTime(record, '%H:%M:%S')} {self._process} {level}{record.message}"
         return (line + facts).translate(_ESCAPES)
 
@@ -41,7 +41,7 @@ class _Json(logging.Formatter):
             "level": record.levelname.lower(),
             "process": self._process,
             "message": record.getMessage(),
-            **_facts(record),
+            **_extra_fields(record),
         }
         if record.exc_info:
             line["exception"] = self.formatException(record.exc_info)

@@ -6,8 +6,8 @@ from itertools import islice
 
 import pytest
 
-from pd_operator.load.arrivals import concurrently
-from pd_operator.load.faults import Fault, Victim, strike_here
+from pd_operator.drill.faults import Fault, Victim, inject_locally
+from pd_operator.loadgen.arrivals import concurrently
 from tests.support import soak
 from tests.support.reference import TIE
 from tests.support.up import Up
@@ -35,7 +35,7 @@ async def harmed(fleet, batch, fault, role, chance):
         lambda now: load.done() or now.ready(role)[0].routes > 1, f"{role} was at work"
     )
     worker = now.ready(role)[0]
-    async with strike_here(Victim.worker(worker), fault, soak.PATIENCE_SECONDS):
+    async with inject_locally(Victim.worker(worker), fault, soak.PATIENCE_SECONDS):
         await fleet.until(lambda now: now.gave_up_on(worker), f"{worker.name} was lost")
     return await load, fleet.count("retries_total") - retries
 

@@ -9,7 +9,7 @@ from itertools import takewhile
 import psutil
 import pytest
 
-from pd_operator.load.arrivals import concurrently
+from pd_operator.loadgen.arrivals import concurrently
 from tests.support import soak
 from tests.support.up import Up
 

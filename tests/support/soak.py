@@ -12,8 +12,8 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from pd_operator.load import snapshot
-from pd_operator.load.client import Client
+from pd_operator.drill import snapshot
+from pd_operator.loadgen.client import Client
 from tests.support import reference
 from tests.support.checkpoints import tiny_llama
 

@@ -7,17 +7,17 @@ from typing import Any, Literal
 
 from pydantic import ValidationError, field_validator
 
-from pd_operator.api.documents import MAX_BYTES, UnreadableError, parse_documents
-from pd_operator.api.faults import describe
+from pd_operator.api.error_messages import describe
 from pd_operator.api.names import CLUSTER_NAME_PATTERN, GROUP, MAX_CLUSTER_NAME
 from pd_operator.api.schema import Section
 from pd_operator.api.spec import PDClusterSpec
+from pd_operator.api.yaml_reader import MAX_BYTES, UnreadableError, parse_documents
 
 
 class ManifestError(Exception):
-    def __init__(self, *faults: str) -> None:
-        super().__init__("; ".join(faults))
-        self.faults = faults
+    def __init__(self, *messages: str) -> None:
+        super().__init__("; ".join(messages))
+        self.messages = messages
 
 
 class Metadata(Section):
@@ -81,17 +81,17 @@ def parse_manifests(data: bytes) -> list[Manifest]:
         found = f"only {', '.join(kinds[:10])}" if kinds else "nor any other Kubernetes object"
         raise ManifestError(f"holds no PDCluster, {found}" if documents else "is empty")
 
-    manifests, faults = [], []
+    manifests, messages = [], []
     for number, document in enumerate(candidates, 1):
         which = f"PDCluster {number}: " if len(candidates) > 1 else ""
         try:
             manifests.append(Manifest.model_validate(document))
         except ValidationError as error:
-            faults += [which + fault for fault in describe(error, Manifest)]
+            messages += [which + message for message in describe(error, Manifest)]
         if "\ufffd" in json.dumps(document, ensure_ascii=False, default=str):
-            faults.append(f"{which}a value is not UTF-8 or UTF-16; save the file as UTF-8")
-    if faults:
-        raise ManifestError(*faults)
+            messages.append(f"{which}a value is not UTF-8 or UTF-16; save the file as UTF-8")
+    if messages:
+        raise ManifestError(*messages)
     return manifests
 
 

@@ -24,7 +24,7 @@ def _int_or_string(pattern: str, expected: str) -> tuple[PlainValidator, WithJso
     return PlainValidator(check), WithJsonSchema(schema)
 
 
-_SHARE = _int_or_string(
+_COUNT_OR_PERCENT = _int_or_string(
     r"^(100|[1-9]?[0-9])%$", 'a number of workers, or a percentage such as "25%"'
 )
 _QUANTITY = _int_or_string(
@@ -32,7 +32,7 @@ _QUANTITY = _int_or_string(
     'a quantity such as 2, "0.5", 500m or 16Gi',
 )
 
-Share = Annotated[int | str, *_SHARE]
+CountOrPercent = Annotated[int | str, *_COUNT_OR_PERCENT]
 Quantity = Annotated[int | str, *_QUANTITY]
 Count = Annotated[int, Field(ge=1, le=_INT32)]
 Replicas = Annotated[int, Field(ge=0, le=MAX_REPLICAS)]
@@ -88,9 +88,9 @@ class Resources(Section):
 
 
 class PoolRollout(Section):
-    max_surge: Share | None = None
+    max_surge: CountOrPercent | None = None
     """Workers above `replicas` during a rollout: a number, or a percentage rounded up. If unset, 1."""
-    max_unavailable: Share | None = None
+    max_unavailable: CountOrPercent | None = None
     """Workers that may be missing during a rollout: a number, or a percentage rounded down.
     If unset, 0, or 1 when `maxSurge` is 0."""
 
@@ -104,7 +104,7 @@ class PoolRollout(Section):
     )
 
     @model_validator(mode="after")
-    def _can_move(self) -> Self:
+    def _allows_progress(self) -> Self:
         if self.max_surge in (0, "0%") and self.max_unavailable in (0, "0%"):
             raise RuleError(self.rules[0].field, self.rules[0].message)
         return self

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from pd_operator.cli.exits import exit_with_error
+from pd_operator.cli.errors import exit_with_error
 from pd_operator.cli.target import (
     AdminPort,
     ApiKey,
@@ -26,12 +26,12 @@ from pd_operator.cli.target import (
     Port,
     connect,
 )
-from pd_operator.load.errors import LoadError
-from pd_operator.load.workload import Form, Workload
+from pd_operator.loadgen.errors import RunError
+from pd_operator.loadgen.workload import Form, Workload
 
 if TYPE_CHECKING:
-    from pd_operator.load.client import Answer, Client
-    from pd_operator.load.summary import Latencies, Summary
+    from pd_operator.bench.summary import Latencies, Summary
+    from pd_operator.loadgen.client import Answer, Client
 
 _LOAD, _REPORT = "Load", "Report"
 
@@ -115,9 +115,9 @@ def bench(
       pdcluster bench chat -n prod --rate 2 --prompt-tokens 500-2000 -o json
       pdcluster bench --url http://127.0.0.1:9000/v1 --form chat
     """
-    from pd_operator.load.client import Client
-    from pd_operator.load.plot import plot as draw
-    from pd_operator.load.summary import Objective, Summary
+    from pd_operator.bench.plot import plot as draw
+    from pd_operator.bench.summary import Objective, Summary
+    from pd_operator.loadgen.client import Client
 
     if url and (name or namespace or context or kubeconfig):
         raise typer.BadParameter("give a URL or a PDCluster, not both", param_hint="--url")
@@ -142,7 +142,7 @@ def bench(
             await client.choose_model(model)
             first = await client.stream(next(workload.requests(f"{seed} warm-up")))
             if not first.ok:
-                raise LoadError(f"the first request ended in {first.code}: {first.message}")
+                raise RunError(f"the first request ended in {first.code}: {first.message}")
             return client.model, {
                 level: await _run(client, workload, level, requests, seed)
                 for level in dict.fromkeys(levels)
@@ -162,7 +162,7 @@ def bench(
             url = stack.enter_context(place).api_url
         try:
             model, answers = asyncio.run(measure(url))
-        except LoadError as error:
+        except RunError as error:
             exit_with_error(str(error))
 
     objective = Objective(first_token_ms / 1000, per_token_ms / 1000)
@@ -201,7 +201,7 @@ def _lengths(text: str, option: str) -> range:
 async def _run(
     client: "Client", workload: Workload, level: _Level, count: int, seed: int
 ) -> list["Answer"]:
-    from pd_operator.load.arrivals import concurrently, on_schedule, poisson
+    from pd_operator.loadgen.arrivals import concurrently, on_schedule, poisson
 
     print(f"Sending {count} requests, {level}", file=sys.stderr)
     # Each level has its own prompts, or a later one would find them cached.

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from pd_operator.cli.errors import TargetError
 from pd_operator.cli.target import (
     AdminPort,
     ApiKey,
@@ -18,19 +19,18 @@ from pd_operator.cli.target import (
     Name,
     Namespace,
     Port,
-    TargetError,
     connect,
 )
-from pd_operator.load.errors import LoadError
-from pd_operator.load.faults import Fault, Strike, strike_here, strike_in_pods
+from pd_operator.drill.faults import Fault, FaultInjector, inject_locally, pod_injector
+from pd_operator.loadgen.errors import RunError
 
 if TYPE_CHECKING:
-    from pd_operator.load.drill import Stage
+    from pd_operator.drill.runner import Scenario
 
 _ADMIN_SECONDS = 10
 
 
-class Role(StrEnum):
+class VictimRole(StrEnum):
     PREFILL = "prefill"
     DECODE = "decode"
     COORDINATOR = "coordinator"
@@ -39,7 +39,7 @@ class Role(StrEnum):
 def drill(
     name: Name = None,
     role: Annotated[
-        list[Role] | None,
+        list[VictimRole] | None,
         typer.Option(help="Whom to harm; repeatable. Default: all, but no cluster's coordinator."),
     ] = None,
     fault: Annotated[
@@ -77,13 +77,13 @@ def drill(
       pdcluster drill
       pdcluster drill chat -n staging --role decode --fault freeze
     """
-    from pd_operator.load.client import Client
-    from pd_operator.load.drill import Drill
+    from pd_operator.drill.runner import DrillRunner
+    from pd_operator.loadgen.client import Client
 
-    if name and Role.COORDINATOR in (role or ()):
+    if name and VictimRole.COORDINATOR in (role or ()):
         reason = "the drill reaches a cluster through its coordinators, and cannot harm them"
         raise typer.BadParameter(reason, param_hint="--role")
-    done: list[Stage] = []
+    done: list[Scenario] = []
 
     async def run(api_url: str, admin_urls: Sequence[str]) -> None:
         async with AsyncExitStack() as stack:
@@ -92,10 +92,10 @@ def drill(
             for one in client, *admins:
                 await stack.enter_async_context(one)
             await client.choose_model()
-            exercise = Drill(
+            runner = DrillRunner(
                 client=client,
                 admins=admins,
-                strike=strike,
+                inject=inject,
                 in_pods=name is not None,
                 concurrency=concurrency,
                 freeze_seconds=freeze_seconds,
@@ -103,12 +103,12 @@ def drill(
                 recover_seconds=recover_seconds,
                 tolerance=tolerance,
             )
-            stages = await exercise.stages(role or list(Role), fault or list(Fault))
-            for number, stage in enumerate(stages, 1):
-                print(f"[{number}/{len(stages)}] {stage.title}", file=sys.stderr)
-                await exercise.run(stage)
-                done.append(stage)
-                if stage.breaches:
+            scenarios = await runner.scenarios(role or list(VictimRole), fault or list(Fault))
+            for number, scenario in enumerate(scenarios, 1):
+                print(f"[{number}/{len(scenarios)}] {scenario.title}", file=sys.stderr)
+                await runner.run(scenario)
+                done.append(scenario)
+                if scenario.violations:
                     break  # a fleet that is already unwell takes no further harm
 
     with connect(
@@ -121,34 +121,36 @@ def drill(
         admin_port=admin_port,
     ) as target:
         target.fleets()
-        strike: Strike = strike_here
+        inject: FaultInjector = inject_locally
         if cluster := target.cluster:
-            strike = strike_in_pods(cluster.core.api_client.configuration, cluster.namespace)
+            inject = pod_injector(cluster.core.api_client.configuration, cluster.namespace)
             if not yes:
-                _ask(f"{cluster.namespace}/{cluster.name}")
+                _confirm(f"{cluster.namespace}/{cluster.name}")
         try:
             asyncio.run(run(target.api_url, list(target.admin_urls.values())))
-        except LoadError as error:
+        except RunError as error:
             raise TargetError(str(error)) from None
         finally:
             if done:
                 _print_table(done)
 
-    for breach in done[-1].breaches:
-        print(f"error: {done[-1].title}: {breach}", file=sys.stderr)
-    if done[-1].breaches:
+    for violation in done[-1].violations:
+        print(f"error: {done[-1].title}: {violation}", file=sys.stderr)
+    if done[-1].violations:
         raise typer.Exit(1)
     print("No hang, no leak and no wrong answer.")
 
 
-def _ask(cluster: str) -> None:
-    harm = f"The drill kills and freezes workers of PDCluster {cluster}; their requests will fail."
+def _confirm(cluster: str) -> None:
+    warning = (
+        f"The drill kills and freezes workers of PDCluster {cluster}; their requests will fail."
+    )
     if not sys.stdin.isatty():
-        raise TargetError(f"{harm} Pass --yes to agree.")
-    typer.confirm(f"{harm} Go on?", abort=True, err=True)
+        raise TargetError(f"{warning} Pass --yes to agree.")
+    typer.confirm(f"{warning} Go on?", abort=True, err=True)
 
 
-def _print_table(stages: Sequence["Stage"]) -> None:
+def _print_table(scenarios: Sequence["Scenario"]) -> None:
     from rich import box
     from rich.console import Console
     from rich.table import Table
@@ -164,13 +166,13 @@ def _print_table(stages: Sequence["Stage"]) -> None:
         table.add_column(heading, overflow="fold")
     for heading in "Detect", "Recover", "Leaked", "Wrong":
         table.add_column(heading, justify="right")
-    for stage in stages:
+    for scenario in scenarios:
         table.add_row(
-            f"{stage.fault} {stage.victim}" if stage.victim else stage.title,
-            "\n".join(f"{times} {code}" for code, times in stage.endings.most_common()),
-            seconds(stage.detect_seconds),
-            seconds(stage.recover_seconds),
-            count(stage.leaked_blocks),
-            count(stage.wrong_answers),
+            f"{scenario.fault} {scenario.victim}" if scenario.victim else scenario.title,
+            "\n".join(f"{times} {code}" for code, times in scenario.endings.most_common()),
+            seconds(scenario.detect_seconds),
+            seconds(scenario.recover_seconds),
+            count(scenario.leaked_blocks),
+            count(scenario.wrong_answers),
         )
     Console(markup=False, highlight=False).print(table)

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from pd_operator import logs
-from pd_operator.cli.exits import exit_with_error
+from pd_operator.cli.errors import exit_with_error
 
 _NAMESPACE = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 
@@ -45,7 +45,7 @@ def operator(
     if lease is not None and not re.fullmatch(f"{_NAMESPACE}/[^/]+", lease):
         raise typer.BadParameter(f"{lease!r} is not NAMESPACE/NAME", param_hint="--lease")
 
-    from pd_operator.kube.client import StartError
+    from pd_operator.errors import StartError
     from pd_operator.kube.main import Options, run
 
     default_image = f"pdcluster-engine:{version('pdcluster')}"

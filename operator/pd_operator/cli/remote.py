@@ -19,7 +19,7 @@ import yaml
 from kubernetes import client, config, stream
 
 from pd_operator.api.names import CLUSTER_LABEL, GROUP, ROLE_LABEL, VERSION
-from pd_operator.cli.target import TargetError
+from pd_operator.cli.errors import TargetError
 from pd_operator.cli.tunnel import Tunnel
 
 _API_PORT, _ADMIN_PORT = 8000, 8001
@@ -37,7 +37,7 @@ class RemoteCluster:
         self.core = client.CoreV1Api(self._client)
         self._admin: dict[str, Tunnel] = {}
         self._api: Tunnel | None = None
-        self._turns = itertools.count()
+        self._connections = itertools.count()
         self.resource()
 
     def resource(self) -> dict[str, Any]:
@@ -59,16 +59,16 @@ class RemoteCluster:
         """Like the Service, it gives each connection to one of the ready coordinators."""
         if self._api is None:
             if not any(map(_is_ready, self._coordinators())):
-                raise TargetError(self.silence({}))
+                raise TargetError(self.no_answer_message({}))
             self._api = Tunnel(self._forward_to_api)
         return self._api.url
 
-    def silence(self, faults: dict[str, str]) -> str:
+    def no_answer_message(self, errors: dict[str, str]) -> str:
         where = f"PDCluster {self.name} in namespace {self.namespace}"
-        if not faults:
+        if not errors:
             return f"{where} has no coordinator up; see `kubectl describe pdc {self.name}`"
-        pod, fault = next(iter(faults.items()))
-        return f"no coordinator of {where} answers ({pod}: {self._admin[pod].fault or fault})"
+        pod, error = next(iter(errors.items()))
+        return f"no coordinator of {where} answers ({pod}: {self._admin[pod].last_error or error})"
 
     def close(self) -> None:
         for tunnel in (*self._admin.values(), self._api):
@@ -91,7 +91,7 @@ class RemoteCluster:
             raise OSError(str(error)) from None
         if not ready:
             raise OSError("no coordinator is ready")
-        return self._forward(ready[next(self._turns) % len(ready)], _API_PORT)
+        return self._forward(ready[next(self._connections) % len(ready)], _API_PORT)
 
     def _forward(self, pod: str, port: int) -> socket.socket:
         # `portforward` patches the client that it is given, so threads cannot share one.

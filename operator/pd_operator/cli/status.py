@@ -16,6 +16,7 @@ from pd_admin.fleet import FleetView
 from pd_operator.api.names import ROLES
 from pd_operator.api.status import PDClusterStatus
 from pd_operator.cli.display import Format, Output, open_console, plain, table
+from pd_operator.cli.errors import TargetError
 from pd_operator.cli.target import (
     AdminPort,
     Context,
@@ -24,11 +25,10 @@ from pd_operator.cli.target import (
     Name,
     Namespace,
     Target,
-    TargetError,
     connect,
 )
-from pd_operator.dashboard.overview import Health, Row, health, rows
 from pd_operator.plan.fleet import combine
+from pd_operator.presentation.overview import Health, WorkerRow, health, rows
 
 _WATCH_SECONDS = 1
 _STYLES = dict.fromkeys(("Lost", "Failed", "Degraded", "Unavailable"), "red") | {"Ready": "green"}
@@ -61,7 +61,7 @@ def status(
         admin_port=admin_port,
     ) as target:
         console = open_console()
-        report = _look(target)
+        report = _fetch(target)
         if watch:
             with suppress(KeyboardInterrupt):
                 _follow(_changes(target, report), output, console)
@@ -78,7 +78,7 @@ class _Report:
     status: PDClusterStatus | None
     """None for a local fleet, where only the coordinator is asked."""
     fleet: FleetView
-    silence: str | None = None
+    warning: str | None = None
 
     @property
     def health(self) -> Health:
@@ -92,7 +92,7 @@ class _Report:
         return Health(state="Ready" if states == {"Ready"} else "Progressing")
 
     @property
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[WorkerRow]:
         return [row for role in ROLES for row in rows(role, self.status, self.fleet)]
 
     def to_json(self) -> dict[str, Any]:
@@ -101,7 +101,7 @@ class _Report:
             "name": self.name,
             "namespace": self.namespace,
             "health": self.health.model_dump(),
-            "warning": self.silence,
+            "warning": self.warning,
             "status": self.status.to_json() if self.status else None,
         }
 
@@ -123,11 +123,11 @@ class _Report:
             f"Requests: {requests.active} active, {requests.queued} queued "
             f"({waiting.prefill} for prefill, {waiting.decode} for decode)"
         )
-        if self.silence:
-            yield plain(f"Warning:  {self.silence}", "yellow")
+        if self.warning:
+            yield plain(f"Warning:  {self.warning}", "yellow")
 
 
-def _look(target: Target) -> _Report:
+def _fetch(target: Target) -> _Report:
     cluster = target.cluster
     if cluster is None:
         fleet = combine(target.fleets())
@@ -135,11 +135,11 @@ def _look(target: Target) -> _Report:
     known = PDClusterStatus.model_validate(cluster.resource().get("status") or {})
     try:
         fleet = combine(target.fleets())
-        silence = f"no answer from {', '.join(target.silent)}" if target.silent else None
+        warning = f"no answer from {', '.join(target.silent)}" if target.silent else None
     except TargetError as error:
         # The operator's half of the story matters most when the coordinators are down.
-        fleet, silence = combine([]), str(error)
-    return _Report(cluster.name, cluster.namespace, known, fleet, silence)
+        fleet, warning = combine([]), str(error)
+    return _Report(cluster.name, cluster.namespace, known, fleet, warning)
 
 
 def _changes(target: Target, first: _Report) -> Iterator[_Report]:
@@ -151,7 +151,7 @@ def _changes(target: Target, first: _Report) -> Iterator[_Report]:
             yield report
         time.sleep(_WATCH_SECONDS)
         try:
-            report = _look(target)
+            report = _fetch(target)
         except TargetError as error:
             report = _Report(first.name, first.namespace, None, combine([]), str(error))
 
@@ -169,31 +169,31 @@ def _follow(reports: Iterator[_Report], output: Format, console: Console) -> Non
             console.print(time.strftime("%H:%M:%S"), report.to_text(), "")
 
 
-def _workers(found: list[Row]) -> RenderableType:
+def _workers(found: list[WorkerRow]) -> RenderableType:
     if not found:
         return "No workers yet."
     made = table("WORKER", "STATE", "REVISION", "TP×PP", "ROUTES", "BUSY", "KV HELD", "CACHED")
     for row in found:
         figures = ["-"] * 5
-        if (member := row.member) and member.blocks.total and row.state != "Lost":
+        if (view := row.view) and view.blocks.total and row.state != "Lost":
             figures = [
-                f"{member.tensor_parallel}×{member.pipeline_parallel}",
-                str(member.routes),
-                f"{member.busy_ratio:.0%}",
-                f"{member.blocks.held}/{member.blocks.total}",
-                str(member.blocks.cached),
+                f"{view.tensor_parallel}×{view.pipeline_parallel}",
+                str(view.routes),
+                f"{view.busy_ratio:.0%}",
+                f"{view.blocks.held}/{view.blocks.total}",
+                str(view.blocks.cached),
             ]
         made.add_row(plain(row.name), _state(row.state), plain(row.revision), *figures)
     return made
 
 
-def _notes(found: list[Row]) -> list[Text]:
+def _notes(found: list[WorkerRow]) -> list[Text]:
     notes = []
     for row in found:
         if row.note:
             notes.append(plain(f"{row.name}: {row.note.kind}: {row.note.text}"))
-        if row.member and row.member.blocks.quarantined:
-            notes.append(plain(f"{row.name}: {row.member.blocks.quarantined} blocks quarantined"))
+        if row.view and row.view.blocks.quarantined:
+            notes.append(plain(f"{row.name}: {row.view.blocks.quarantined} blocks quarantined"))
     return [Text(), *notes] if notes else []
 
 

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from pd_admin.fleet import FLEET_PATH, FleetView
-from pd_operator.cli.exits import exit_with_error
+from pd_operator.cli.errors import TargetError, exit_with_error
 
 if TYPE_CHECKING:
     from pd_operator.cli.remote import RemoteCluster
@@ -45,10 +45,6 @@ _TIMEOUT_SECONDS = 10
 _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-class TargetError(Exception):
-    """One line for the user, which names what did not answer and the way out."""
-
-
 class Target:
     def __init__(
         self, api_url: str, admin_url: str, cluster: "RemoteCluster | None" = None
@@ -73,11 +69,11 @@ class Target:
         with suppress(ValueError):
             if fleets := [FleetView.model_validate(answer) for answer in self.ask(FLEET_PATH)]:
                 return fleets
-        raise TargetError(self._stranger())
+        raise TargetError(self._wrong_port_message())
 
     def ask(self, path: str) -> list[Any]:
         """What each coordinator answers, leaving out any 404. Raises if all of them are silent."""
-        answers, faults = [], {}
+        answers, errors = [], {}
         urls = self.admin_urls
         for coordinator, url in urls.items():
             try:
@@ -86,26 +82,26 @@ class Target:
             except urllib.error.HTTPError as error:
                 error.close()
                 if error.code != 404:
-                    faults[coordinator] = f"HTTP {error.code}"
+                    errors[coordinator] = f"HTTP {error.code}"
             except (OSError, HTTPException) as error:
                 cause = getattr(error, "reason", error)
-                faults[coordinator] = getattr(cause, "strerror", None) or str(cause).strip()
+                errors[coordinator] = getattr(cause, "strerror", None) or str(cause).strip()
             except ValueError:
-                raise TargetError(self._stranger()) from None
-        self.silent = list(faults)
-        if len(faults) == len(urls):
-            raise TargetError(self._silence(faults))
+                raise TargetError(self._wrong_port_message()) from None
+        self.silent = list(errors)
+        if len(errors) == len(urls):
+            raise TargetError(self._no_answer_message(errors))
         return answers
 
-    def _silence(self, faults: dict[str, str]) -> str:
+    def _no_answer_message(self, errors: dict[str, str]) -> str:
         if self.cluster:
-            return self.cluster.silence(faults)
+            return self.cluster.no_answer_message(errors)
         return (
-            f"no fleet answers at {self._admin_url} ({faults['coordinator']}); start one with "
+            f"no fleet answers at {self._admin_url} ({errors['coordinator']}); start one with "
             "`pdcluster up FILE`, pass its --admin-port, or name a PDCluster"
         )
 
-    def _stranger(self) -> str:
+    def _wrong_port_message(self) -> str:
         if self.cluster:
             return f"the admin port of PDCluster {self.cluster.name} is not a coordinator's"
         return f"{self._admin_url} is not a fleet's admin port; pass the right --admin-port"

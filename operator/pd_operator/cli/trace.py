@@ -10,6 +10,7 @@ from rich.text import Text
 
 from pd_admin.timeline import TimelineView, request_path, slowest_path
 from pd_operator.cli.display import Format, Output, duration, open_console, plain, table
+from pd_operator.cli.errors import TargetError
 from pd_operator.cli.target import (
     AdminPort,
     Context,
@@ -17,10 +18,9 @@ from pd_operator.cli.target import (
     Kubeconfig,
     Namespace,
     Target,
-    TargetError,
     connect,
 )
-from pd_operator.dashboard.timeline import TimelineStep, steps_of
+from pd_operator.presentation.timeline import TimelineStep, steps_of
 
 _BAR_CELLS = 20
 _STYLES = {"queue": "bright_black", "prefill": "magenta", "handoff": "yellow", "decode": "cyan"}

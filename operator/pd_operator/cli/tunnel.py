@@ -13,7 +13,7 @@ class Tunnel:
     """`dial` opens the far end of one connection, or raises `OSError`. It runs in its own thread."""
 
     def __init__(self, dial: Callable[[], socket.socket]) -> None:
-        self.fault: str | None = None
+        self.last_error: str | None = None
         """Why the last dial failed, which a client only sees as a closed connection."""
         tunnel = self
 
@@ -33,9 +33,9 @@ class Tunnel:
         try:
             far = dial()
         except OSError as error:
-            self.fault = str(error)
+            self.last_error = str(error)
             return
-        self.fault = None
+        self.last_error = None
         near.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         with contextlib.closing(far):
             answers = threading.Thread(target=_copy, args=(far, near), daemon=True)

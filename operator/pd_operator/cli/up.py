@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from pd_operator.cli.exits import exit_with_error, exit_with_faults
+from pd_operator.cli.errors import exit_with_error, exit_with_manifest_errors
 
 _ENGINE_MODULES = ("torch", "fastapi", "zmq", "msgspec", "tokenizers")
 
@@ -35,14 +35,14 @@ def up(
     """
     from pd_operator import logs
     from pd_operator.api.manifest import ManifestError
-    from pd_operator.local.ports import StartError
-    from pd_operator.local.source import Source
+    from pd_operator.errors import StartError
+    from pd_operator.local.manifest_file import ManifestFile
 
     logs.configure("pdcluster")
     try:
-        source = Source(file)
+        manifest_file = ManifestFile(file)
     except ManifestError as error:
-        exit_with_faults(str(file), error)
+        exit_with_manifest_errors(str(file), error)
     if missing := [module for module in _ENGINE_MODULES if find_spec(module) is None]:
         exit_with_error(
             f"the engine is not installed ({missing[0]} is missing); install pdcluster again with "
@@ -52,6 +52,6 @@ def up(
     from pd_operator.local.main import run
 
     try:
-        asyncio.run(run(source, host, port, admin_port, dashboard_port))
+        asyncio.run(run(manifest_file, host, port, admin_port, dashboard_port))
     except StartError as error:
         exit_with_error(str(error))

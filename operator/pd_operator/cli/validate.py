@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pd_operator.cli.exits import exit_with_faults
+from pd_operator.cli.errors import exit_with_manifest_errors
 
 if TYPE_CHECKING:
     from pd_operator.api.spec import PDClusterSpec, Pool
@@ -24,8 +24,8 @@ def validate(
       pdcluster validate examples/smollm.yaml
       kubectl get pdc chat -o yaml | pdcluster validate -
     """
-    from pd_operator.api.documents import MAX_BYTES
     from pd_operator.api.manifest import ManifestError, parse_manifests, read_manifests
+    from pd_operator.api.yaml_reader import MAX_BYTES
 
     piped = str(file) == "-"
     try:
@@ -34,7 +34,7 @@ def validate(
         else:
             manifests = read_manifests(file)
     except ManifestError as error:
-        exit_with_faults("standard input" if piped else str(file), error)
+        exit_with_manifest_errors("standard input" if piped else str(file), error)
     for manifest in manifests:
         typer.echo(f"PDCluster {manifest.name} is valid\n{_summary(manifest.spec)}")
 

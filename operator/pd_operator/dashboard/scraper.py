@@ -11,8 +11,8 @@ from yarl import URL
 
 from pd_admin.fleet import FLEET_PATH, FleetView
 from pd_operator.dashboard import exposition
-from pd_operator.dashboard.board import Board, Cluster
 from pd_operator.dashboard.history import Scrape
+from pd_operator.dashboard.registry import ClusterRecord, ClusterRegistry
 
 VIEWED_INTERVAL_SECONDS = 2
 _VIEWED_FOR_SECONDS = 20
@@ -21,32 +21,32 @@ _TIMEOUT = aiohttp.ClientTimeout(total=4)
 _MAX_BYTES = 8 << 20
 
 
-def interval_seconds(board: Board, cluster: Cluster, now: float) -> float:
+def interval_seconds(registry: ClusterRegistry, cluster: ClusterRecord, now: float) -> float:
     if now - cluster.viewed_at < _VIEWED_FOR_SECONDS:
         return VIEWED_INTERVAL_SECONDS
-    return min(max(len(board.clusters) / _UNVIEWED_CLUSTERS_A_SECOND, 10), 60)
+    return min(max(len(registry.clusters) / _UNVIEWED_CLUSTERS_A_SECOND, 10), 60)
 
 
 class Scraper:
-    def __init__(self, board: Board, session: aiohttp.ClientSession) -> None:
-        self._board = board
+    def __init__(self, registry: ClusterRegistry, session: aiohttp.ClientSession) -> None:
+        self._registry = registry
         self._session = session
-        self._rounds: dict[Cluster, asyncio.Task[None]] = {}
+        self._rounds: dict[ClusterRecord, asyncio.Task[None]] = {}
 
     async def run(self) -> None:
         try:
             while True:
-                for cluster in self._board.clusters.values():
+                for cluster in self._registry.clusters.values():
                     self.refresh(cluster)
                 await asyncio.sleep(1)
         finally:
             for task in self._rounds.values():
                 task.cancel()
 
-    def refresh(self, cluster: Cluster) -> asyncio.Task[None] | None:
+    def refresh(self, cluster: ClusterRecord) -> asyncio.Task[None] | None:
         """Starts a round over its coordinators if one is due. Returns the round in progress."""
         now = time.time()
-        due = not 0 <= now - cluster.asked_at < interval_seconds(self._board, cluster, now)
+        due = not 0 <= now - cluster.asked_at < interval_seconds(self._registry, cluster, now)
         if due and cluster not in self._rounds:
             cluster.asked_at = now
             task = self._rounds[cluster] = asyncio.create_task(self._round(cluster))
@@ -71,7 +71,7 @@ class Scraper:
         except aiohttp.ClientError as error:
             raise OSError(str(error)) from None
 
-    async def _round(self, cluster: Cluster) -> None:
+    async def _round(self, cluster: ClusterRecord) -> None:
         urls = dict(cluster.coordinators)
         answers = dict(zip(urls, await asyncio.gather(*map(self._ask, urls.values())), strict=True))
         cluster.fleets = {name: answer[0] if answer else None for name, answer in answers.items()}

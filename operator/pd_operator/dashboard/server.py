@@ -13,8 +13,8 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import TypeAdapter
 
 from pd_admin.timeline import TimelineView, request_path, slowest_path
-from pd_operator.dashboard import documents
-from pd_operator.dashboard.board import Board, Cluster
+from pd_operator.dashboard import responses
+from pd_operator.dashboard.registry import ClusterRecord, ClusterRegistry
 from pd_operator.dashboard.scraper import Scraper
 
 _HEADERS = {
@@ -30,16 +30,16 @@ _HEADERS = {
 }
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _SLOWEST = 5
-_PATIENCE_SECONDS = 0.5
+_SCRAPE_WAIT_SECONDS = 0.5
 
 
 @asynccontextmanager
-async def serve(board: Board, host: str, port: int) -> AsyncIterator[int]:
+async def serve(registry: ClusterRegistry, host: str, port: int) -> AsyncIterator[int]:
     """Yields the port that it listens on. Raises `OSError` if it cannot."""
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
-        scraper = Scraper(board, session)
+        scraper = Scraper(registry, session)
         runner = web.AppRunner(
-            _Routes(board, scraper).application(), access_log=None, shutdown_timeout=1
+            _Routes(registry, scraper).application(), access_log=None, shutdown_timeout=1
         )
         await runner.setup()
         scraping = asyncio.create_task(scraper.run())
@@ -52,8 +52,8 @@ async def serve(board: Board, host: str, port: int) -> AsyncIterator[int]:
 
 
 class _Routes:
-    def __init__(self, board: Board, scraper: Scraper) -> None:
-        self._board = board
+    def __init__(self, registry: ClusterRegistry, scraper: Scraper) -> None:
+        self._registry = registry
         self._scraper = scraper
         folder = resources.files("pd_operator.dashboard") / "static"
         self._files = {file.name: file for file in folder.iterdir()}
@@ -90,11 +90,11 @@ class _Routes:
 
     async def _metrics(self, _: web.Request) -> web.Response:
         headers = {"Content-Type": CONTENT_TYPE_LATEST}
-        return web.Response(body=self._board.metrics.render(), headers=headers)
+        return web.Response(body=self._registry.metrics.render(), headers=headers)
 
     async def _clusters(self, _: web.Request) -> web.Response:
-        clusters = sorted(self._board.clusters.items())
-        return _answer(clusters=[documents.summary(cluster) for _, cluster in clusters])
+        clusters = sorted(self._registry.clusters.items())
+        return _answer(clusters=[responses.summary(cluster) for _, cluster in clusters])
 
     async def _cluster(self, request: web.Request) -> web.Response:
         try:
@@ -105,8 +105,8 @@ class _Routes:
             return _answer(cluster=None)
         cluster.viewed_at = time.time()
         if round_ := self._scraper.refresh(cluster):
-            await asyncio.wait([round_], timeout=_PATIENCE_SECONDS)
-        return _answer(cluster=documents.detail(cluster, since))
+            await asyncio.wait([round_], timeout=_SCRAPE_WAIT_SECONDS)
+        return _answer(cluster=responses.detail(cluster, since))
 
     async def _requests(self, request: web.Request) -> web.Response:
         """The request with `id`, or else the slowest few. Only one coordinator knows each."""
@@ -117,7 +117,7 @@ class _Routes:
         found = [timeline for answer in answers for timeline in answer or ()]
         found.sort(key=lambda timeline: -timeline.seconds)
         return _answer(
-            requests=[documents.request(timeline) for timeline in found[:_SLOWEST]],
+            requests=[responses.request(timeline) for timeline in found[:_SLOWEST]],
             silent=answers.count(None),
         )
 
@@ -131,9 +131,9 @@ class _Routes:
         except (OSError, ValueError):
             return None
 
-    def _named(self, request: web.Request) -> Cluster | None:
+    def _named(self, request: web.Request) -> ClusterRecord | None:
         key = request.query.get("namespace", ""), request.query.get("name", "")
-        return self._board.clusters.get(key)
+        return self._registry.clusters.get(key)
 
 
 def _answer(**document: Any) -> web.Response:

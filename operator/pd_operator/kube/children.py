@@ -12,9 +12,9 @@ from pd_operator.kube.build import network, pools
 from pd_operator.kube.build.coordinator import wanted_deployment
 from pd_operator.kube.build.merge import TemplateError
 from pd_operator.kube.build.owner import Owner, controller_uid
-from pd_operator.kube.client import ApiError, Client
+from pd_operator.kube.client import ApiError, KubeClient
 from pd_operator.kube.kinds import Kind, Object
-from pd_operator.kube.readings import has_ended, is_overdue, is_terminating
+from pd_operator.kube.object_status import has_ended, is_overdue, is_terminating
 from pd_operator.kube.store import Store
 from pd_operator.kube.writer import Writer
 
@@ -45,7 +45,7 @@ def covers(live: object, wanted: object) -> bool:
 
 class Children:
     def __init__(
-        self, client: Client, store: Store, owner: Owner, operator_namespace: str | None
+        self, client: KubeClient, store: Store, owner: Owner, operator_namespace: str | None
     ) -> None:
         self._client = client
         self._store = store

@@ -15,6 +15,7 @@ import aiohttp
 from kubernetes.aio import config
 from kubernetes.aio.client import ApiClient, Configuration
 
+from pd_operator.errors import StartError
 from pd_operator.kube.kinds import Kind, Object
 
 FIELD_OWNER = "pdcluster"
@@ -37,10 +38,6 @@ class ApiError(Exception):
         return self.status in (400, 403, 413, 422)
 
 
-class StartError(Exception):
-    """The operator cannot begin. The message says why, and what to do."""
-
-
 def in_cluster() -> bool:
     return "KUBERNETES_SERVICE_HOST" in os.environ
 
@@ -49,7 +46,7 @@ def own_namespace() -> str | None:
     return NAMESPACE_FILE.read_text().strip() if in_cluster() else None
 
 
-class Client:
+class KubeClient:
     def __init__(self, api: ApiClient) -> None:
         self._api = api
 
@@ -127,7 +124,7 @@ class Client:
 
 
 @asynccontextmanager
-async def connect() -> AsyncIterator[Client]:
+async def connect() -> AsyncIterator[KubeClient]:
     """As the pod's service account, or else as the kubeconfig's current context."""
     configuration = Configuration()
     try:
@@ -143,4 +140,4 @@ async def connect() -> AsyncIterator[Client]:
         ) from None
     configuration.connection_pool_maxsize = CONNECTIONS
     async with ApiClient(configuration) as api:
-        yield Client(api)
+        yield KubeClient(api)

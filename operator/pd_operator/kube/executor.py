@@ -14,7 +14,7 @@ from pd_operator.kube.build.worker import worker_pods
 from pd_operator.kube.children import Children
 from pd_operator.kube.client import ApiError
 from pd_operator.kube.kinds import Object
-from pd_operator.kube.readings import is_overdue, is_terminating
+from pd_operator.kube.object_status import is_overdue, is_terminating
 from pd_operator.kube.writer import Writer
 from pd_operator.metrics import Metrics
 from pd_operator.plan.actions import Action, CreateWorker, DeletePod, Event, Plan, ScalePool
@@ -30,11 +30,11 @@ class Executor:
         self._children = children
         self._metrics = metrics
         self._refused = refused
-        self._facts = {"namespace": owner.namespace, "cluster": owner.name}
+        self._log_fields = {"namespace": owner.namespace, "cluster": owner.name}
         self.refusals: dict[str, str] = {}
         """By incarnation, why a pod could not be created."""
 
-    async def claim(self, writer: Writer, pods: list[Object], key_id: str) -> None:
+    async def adopt_pods(self, writer: Writer, pods: list[Object], key_id: str) -> None:
         """Adopts workers that have lost their owner, and ends those that hold an old key."""
         for pod in pods:
             metadata = pod["metadata"]
@@ -46,7 +46,7 @@ class Executor:
                 adopted = {**metadata, "ownerReferences": self._owner.references}
                 await writer.replace(kinds.POD, {**pod, "metadata": adopted})
 
-    async def clear_away(self, writer: Writer, pods: list[Object]) -> None:
+    async def delete_overdue_coordinators(self, writer: Writer, pods: list[Object]) -> None:
         """An evicted coordinator on a dead node would stay in the workers' DNS until it returned."""
         for pod in pods:
             metadata = pod["metadata"]
@@ -103,11 +103,11 @@ class Executor:
 
     async def _record(self, writer: Writer, event: Event) -> None:
         level = logging.WARNING if event.type == "Warning" else logging.INFO
-        log.log(level, "%s", event.message, extra={**self._facts, "reason": event.reason})
+        log.log(level, "%s", event.message, extra={**self._log_fields, "reason": event.reason})
         try:
             await writer.record(event)
         except ApiError as error:
-            log.warning("Cannot record an Event: %s", error, extra=self._facts)
+            log.warning("Cannot record an Event: %s", error, extra=self._log_fields)
 
 
 def _suspect_nodes(worker: CreateWorker, pods: list[Object]) -> set[str]:

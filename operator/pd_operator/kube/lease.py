@@ -13,7 +13,7 @@ from datetime import UTC, datetime
 from http import HTTPStatus
 
 from pd_operator.kube import kinds
-from pd_operator.kube.client import ApiError, Client
+from pd_operator.kube.client import ApiError, KubeClient
 from pd_operator.kube.kinds import Object
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ RETRY_SECONDS = 2
 
 
 class Lease:
-    def __init__(self, client: Client, namespace: str, name: str, identity: str) -> None:
+    def __init__(self, client: KubeClient, namespace: str, name: str, identity: str) -> None:
         self._client = client
         self._namespace = namespace
         self._name = name
@@ -42,7 +42,7 @@ class Lease:
         while not await self._claim():
             await asyncio.sleep(RETRY_SECONDS)
 
-    async def keep(self) -> None:
+    async def keep_renewing(self) -> None:
         """Returns once the Lease may be another's."""
         with contextlib.suppress(TimeoutError):
             while self.held:

@@ -13,14 +13,15 @@ from dataclasses import dataclass
 
 import aiohttp
 
-from pd_operator.dashboard.board import Board
+from pd_operator.dashboard.registry import ClusterRegistry
 from pd_operator.dashboard.server import serve
+from pd_operator.errors import StartError
 from pd_operator.kube import kinds
 from pd_operator.kube.build.owner import Owner
-from pd_operator.kube.client import ApiError, Client, StartError, connect, own_namespace
+from pd_operator.kube.client import ApiError, KubeClient, connect, own_namespace
 from pd_operator.kube.kinds import Object
 from pd_operator.kube.lease import Lease
-from pd_operator.kube.reconciler import Context, Reconciler
+from pd_operator.kube.reconciler import OperatorContext, Reconciler
 from pd_operator.kube.store import Key, Store
 from pd_operator.kube.watch import Watcher
 
@@ -39,14 +40,14 @@ class Options:
 
 async def run(options: Options) -> None:
     """Until SIGINT or SIGTERM. Raises StartError."""
-    board = Board()
+    registry = ClusterRegistry()
     # No limit, or the silent coordinators of one cluster would take the connections of the others.
     http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
     async with http, connect() as client, AsyncExitStack() as stack:
-        operator = Operator(client, http, board, options)
+        operator = Operator(client, http, registry, options)
         await operator.list_first()
         try:
-            await stack.enter_async_context(serve(board, options.host, options.port))
+            await stack.enter_async_context(serve(registry, options.host, options.port))
         except OSError as error:
             where = f"{options.host}:{options.port}"
             raise StartError(f"cannot listen on {where}: {error}; choose another --port") from None
@@ -55,21 +56,25 @@ async def run(options: Options) -> None:
 
 class Operator:
     def __init__(
-        self, client: Client, http: aiohttp.ClientSession, board: Board, options: Options
+        self,
+        client: KubeClient,
+        http: aiohttp.ClientSession,
+        registry: ClusterRegistry,
+        options: Options,
     ) -> None:
-        self._board = board
+        self._registry = registry
         self._store = Store(self._changed)
         self._watcher = Watcher(client, self._store, options.namespaces, self._show_event)
         identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
         self._lease = Lease(client, *options.lease, identity) if options.lease else None
         self._active = False
         self._reconcilers: dict[Key, tuple[Reconciler, asyncio.Task[None]]] = {}
-        self._context = Context(
+        self._context = OperatorContext(
             client=client,
             store=self._store,
             watcher=self._watcher,
             http=http,
-            board=board,
+            registry=registry,
             engine_images=options.engine_images,
             operator_namespace=own_namespace(),
             leading=lambda: self._active and (self._lease is None or self._lease.held),
@@ -106,7 +111,7 @@ class Operator:
             await self._lease.acquire()
             catching_up = asyncio.create_task(self._catch_up())
             try:
-                await self._lease.keep()
+                await self._lease.keep_renewing()
             finally:
                 catching_up.cancel()
                 self._active = False
@@ -114,7 +119,7 @@ class Operator:
 
     async def _catch_up(self) -> None:
         """The watches may not have shown the last writes of the replica that led before."""
-        await self._watcher.list_patiently()
+        await self._watcher.list_with_retries()
         self._activate()
 
     def _activate(self) -> None:
@@ -128,7 +133,7 @@ class Operator:
         owner = Owner.of(cluster) if cluster else None
         if key in self._reconcilers and self._reconcilers[key][0].owner != owner:
             self._reconcilers.pop(key)[1].cancel()
-            self._board.forget(*key)
+            self._registry.forget(*key)
         if key in self._reconcilers:
             self._reconcilers[key][0].wake()
         elif owner:
@@ -139,4 +144,4 @@ class Operator:
         key = (event["metadata"]["namespace"], event["involvedObject"].get("name", ""))
         if key in self._reconcilers:
             reason, message = event.get("reason", ""), event.get("message", "")
-            self._board.event(*key, reason, message, warning=event.get("type") == "Warning")
+            self._registry.event(*key, reason, message, warning=event.get("type") == "Warning")

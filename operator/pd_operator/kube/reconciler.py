@@ -18,15 +18,15 @@ from pd_operator.api import names
 from pd_operator.api.manifest import ManifestError, parse_spec
 from pd_operator.api.spec import PDClusterSpec
 from pd_operator.api.status import PDClusterStatus
-from pd_operator.dashboard.board import Board
-from pd_operator.kube import kinds, readings
+from pd_operator.dashboard.registry import ClusterRegistry
+from pd_operator.kube import kinds, object_status
 from pd_operator.kube.build.coordinator import coordinator_revision
 from pd_operator.kube.build.owner import Owner, controller_uid
 from pd_operator.kube.children import ChildError, Children
-from pd_operator.kube.client import ApiError, Client, in_cluster
+from pd_operator.kube.client import ApiError, KubeClient, in_cluster
 from pd_operator.kube.executor import Executor
 from pd_operator.kube.kinds import Object
-from pd_operator.kube.poll import Poll, admin_url
+from pd_operator.kube.poller import CoordinatorPoller, admin_url
 from pd_operator.kube.secret import LinkSecret
 from pd_operator.kube.store import Store
 from pd_operator.kube.watch import Watcher
@@ -36,7 +36,7 @@ from pd_operator.plan.observed import Coordinators, Observed
 
 log = logging.getLogger(__name__)
 
-GATHER_SECONDS = 0.05
+DEBOUNCE_SECONDS = 0.05
 """Between rounds, so that a burst of events makes one round."""
 IDLE_SECONDS = 30
 MAX_BACKOFF_SECONDS = 15
@@ -45,32 +45,32 @@ UPGRADE_SECONDS = 120
 
 
 @dataclass(frozen=True, kw_only=True)
-class Context:
+class OperatorContext:
     """What all reconcilers share."""
 
-    client: Client
+    client: KubeClient
     store: Store
     watcher: Watcher
     http: aiohttp.ClientSession
-    board: Board
+    registry: ClusterRegistry
     engine_images: Mapping[str, str]
     operator_namespace: str | None
     leading: Callable[[], bool]
 
 
 class Reconciler:
-    def __init__(self, context: Context, owner: Owner) -> None:
+    def __init__(self, context: OperatorContext, owner: Owner) -> None:
         self.owner = owner
         self._context = context
         self._key = (owner.namespace, owner.name)
-        self._facts = {"namespace": owner.namespace, "cluster": owner.name}
+        self._log_fields = {"namespace": owner.namespace, "cluster": owner.name}
         self._woken = asyncio.Event()
-        self._poll = Poll(context.client, context.http, self.wake)
+        self._poller = CoordinatorPoller(context.client, context.http, self.wake)
         self._secret = LinkSecret(context.client, owner)
         self._children = Children(context.client, context.store, owner, context.operator_namespace)
-        self._executor = Executor(owner, self._children, context.board.metrics, self.wake)
-        self._understood_at = time.monotonic()
-        self._in_doubt = False
+        self._executor = Executor(owner, self._children, context.registry.metrics, self.wake)
+        self._spec_parsed_at = time.monotonic()
+        self._needs_relist = False
         """A call failed, so the store may lack its effect."""
 
     def wake(self) -> None:
@@ -78,13 +78,13 @@ class Reconciler:
 
     async def run(self) -> None:
         failures = 0
-        with contextlib.closing(self._poll):
+        with contextlib.closing(self._poller):
             while True:
                 self._woken.clear()
                 seconds = await self._guarded_round()
                 failures = failures + 1 if seconds is None else 0
                 await asyncio.sleep(
-                    min(GATHER_SECONDS * 2 ** min(failures, 10), MAX_BACKOFF_SECONDS)
+                    min(DEBOUNCE_SECONDS * 2 ** min(failures, 10), MAX_BACKOFF_SECONDS)
                 )
                 if seconds is not None and not await self._woken_within(seconds):
                     # Only time has passed, so the next round may as well wait for fresh answers.
@@ -98,37 +98,41 @@ class Reconciler:
 
     def _ask_coordinators(self) -> None:
         if self._context.leading():
-            self._poll.refresh(self._running_coordinators())
+            self._poller.refresh(self._running_coordinators())
 
     async def _guarded_round(self) -> float | None:
         """Seconds until the next round is due, or None if this one failed."""
         try:
-            with self._context.board.metrics.reconciling():
+            with self._context.registry.metrics.reconciling():
                 try:
                     return await self._round()
                 except OutdatedError:
                     return None
                 except ApiError as error:
-                    self._in_doubt = True
+                    self._needs_relist = True
                     if error.status in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND):
                         return None  # somebody else wrote first
                     raise
         except ApiError as error:
-            log.warning("Reconciliation failed: %s", error, extra=self._facts)
+            log.warning("Reconciliation failed: %s", error, extra=self._log_fields)
         except Exception:  # one cluster must not stop the others
-            self._in_doubt = True
-            log.exception("Reconciliation failed", extra=self._facts)
+            self._needs_relist = True
+            log.exception("Reconciliation failed", extra=self._log_fields)
         return None
 
     async def _round(self) -> float:
         context = self._context
-        if self._in_doubt:
+        if self._needs_relist:
             await context.watcher.list_one(self._key)
-            self._in_doubt = False
-        if context.leading() and self._poll.age() > IDLE_SECONDS * 2:
-            await self._poll.take(self._running_coordinators())  # do not begin from silence
+            self._needs_relist = False
+        if context.leading() and self._poller.age() > IDLE_SECONDS * 2:
+            await self._poller.poll(self._running_coordinators())  # do not begin from silence
         cluster = context.store.get(self._key, kinds.CLUSTER, self.owner.name)
-        if cluster is None or Owner.of(cluster) != self.owner or readings.is_terminating(cluster):
+        if (
+            cluster is None
+            or Owner.of(cluster) != self.owner
+            or object_status.is_terminating(cluster)
+        ):
             return IDLE_SECONDS
         writer = Writer(context.client, context.store, cluster, context.leading)
         status = PDClusterStatus.model_validate(cluster.get("status", {}))
@@ -137,10 +141,10 @@ class Reconciler:
         except ManifestError as error:
             self._publish(None, status)
             unedited = cluster["metadata"]["generation"] == status.observed_generation
-            if unedited and time.monotonic() - self._understood_at < UPGRADE_SECONDS:
+            if unedited and time.monotonic() - self._spec_parsed_at < UPGRADE_SECONDS:
                 return MAX_BACKOFF_SECONDS
             return await self._refuse(writer, cluster, status, "InvalidSpec", str(error))
-        self._understood_at = time.monotonic()
+        self._spec_parsed_at = time.monotonic()
         self._publish(spec, status)
         if not context.leading():
             return IDLE_SECONDS
@@ -152,7 +156,7 @@ class Reconciler:
             reason = error.problem.reason if isinstance(error, ChildError) else "CreateFailed"
             return await self._refuse(writer, cluster, status, reason, str(error))
 
-        await self._executor.claim(writer, self._pods(), key_id)
+        await self._executor.adopt_pods(writer, self._pods(), key_id)
         observed = self._observe(cluster, status, self._coordinators(spec, key_id))
         plan = planner.plan(spec, observed, time.time())
         await self._executor.carry_out(writer, plan, status, self._pods(), key_id)
@@ -160,10 +164,10 @@ class Reconciler:
         await self._children.sync(writer, spec, plan.status, key_id)
         if self._children.problem != problem:
             self.wake()
-        await self._executor.clear_away(writer, self._pods())
-        if self._poll.age() >= plan.wake_seconds:  # events have kept the timer from firing
+        await self._executor.delete_overdue_coordinators(writer, self._pods())
+        if self._poller.age() >= plan.wake_seconds:  # events have kept the timer from firing
             self._ask_coordinators()
-        return plan.wake_seconds - self._poll.age()
+        return plan.wake_seconds - self._poller.age()
 
     async def _refuse(
         self, writer: Writer, cluster: Object, status: PDClusterStatus, reason: str, message: str
@@ -186,7 +190,7 @@ class Reconciler:
             generation=cluster["metadata"]["generation"],
             status=status,
             endpoint=self.owner.endpoint,
-            pods=list(filter(None, (readings.worker_pod(pod, time.time()) for pod in ours))),
+            pods=list(filter(None, (object_status.worker_pod(pod, time.time()) for pod in ours))),
             coordinators=coordinators,
             pool_replicas={role: pool["spec"]["replicas"] for role, pool in pools.items() if pool},
             engine_images=self._context.engine_images,
@@ -198,19 +202,22 @@ class Reconciler:
         pods, revision = self._children.coordinator_pods(), coordinator_revision(spec, key_id)
         problem = self._children.problem
         return Coordinators(
-            ready=sum(readings.is_ready(pod) and not readings.is_terminating(pod) for pod in pods),
+            ready=sum(
+                object_status.is_ready(pod) and not object_status.is_terminating(pod)
+                for pod in pods
+            ),
             settled=problem is None
-            and readings.coordinators_settled(
+            and object_status.coordinators_settled(
                 deployment, pods, spec.coordinator.replicas, revision
             ),
-            outdated=readings.coordinators_outdated(deployment, pods, revision),
-            problem=problem or readings.coordinators_problem(deployment, pods),
-            answers=self._poll.answers(self._running_coordinators()),
+            outdated=object_status.coordinators_outdated(deployment, pods, revision),
+            problem=problem or object_status.coordinators_problem(deployment, pods),
+            answers=self._poller.answers(self._running_coordinators()),
         )
 
     def _publish(self, spec: PDClusterSpec | None, status: PDClusterStatus) -> None:
         reachable = self._running_coordinators() if in_cluster() else []
-        self._context.board.publish(
+        self._context.registry.publish(
             *self._key,
             spec=spec,
             status=status,
@@ -221,4 +228,4 @@ class Reconciler:
         return self._context.store.all(self._key, kinds.POD)
 
     def _running_coordinators(self) -> list[Object]:
-        return list(filter(readings.is_running, self._children.coordinator_pods()))
+        return list(filter(object_status.is_running, self._children.coordinator_pods()))

@@ -14,14 +14,14 @@ import time
 from pd_operator.kube import kinds
 from pd_operator.kube.build.owner import SECRET_KEY, Owner, controller_uid
 from pd_operator.kube.children import ChildError
-from pd_operator.kube.client import Client
+from pd_operator.kube.client import KubeClient
 from pd_operator.kube.writer import Writer
 
 CHECK_SECONDS = 30
 
 
 class LinkSecret:
-    def __init__(self, client: Client, owner: Owner) -> None:
+    def __init__(self, client: KubeClient, owner: Owner) -> None:
         self._client = client
         self._owner = owner
         self._encoded = base64.b64encode(secrets.token_urlsafe(32).encode()).decode()

@@ -21,7 +21,7 @@ import kopf
 
 from pd_operator.api.names import CLUSTER_LABEL
 from pd_operator.kube import kinds, labels
-from pd_operator.kube.client import PAGE_OBJECTS, ApiError, Client
+from pd_operator.kube.client import PAGE_OBJECTS, ApiError, KubeClient
 from pd_operator.kube.kinds import Kind, Object
 from pd_operator.kube.store import Key, Store, version
 
@@ -48,7 +48,7 @@ def _selector(kind: Kind) -> str:
 class Watcher:
     def __init__(
         self,
-        client: Client,
+        client: KubeClient,
         store: Store,
         namespaces: Sequence[str],
         recorded: Callable[[Object], None],
@@ -103,7 +103,7 @@ class Watcher:
         for kind in kinds.CHILDREN:
             await self._list(kind, namespace, cluster)
 
-    async def list_patiently(self) -> None:
+    async def list_with_retries(self) -> None:
         while True:
             try:
                 return await self.list_all()
@@ -114,7 +114,7 @@ class Watcher:
     async def relist(self) -> None:
         while True:
             await asyncio.sleep(RELIST_SECONDS)
-            await self.list_patiently()
+            await self.list_with_retries()
 
     async def _list(self, kind: Kind, namespace: str | None, cluster: str | None = None) -> None:
         selector = _selector(kind) + (f",{CLUSTER_LABEL}={cluster}" if cluster else "")

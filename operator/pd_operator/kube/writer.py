@@ -10,9 +10,9 @@ from http import HTTPStatus
 
 from pd_operator.kube import kinds, labels
 from pd_operator.kube.build.owner import Owner
-from pd_operator.kube.client import ApiError, Client
+from pd_operator.kube.client import ApiError, KubeClient
 from pd_operator.kube.kinds import Kind, Object
-from pd_operator.kube.readings import is_terminating
+from pd_operator.kube.object_status import is_terminating
 from pd_operator.kube.store import Store
 from pd_operator.plan.actions import Event
 
@@ -27,7 +27,7 @@ class Writer:
     """For one reconciliation."""
 
     def __init__(
-        self, client: Client, store: Store, cluster: Object, leading: Callable[[], bool]
+        self, client: KubeClient, store: Store, cluster: Object, leading: Callable[[], bool]
     ) -> None:
         self._client = client
         self._store = store

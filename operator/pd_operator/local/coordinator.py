@@ -42,7 +42,7 @@ class _Instance:
     kill_at: float | None = None
 
 
-class Coordinator:
+class LocalCoordinator:
     def __init__(
         self, launcher: Launcher, api: socket.socket, admin: socket.socket, coordinator_list: Path
     ) -> None:
@@ -97,7 +97,7 @@ class Coordinator:
             answers=[answer],
         )
 
-    async def keep(self, wanted: Mapping[str, str], spec: PDClusterSpec) -> None:
+    async def reconcile(self, wanted: Mapping[str, str], spec: PDClusterSpec) -> None:
         if not (spec.rollout.paused and self._environment):
             self._environment = wanted
         now, environment, timeouts = time.monotonic(), self._environment, spec.timeouts
@@ -114,21 +114,23 @@ class Coordinator:
                 instance.process.kill()
 
     def _check(self, current: _Instance, wanted: Mapping[str, str], replace_seconds: float) -> None:
-        patience = (
+        limit_seconds = (
             max(replace_seconds, _MIN_SILENCE_SECONDS) if current.answered else _STARTUP_SECONDS
         )
         if current.process.exit:
             problem = explain(current.process.exit)
-            self._lose(current, problem.reason, problem.message)
-        elif current.silent_seconds >= patience:
+            self._record_failure(current, problem.reason, problem.message)
+        elif current.silent_seconds >= limit_seconds:
             current.process.kill()
-            self._lose(current, "CoordinatorLost", f"silent for {current.silent_seconds:g} s")
+            self._record_failure(
+                current, "CoordinatorLost", f"silent for {current.silent_seconds:g} s"
+            )
         elif current.environment != wanted:
             log.info("Replacing the coordinator, whose settings have changed")
             self._former.append(current)
             self._current = None
 
-    def _lose(self, current: _Instance, reason: str, message: str) -> None:
+    def _record_failure(self, current: _Instance, reason: str, message: str) -> None:
         self.problem = Problem(reason=reason, message=f"coordinator: {message}")
         log.warning("%s", self.problem.message)
         self.failures += not current.answered

@@ -12,14 +12,14 @@ from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
 
-from pd_operator.dashboard.board import Board
+from pd_operator.dashboard.registry import ClusterRegistry
 from pd_operator.dashboard.server import serve
-from pd_operator.local.coordinator import Coordinator
+from pd_operator.local.coordinator import LocalCoordinator
+from pd_operator.local.manifest_file import ManifestFile
 from pd_operator.local.ports import listen, port_error, url
 from pd_operator.local.process import Launcher, stop_all
-from pd_operator.local.shell import Shell
-from pd_operator.local.source import Source
-from pd_operator.local.workers import Workers
+from pd_operator.local.reconciler import LocalReconciler
+from pd_operator.local.workers import LocalWorkers
 from pd_operator.plan.blueprint import EXIT_SECONDS
 
 log = logging.getLogger(__name__)
@@ -27,21 +27,23 @@ log = logging.getLogger(__name__)
 _IDLE_WORKER_EXIT_SECONDS = 5
 
 
-async def run(source: Source, host: str, port: int, admin_port: int, dashboard_port: int) -> None:
+async def run(
+    manifest_file: ManifestFile, host: str, port: int, admin_port: int, dashboard_port: int
+) -> None:
     """Raises StartError. However it ends, no child is left."""
-    wake, stop, hurry = asyncio.Event(), asyncio.Event(), asyncio.Event()
+    wake, stop, force_stop = asyncio.Event(), asyncio.Event(), asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             asyncio.get_running_loop().add_signal_handler(
-                number, lambda: (hurry if stop.is_set() else stop).set()
+                number, lambda: (force_stop if stop.is_set() else stop).set()
             )
 
     async with AsyncExitStack() as stack:
         api = stack.enter_context(listen(host, port, "--port"))
         admin = stack.enter_context(listen(host, admin_port, "--admin-port"))
-        board = Board()
+        registry = ClusterRegistry()
         try:
-            dashboard_port = await stack.enter_async_context(serve(board, host, dashboard_port))
+            dashboard_port = await stack.enter_async_context(serve(registry, host, dashboard_port))
         except OSError as error:
             raise port_error(host, dashboard_port, "--dashboard-port", error) from None
         if not ipaddress.ip_address(api.getsockname()[0]).is_loopback:
@@ -52,11 +54,17 @@ async def run(source: Source, host: str, port: int, admin_port: int, dashboard_p
         launcher = Launcher(folder, on_exit=wake.set)
         stack.callback(launcher.close)
         coordinator_list = folder / "coordinators"
-        coordinator = Coordinator(launcher, api, admin, coordinator_list)
-        workers = Workers(source.name, launcher, coordinator_list)
-        shell = Shell(source, coordinator, workers, board, partial(_invite, source, coordinator))
+        coordinator = LocalCoordinator(launcher, api, admin, coordinator_list)
+        workers = LocalWorkers(manifest_file.name, launcher, coordinator_list)
+        reconciler = LocalReconciler(
+            manifest_file,
+            coordinator,
+            workers,
+            registry,
+            partial(_print_example_request, manifest_file, coordinator),
+        )
         print(
-            f"Starting {source.name}: {source.spec.model.name}\n"
+            f"Starting {manifest_file.name}: {manifest_file.spec.model.name}\n"
             f"  API        {coordinator.api_url}\n"
             f"  admin      {coordinator.admin_url}\n"
             f"  dashboard  {url(host, dashboard_port)}",
@@ -65,7 +73,7 @@ async def run(source: Source, host: str, port: int, admin_port: int, dashboard_p
 
         jobs = [
             asyncio.create_task(job)
-            for job in (shell.run(wake), source.follow(wake.set), _wait(stop))
+            for job in (reconciler.run(wake), manifest_file.follow(wake.set), _wait(stop))
         ]
         done, pending = await asyncio.wait(jobs, return_when=asyncio.FIRST_COMPLETED)
         for job in pending:
@@ -74,15 +82,17 @@ async def run(source: Source, host: str, port: int, admin_port: int, dashboard_p
         if stop.is_set():
             log.info("Finishing the requests in flight. Press Ctrl-C again to stop at once")
         else:
-            hurry.set()
+            force_stop.set()
 
         # The coordinator goes first, because the requests in its queue still need the workers.
         api.close()
         admin.close()
         await stop_all(
-            coordinator.processes, source.spec.timeouts.drain_seconds + EXIT_SECONDS, hurry
+            coordinator.processes,
+            manifest_file.spec.timeouts.drain_seconds + EXIT_SECONDS,
+            force_stop,
         )
-        await stop_all(workers.processes, _IDLE_WORKER_EXIT_SECONDS, hurry)
+        await stop_all(workers.processes, _IDLE_WORKER_EXIT_SECONDS, force_stop)
         for job in done:
             job.result()
 
@@ -95,13 +105,13 @@ def _has_api_key() -> bool:
     return bool(os.environ.get("PDCLUSTER_API_KEY"))
 
 
-def _invite(source: Source, coordinator: Coordinator) -> None:
-    model = next(iter(source.spec.model.served_names), source.name)
+def _print_example_request(manifest_file: ManifestFile, coordinator: LocalCoordinator) -> None:
+    model = next(iter(manifest_file.spec.model.served_names), manifest_file.name)
     messages = [{"role": "user", "content": "Why is the sky blue?"}]
     body = json.dumps({"model": model, "messages": messages, "max_tokens": 64, "stream": True})
     key = ' -H "Authorization: Bearer $PDCLUSTER_API_KEY"' if _has_api_key() else ""
     print(
-        f"\n{source.name} is ready. Try it:\n\n"
+        f"\n{manifest_file.name} is ready. Try it:\n\n"
         f"  curl -N {coordinator.api_url}/v1/chat/completions \\\n"
         f"    -H 'Content-Type: application/json'{key} \\\n"
         f"    -d {shlex.quote(body)}\n\n"

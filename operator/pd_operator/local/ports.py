@@ -7,14 +7,12 @@ import os
 import random
 import socket
 
+from pd_operator.errors import StartError
+
 _BACKLOG = 4096
 LOOPBACK = "127.0.0.1"
 _PRIVATE_PORTS = range(20000, 32768)
 """Below those that the kernel hands out, so that none is taken between our choice and its use."""
-
-
-class StartError(Exception):
-    """The fleet cannot start, for a cause that the message names."""
 
 
 def port_error(host: str, port: int, option: str, error: OSError) -> StartError:

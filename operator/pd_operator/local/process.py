@@ -89,15 +89,15 @@ class Launcher:
         os.close(self._lifeline)
 
 
-async def stop_all(processes: Sequence[Process], seconds: float, hurry: asyncio.Event) -> None:
-    """Lets them drain for `seconds`, or until `hurry`, and returns when all have ended."""
+async def stop_all(processes: Sequence[Process], seconds: float, force_stop: asyncio.Event) -> None:
+    """Lets them drain for `seconds`, or until `force_stop`, and returns when all have ended."""
     for process in processes:
         process.terminate()
     ended = asyncio.gather(*(process.ended for process in processes))
-    hurried = asyncio.create_task(hurry.wait())
-    waits: list[asyncio.Future[Any]] = [ended, hurried]
+    forced = asyncio.create_task(force_stop.wait())
+    waits: list[asyncio.Future[Any]] = [ended, forced]
     await asyncio.wait(waits, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
-    hurried.cancel()
+    forced.cancel()
     for process in processes:
         process.kill()
     await ended

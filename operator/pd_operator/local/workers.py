@@ -13,7 +13,7 @@ from pd_operator.plan.observed import Pod
 
 
 @dataclass
-class _StandIn:
+class _PodProcess:
     worker: CreateWorker
     index: int
     process: Process
@@ -21,13 +21,13 @@ class _StandIn:
     ready: bool = False
 
 
-class Workers:
+class LocalWorkers:
     def __init__(self, cluster: str, launcher: Launcher, coordinator_list: Path) -> None:
         self._cluster = cluster
         self._launcher = launcher
         self._coordinator_list = coordinator_list
         self.gpus = visible_gpus()
-        self._pods: dict[str, _StandIn] = {}
+        self._pods: dict[str, _PodProcess] = {}
 
     @property
     def processes(self) -> list[Process]:
@@ -57,7 +57,7 @@ class Workers:
             if self.gpus:
                 environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
             process = await self._launcher.start("worker", environment)
-            self._pods[name] = _StandIn(worker, index, process, gpus)
+            self._pods[name] = _PodProcess(worker, index, process, gpus)
 
     def delete(self, action: DeletePod) -> None:
         if pod := self._pods.get(action.name):
@@ -73,7 +73,7 @@ class Workers:
         return [_as_pod(name, pod) for name, pod in self._pods.items()]
 
 
-def _as_pod(name: str, pod: _StandIn) -> Pod:
+def _as_pod(name: str, pod: _PodProcess) -> Pod:
     blueprint = pod.worker.blueprint
     return Pod(
         name=name,

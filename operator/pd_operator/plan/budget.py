@@ -9,11 +9,11 @@ from pd_operator.api.spec import PoolRollout
 
 
 @dataclass(frozen=True)
-class Budget:
+class RolloutBudget:
     surge: int
-    floor: int
+    min_available: int
     """Workers that must stay available."""
-    may_stop: bool
+    allows_outage: bool
     """The spec itself allows the whole pool to be down, and so the last pair to go."""
 
     @classmethod
@@ -24,8 +24,8 @@ class Budget:
             unavailable = max(unavailable, 1)
         return cls(
             surge=surge if replicas else 0,
-            floor=max(replicas - max(unavailable, in_place), 0),
-            may_stop=unavailable >= replicas,
+            min_available=max(replicas - max(unavailable, in_place), 0),
+            allows_outage=unavailable >= replicas,
         )
 
 

@@ -8,7 +8,7 @@ from pd_operator.plan.observed import Exit, Pod
 
 NEEDS_A_NEW_SPEC = frozenset({"InvalidSettings", "InvalidTopology"})
 """The same spec would fail in the same way, so these are not retried."""
-NEEDS_A_PERSON = NEEDS_A_NEW_SPEC | {
+NEEDS_INTERVENTION = NEEDS_A_NEW_SPEC | {
     "ModelLoadFailed",
     "NoGpu",
     "OutOfMemory",
@@ -16,7 +16,7 @@ NEEDS_A_PERSON = NEEDS_A_NEW_SPEC | {
 }
 """Retrying mends these only once somebody has mended the cause."""
 
-_ECHOES = ("RankLost", "LeaderLost", "Exited")
+_SECONDARY_REASONS = ("RankLost", "LeaderLost", "Exited")
 """What a worker's other pods say when one of them has failed."""
 _MAX_MESSAGE = 1000
 
@@ -24,7 +24,7 @@ _MAX_MESSAGE = 1000
 def root_cause(pods: list[Pod]) -> Problem | None:
     """None while all of a worker's pods are alive."""
     problems = [explain(pod.exit) for pod in sorted(pods, key=lambda pod: pod.index) if pod.exit]
-    return min(problems, key=lambda problem: problem.reason in _ECHOES, default=None)
+    return min(problems, key=lambda problem: problem.reason in _SECONDARY_REASONS, default=None)
 
 
 def explain(end: Exit) -> Problem:

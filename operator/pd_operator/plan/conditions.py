@@ -11,138 +11,140 @@ from typing import NamedTuple
 
 from pd_operator.api.spec import PDClusterSpec
 from pd_operator.api.status import Condition, ConditionType, Problem, Worker, WorkerState
-from pd_operator.plan.evidence import Evidence
 from pd_operator.plan.observed import Observed
 from pd_operator.plan.pairing import Pairing, fingerprints
-from pd_operator.plan.roster import Roster
+from pd_operator.plan.pool import PoolPlan
+from pd_operator.plan.views import CoordinatorViews
 
 
-class Verdict(NamedTuple):
+class ConditionValue(NamedTuple):
     holds: bool
     reason: str
     message: str
 
 
-def record(kind: ConditionType, verdict: Verdict, observed: Observed, now: float) -> Condition:
+def record(kind: ConditionType, value: ConditionValue, observed: Observed, now: float) -> Condition:
     before = observed.status.condition(kind)
-    unchanged = before if observed.status.holds(kind) == verdict.holds else None
+    unchanged = before if observed.status.holds(kind) == value.holds else None
     return Condition(
         type=kind,
-        status="True" if verdict.holds else "False",
-        reason=verdict.reason,
-        message=verdict.message,
+        status="True" if value.holds else "False",
+        reason=value.reason,
+        message=value.message,
         last_transition_time=unchanged.last_transition_time if unchanged else now,
         observed_generation=observed.generation,
     )
 
 
-def judge(
+def evaluate(
     spec: PDClusterSpec,
     observed: Observed,
-    rosters: Sequence[Roster],
+    pools: Sequence[PoolPlan],
     pairing: Pairing,
-    evidence: Evidence,
+    views: CoordinatorViews,
     idle_seconds: float,
-) -> dict[ConditionType, Verdict]:
+) -> dict[ConditionType, ConditionValue]:
     """`idle_seconds` have passed since the work began, or an up-to-date worker last became ready."""
-    problem = next(_problems(observed, rosters), None)
-    work = _work_left(observed, rosters)
-    if work and observed.coordinators.ready and not evidence.answered:
+    problem = next(_problems(observed, pools), None)
+    work = _work_left(observed, pools)
+    if work and observed.coordinators.ready and not views.answered:
         work = Problem(
             reason=work.reason, message=f"{work.message}; no coordinator answers the operator"
         )
-    rolling = any(roster.rolling for roster in rosters) or (
-        observed.coordinators.outdated and all(map(_is_at_size, rosters))
+    rolling = any(pool.rolling for pool in pools) or (
+        observed.coordinators.outdated and all(map(_is_at_size, pools))
     )
 
     if work is None:
-        progressing = Verdict(False, "Complete", "Every worker is up to date")
+        progressing = ConditionValue(False, "Complete", "Every worker is up to date")
     elif spec.rollout.paused and rolling:
-        progressing = Verdict(False, "Paused", f"{work.message}, held by rollout.paused")
+        progressing = ConditionValue(False, "Paused", f"{work.message}, held by rollout.paused")
     else:
         message = f"{work.message}; {problem.message}" if problem else work.message
         overdue = idle_seconds >= spec.rollout.progress_deadline_seconds
-        progressing = Verdict(
+        progressing = ConditionValue(
             not overdue, "ProgressDeadlineExceeded" if overdue else work.reason, message
         )
 
     obstacle = problem or work
     return {
-        "Available": _availability(spec, observed, rosters, pairing, evidence, obstacle),
-        "Ready": Verdict(False, obstacle.reason, obstacle.message)
+        "Available": _availability(spec, observed, pools, pairing, views, obstacle),
+        "Ready": ConditionValue(False, obstacle.reason, obstacle.message)
         if obstacle
-        else Verdict(True, "AsSpecified", "Everything is as specified"),
+        else ConditionValue(True, "AsSpecified", "Everything is as specified"),
         "Progressing": progressing,
-        "Degraded": Verdict(True, problem.reason, problem.message)
+        "Degraded": ConditionValue(True, problem.reason, problem.message)
         if problem
-        else Verdict(False, "Healthy", "Nothing is failing"),
+        else ConditionValue(False, "Healthy", "Nothing is failing"),
     }
 
 
 def _availability(
     spec: PDClusterSpec,
     observed: Observed,
-    rosters: Sequence[Roster],
+    pools: Sequence[PoolPlan],
     pairing: Pairing,
-    evidence: Evidence,
+    views: CoordinatorViews,
     obstacle: Problem | None,
-) -> Verdict:
-    paired = pairing.can_serve() and (evidence.fleet.can_serve or not evidence.answered)
+) -> ConditionValue:
+    paired = pairing.can_serve() and (views.fleet.can_serve or not views.answered)
     if paired and observed.coordinators.ready:
-        return Verdict(True, "Serving", "Requests can be served")
-    needed = [roster for roster in rosters if roster.role == "decode" or not pairing.adaptive]
-    if empty := next((roster for roster in needed if roster.desired == 0), None):
-        return Verdict(False, "ScaledToZero", f"The {empty.role} pool has no workers")
+        return ConditionValue(True, "Serving", "Requests can be served")
+    needed = [pool for pool in pools if pool.role == "decode" or not pairing.adaptive]
+    if empty := next((pool for pool in needed if pool.desired == 0), None):
+        return ConditionValue(False, "ScaledToZero", f"The {empty.role} pool has no workers")
     if spec.coordinator.replicas == 0:
-        return Verdict(False, "ScaledToZero", "There are no coordinators")
+        return ConditionValue(False, "ScaledToZero", "There are no coordinators")
     if obstacle:
-        return Verdict(False, obstacle.reason, obstacle.message)
-    return Verdict(False, "NoServingPair", "No coordinator has a prefill and a decode worker")
+        return ConditionValue(False, obstacle.reason, obstacle.message)
+    return ConditionValue(
+        False, "NoServingPair", "No coordinator has a prefill and a decode worker"
+    )
 
 
-def _work_left(observed: Observed, rosters: Sequence[Roster]) -> Problem | None:
-    def tally(pools: list[Roster]) -> str:
+def _work_left(observed: Observed, pools: Sequence[PoolPlan]) -> Problem | None:
+    def progress(pools: list[PoolPlan]) -> str:
         return ", ".join(
-            f"{_finished(roster)} of {roster.desired} {roster.role} workers" for roster in pools
+            f"{_finished(pool)} of {pool.desired} {pool.role} workers" for pool in pools
         )
 
-    if rolling := [roster for roster in rosters if roster.rolling]:
-        return Problem(reason="RollingOut", message=f"{tally(rolling)} updated and ready")
-    if uneven := [roster for roster in rosters if not _is_at_size(roster)]:
-        return Problem(reason="Scaling", message=f"{tally(uneven)} ready")
+    if rolling := [pool for pool in pools if pool.rolling]:
+        return Problem(reason="RollingOut", message=f"{progress(rolling)} updated and ready")
+    if uneven := [pool for pool in pools if not _is_at_size(pool)]:
+        return Problem(reason="Scaling", message=f"{progress(uneven)} ready")
     if not observed.coordinators.settled:
         return Problem(reason="RollingOut", message="Waiting for the coordinators")
     return None
 
 
-def _is_at_size(roster: Roster) -> bool:
-    return len(roster.remaining) == _finished(roster) == roster.desired
+def _is_at_size(pool: PoolPlan) -> bool:
+    return len(pool.remaining) == _finished(pool) == pool.desired
 
 
-def _finished(roster: Roster) -> int:
-    return sum(w.ready and all(pod.ready for pod in roster.pods(w)) for w in roster.new)
+def _finished(pool: PoolPlan) -> int:
+    return sum(w.ready and all(pod.ready for pod in pool.pods(w)) for w in pool.new)
 
 
-def _problems(observed: Observed, rosters: Sequence[Roster]) -> Iterator[Problem]:
-    for roster in rosters:
-        for worker in roster.new + roster.old:
-            if problem := _trouble(worker):
+def _problems(observed: Observed, pools: Sequence[PoolPlan]) -> Iterator[Problem]:
+    for pool in pools:
+        for worker in pool.new + pool.old:
+            if problem := _worker_problem(worker):
                 yield Problem(reason=problem.reason, message=f"{worker.name}: {problem.message}")
-    for roster, peer in (rosters, reversed(rosters)):
+    for pool, peer in (pools, reversed(pools)):
         offered = fingerprints(peer.workers)
         if peer.new and all(worker.ready for worker in peer.new):
-            for worker in roster.new:
+            for worker in pool.new:
                 if worker.ready and worker.fingerprint not in offered:
                     yield _mismatch(worker, peer.new[0])
-    for roster in rosters:  # each may have a peer, and then two models answer under one name
-        for worker, other in pairwise(w for w in roster.new if w.ready and w.fingerprint):
+    for pool in pools:  # each may have a peer, and then two models answer under one name
+        for worker, other in pairwise(w for w in pool.new if w.ready and w.fingerprint):
             if worker.fingerprint != other.fingerprint:
                 yield _mismatch(worker, other)
     if observed.coordinators.problem:
         yield observed.coordinators.problem
 
 
-def _trouble(worker: Worker) -> Problem | None:
+def _worker_problem(worker: Worker) -> Problem | None:
     if worker.state is WorkerState.LOST:
         return Problem(reason="WorkerLost", message="no coordinator hears from it")
     if worker.ready or worker.problem or worker.last_failure is None:

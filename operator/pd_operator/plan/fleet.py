@@ -4,17 +4,17 @@ from collections.abc import Iterable
 
 from pd_admin.fleet import FleetView, RequestCounts, WaitingCounts, WorkerView
 
-_BEST_NEWS_FIRST = ("Draining", "Ready", "Starting", "Lost")
+_STATE_PRECEDENCE = ("Draining", "Ready", "Starting", "Lost")
 """Draining leads because a worker never returns from it, so it is always the later news."""
 
 
 def combine(answers: Iterable[FleetView | None]) -> FleetView:
     """Requests and routes add up. A worker is lost only if no coordinator knows better."""
     fleets = [answer for answer in answers if answer is not None]
-    sightings: dict[tuple[str, str], list[WorkerView]] = {}
+    views: dict[tuple[str, str], list[WorkerView]] = {}
     for fleet in fleets:
-        for member in fleet.workers:
-            sightings.setdefault((member.name, member.incarnation), []).append(member)
+        for view in fleet.workers:
+            views.setdefault((view.name, view.incarnation), []).append(view)
     return FleetView(
         cluster=fleets[0].cluster if fleets else "",
         uptime_seconds=max((fleet.uptime_seconds for fleet in fleets), default=0),
@@ -28,15 +28,15 @@ def combine(answers: Iterable[FleetView | None]) -> FleetView:
             prefill=sum(fleet.waiting.prefill for fleet in fleets),
             decode=sum(fleet.waiting.decode for fleet in fleets),
         ),
-        workers=[_agree(sightings[key]) for key in sorted(sightings)],
+        workers=[_merge(views[key]) for key in sorted(views)],
     )
 
 
-def _agree(sightings: list[WorkerView]) -> WorkerView:
-    def staleness(member: WorkerView) -> tuple[int, float]:
-        known = member.state in _BEST_NEWS_FIRST
-        order = _BEST_NEWS_FIRST.index(member.state) if known else len(_BEST_NEWS_FIRST)
-        return order, member.lost_seconds or 0
+def _merge(views: list[WorkerView]) -> WorkerView:
+    def precedence(view: WorkerView) -> tuple[int, float]:
+        known = view.state in _STATE_PRECEDENCE
+        order = _STATE_PRECEDENCE.index(view.state) if known else len(_STATE_PRECEDENCE)
+        return order, view.lost_seconds or 0
 
-    routes = sum(member.routes for member in sightings)
-    return min(sightings, key=staleness).model_copy(update={"routes": routes})
+    routes = sum(view.routes for view in views)
+    return min(views, key=precedence).model_copy(update={"routes": routes})

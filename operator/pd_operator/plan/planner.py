@@ -9,15 +9,15 @@ from collections.abc import Iterator, Sequence
 from pd_operator.api.names import ROLES
 from pd_operator.api.spec import PDClusterSpec
 from pd_operator.api.status import ConditionType, PDClusterStatus, WorkerState
-from pd_operator.plan import conditions, report, rollout, room, size
+from pd_operator.plan import capacity, conditions, report, rollout, scaling
 from pd_operator.plan.actions import Event, Plan, ScalePool
 from pd_operator.plan.blueprint import Blueprint, model_source
-from pd_operator.plan.budget import Budget
-from pd_operator.plan.evidence import Evidence
-from pd_operator.plan.health import Health
+from pd_operator.plan.budget import RolloutBudget
+from pd_operator.plan.healing import Healer
 from pd_operator.plan.observed import Observed
 from pd_operator.plan.pairing import Pairing
-from pd_operator.plan.roster import Roster
+from pd_operator.plan.pool import PoolPlan
+from pd_operator.plan.views import CoordinatorViews
 
 SETTLED_WAKE_SECONDS = 5
 _REFUSED: dict[ConditionType, bool] = {"Ready": False, "Progressing": False, "Degraded": True}
@@ -25,22 +25,22 @@ _REFUSED: dict[ConditionType, bool] = {"Ready": False, "Progressing": False, "De
 
 def plan(spec: PDClusterSpec, observed: Observed, now: float) -> Plan:
     now = round(now, 3)  # as status stores it, so that a status read back is equal
-    evidence = Evidence(observed.coordinators)
-    pins = _pins(spec, observed, evidence)
-    rosters = {role: Roster(role, spec, observed, pins, now) for role in ROLES}
-    pools = list(rosters.values())
-    pairing = Pairing(rosters, evidence, spec.routing.disaggregation == "Adaptive")
+    views = CoordinatorViews(observed.coordinators)
+    pins = _pins(spec, observed, views)
+    by_role = {role: PoolPlan(role, spec, observed, pins, now) for role in ROLES}
+    pools = list(by_role.values())
+    pairing = Pairing(by_role, views, spec.routing.disaggregation == "Adaptive")
 
-    for roster in pools:
-        Health(roster, spec, observed, evidence).heal()
-    if not _pods_are_behind(pools, evidence):
-        _roll_and_resize(spec, pools, pairing, evidence)
+    for pool in pools:
+        Healer(pool, spec, observed, views).heal()
+    if not _pod_list_is_stale(pools, views):
+        _roll_and_resize(spec, pools, pairing, views)
 
-    status = report.cluster_status(spec, observed, pins, rosters, pairing, evidence, now)
-    actions = [*_pin_pools(spec, observed), *(a for roster in pools for a in roster.actions())]
+    status = report.cluster_status(spec, observed, pins, by_role, pairing, views, now)
+    actions = [*_pin_pools(spec, observed), *(a for pool in pools for a in pool.actions())]
     events = [
-        *(e for roster in pools for e in roster.events),
-        *report.announce(observed, status, actions),
+        *(e for pool in pools for e in pool.events),
+        *report.change_events(observed, status, actions),
     ]
     return Plan(status, actions, events, _wake_seconds(spec, pools, now))
 
@@ -49,7 +49,9 @@ def refuse(observed: Observed, message: str, now: float, reason: str = "InvalidS
     """For a spec that cannot be read or met: says so, and leaves the fleet as it is."""
     before = observed.status
     said = {
-        kind: conditions.record(kind, conditions.Verdict(holds, reason, message), observed, now)
+        kind: conditions.record(
+            kind, conditions.ConditionValue(holds, reason, message), observed, now
+        )
         for kind, holds in _REFUSED.items()
     }
     kept = [condition for condition in before.conditions if condition.type not in said]
@@ -60,34 +62,36 @@ def refuse(observed: Observed, message: str, now: float, reason: str = "InvalidS
     return Plan(status, [], events, SETTLED_WAKE_SECONDS)
 
 
-def _pods_are_behind(rosters: Sequence[Roster], evidence: Evidence) -> bool:
+def _pod_list_is_stale(pools: Sequence[PoolPlan], views: CoordinatorViews) -> bool:
     """A worker serves whose pods we have yet to see, so we cannot tell who may be spared."""
     return any(
-        worker.state is WorkerState.CREATING and evidence.state(worker) == "Ready"
-        for roster in rosters
-        for worker in roster.active
+        worker.state is WorkerState.CREATING and views.state(worker) == "Ready"
+        for pool in pools
+        for worker in pool.active
     )
 
 
 def _roll_and_resize(
-    spec: PDClusterSpec, rosters: Sequence[Roster], pairing: Pairing, evidence: Evidence
+    spec: PDClusterSpec, pools: Sequence[PoolPlan], pairing: Pairing, views: CoordinatorViews
 ) -> None:
-    for roster in rosters:
-        rollout.retire_abandoned(roster, spec.rollout.paused)
-        room.notice_lack_of_room(roster, spec.pool(roster.role).rollout)
-    budgets = {r.role: Budget.of(spec.pool(r.role).rollout, r.desired, r.in_place) for r in rosters}
-    decode_first = rosters[::-1]  # since prefill's last worker waits for it
+    for pool in pools:
+        rollout.retire_abandoned(pool, spec.rollout.paused)
+        capacity.choose_in_place(pool, spec.pool(pool.role).rollout)
+    budgets = {
+        r.role: RolloutBudget.of(spec.pool(r.role).rollout, r.desired, r.in_place) for r in pools
+    }
+    decode_first = pools[::-1]  # since prefill's last worker waits for it
     if spec.rollout.paused:
-        for roster in decode_first:
-            size.resize_paused(roster, pairing, budgets)
+        for pool in decode_first:
+            scaling.resize_paused(pool, pairing, budgets)
         return
-    for roster in decode_first:
-        rollout.retire_old(roster, pairing, budgets, evidence)
-    for roster in decode_first:
-        size.resize(roster, pairing, budgets, evidence)
+    for pool in decode_first:
+        rollout.retire_old(pool, pairing, budgets, views)
+    for pool in decode_first:
+        scaling.resize(pool, pairing, budgets, views)
 
 
-def _pins(spec: PDClusterSpec, observed: Observed, evidence: Evidence) -> PDClusterStatus:
+def _pins(spec: PDClusterSpec, observed: Observed, views: CoordinatorViews) -> PDClusterStatus:
     """The images and the commit that every worker gets, so that a replacement equals its peers."""
     before, source = observed.status, model_source(spec.model)
     commits = [before.model_revision] if before.model_source == source else []
@@ -97,7 +101,7 @@ def _pins(spec: PDClusterSpec, observed: Observed, evidence: Evidence) -> PDClus
             commits.append(stable.pinned_model_revision)
     if not any(commits):
         current = {Blueprint.of(spec, role, before).revision for role in ROLES}
-        commits = [m.model_revision for m in evidence.fleet.workers if m.revision in current]
+        commits = [m.model_revision for m in views.fleet.workers if m.revision in current]
     return PDClusterStatus(
         engine_images={**observed.engine_images, **before.engine_images},
         model_source=source,
@@ -112,10 +116,10 @@ def _pin_pools(spec: PDClusterSpec, observed: Observed) -> Iterator[ScalePool]:
             yield ScalePool(role, pinned)
 
 
-def _wake_seconds(spec: PDClusterSpec, rosters: Sequence[Roster], now: float) -> float:
+def _wake_seconds(spec: PDClusterSpec, pools: Sequence[PoolPlan], now: float) -> float:
     """A pod's change wakes the shell anyway. This is for timers, and for news from coordinators."""
     waits = [SETTLED_WAKE_SECONDS, max(spec.timeouts.replace_seconds / 2, 0.5)]
-    for worker in (worker for roster in rosters for worker in roster.active):
+    for worker in (worker for pool in pools for worker in pool.active):
         if worker.state is WorkerState.JOINING:
             waits.append(max((now - worker.since) / 2, 0.1))
         elif worker.state is WorkerState.LOST:

@@ -7,12 +7,12 @@ from pd_operator.api.spec import PDClusterSpec
 from pd_operator.api.status import PDClusterStatus, PoolStatus
 from pd_operator.plan import conditions
 from pd_operator.plan.actions import Action, CreateWorker, Event, ScalePool
-from pd_operator.plan.evidence import Evidence
 from pd_operator.plan.observed import Observed
 from pd_operator.plan.pairing import Pairing
-from pd_operator.plan.roster import Roster
+from pd_operator.plan.pool import PoolPlan
+from pd_operator.plan.views import CoordinatorViews
 
-_ALARMS = ("FingerprintMismatch", "ProgressDeadlineExceeded")
+_CLUSTER_WARNING_REASONS = ("FingerprintMismatch", "ProgressDeadlineExceeded")
 """The reasons that belong to no one worker, whose own events would have told of them."""
 
 
@@ -20,70 +20,72 @@ def cluster_status(
     spec: PDClusterSpec,
     observed: Observed,
     pins: PDClusterStatus,
-    rosters: Mapping[Role, Roster],
+    by_role: Mapping[Role, PoolPlan],
     pairing: Pairing,
-    evidence: Evidence,
+    views: CoordinatorViews,
     now: float,
 ) -> PDClusterStatus:
-    before, pools = observed.status, list(rosters.values())
-    resized = any(roster.desired != roster.before.desired_replicas for roster in pools)
+    before, pools = observed.status, list(by_role.values())
+    resized = any(pool.desired != pool.before.desired_replicas for pool in pools)
     unchanged = observed.generation == before.observed_generation and not resized
     changed_at = before.changed_at if unchanged and before.changed_at is not None else now
-    progress = (worker.since for roster in pools for worker in roster.new if worker.ready)
+    progress = (worker.since for pool in pools for worker in pool.new if worker.ready)
     idle_seconds = now - max([changed_at, *progress])
-    verdicts = conditions.judge(spec, observed, pools, pairing, evidence, idle_seconds)
-    transports = {member.transport for member in evidence.fleet.workers if member.transport}
+    values = conditions.evaluate(spec, observed, pools, pairing, views, idle_seconds)
+    transports = {view.transport for view in views.fleet.workers if view.transport}
     return pins.model_copy(
         update={
             "observed_generation": observed.generation,
             "endpoint": observed.endpoint,
             "kv_transport": transports.pop() if len(transports) == 1 else before.kv_transport,
-            "changed_at": None if verdicts["Progressing"].reason == "Complete" else changed_at,
-            "conditions": [
-                conditions.record(*verdict, observed, now) for verdict in verdicts.items()
-            ],
-            **{r.role: _pool_status(r, pairing, evidence, spec.rollout.paused) for r in pools},
+            "changed_at": None if values["Progressing"].reason == "Complete" else changed_at,
+            "conditions": [conditions.record(*value, observed, now) for value in values.items()],
+            **{r.role: _pool_status(r, pairing, views, spec.rollout.paused) for r in pools},
         }
     )
 
 
-def _pool_status(roster: Roster, pairing: Pairing, evidence: Evidence, paused: bool) -> PoolStatus:
-    before, target = roster.before, roster.target
-    stable = _is_stable(roster, pairing, paused)
-    devices = [member.device for member in map(evidence.member, roster.new) if member]
+def _pool_status(
+    pool: PoolPlan, pairing: Pairing, views: CoordinatorViews, paused: bool
+) -> PoolStatus:
+    before, target = pool.before, pool.target
+    stable = _is_stable(pool, pairing, paused)
+    devices = [view.device for view in map(views.of, pool.new) if view]
     devices.append(before.device if before.revision == target.revision else None)
     devices.append(target.pool.kubernetes_device if target.image else None)
     return PoolStatus(
-        desired_replicas=roster.desired,
-        replicas=len(roster.active),
-        ready_replicas=sum(worker.ready for worker in roster.active),
-        updated_replicas=len(roster.new),
-        draining_replicas=len(roster.leaving),
+        desired_replicas=pool.desired,
+        replicas=len(pool.active),
+        ready_replicas=sum(worker.ready for worker in pool.active),
+        updated_replicas=len(pool.new),
+        draining_replicas=len(pool.leaving),
         revision=target.revision,
         device=next(filter(None, devices), None),
         image=target.image,
-        in_place=roster.in_place,
+        in_place=pool.in_place,
         stable_blueprint=target.dumps() if stable else before.stable_blueprint,
-        incarnations=roster.incarnations,
-        workers=roster.remaining,
+        incarnations=pool.incarnations,
+        workers=pool.remaining,
     )
 
 
-def _is_stable(roster: Roster, pairing: Pairing, paused: bool) -> bool:
+def _is_stable(pool: PoolPlan, pairing: Pairing, paused: bool) -> bool:
     """The target has rolled out, or serves beside none but abandoned revisions.
 
     A stable revision that has no worker left is no help: a new one would find no peer.
     """
-    if not roster.rolling and not roster.desired:
+    if not pool.rolling and not pool.desired:
         # An empty pool may grow at any time, and must then pair with what the other one runs.
-        peer = pairing.peer(roster)
+        peer = pairing.peer(pool)
         proven = not peer.rolling and (not peer.desired or any(w.ready for w in peer.new))
-        return roster.stable is None or (proven and not paused)
-    outlived = bool(roster.old) and not any(roster.blueprint(w.revision) for w in roster.old)
-    return (outlived or not roster.rolling) and bool(pairing.available(roster, roster.new))
+        return pool.stable is None or (proven and not paused)
+    outlived = bool(pool.old) and not any(pool.blueprint(w.revision) for w in pool.old)
+    return (outlived or not pool.rolling) and bool(pairing.available(pool, pool.new))
 
 
-def announce(observed: Observed, status: PDClusterStatus, actions: list[Action]) -> Iterator[Event]:
+def change_events(
+    observed: Observed, status: PDClusterStatus, actions: list[Action]
+) -> Iterator[Event]:
     before = observed.status
     for role in ROLES:
         was, pool = before.pool(role), status.pool(role)
@@ -109,9 +111,11 @@ def announce(observed: Observed, status: PDClusterStatus, actions: list[Action])
             )
     said = {condition.reason for condition in before.conditions}
     problem = observed.coordinators.problem
-    alarms = (*_ALARMS, problem.reason) if problem else _ALARMS
+    warning_reasons = (
+        (*_CLUSTER_WARNING_REASONS, problem.reason) if problem else _CLUSTER_WARNING_REASONS
+    )
     for condition in status.conditions:
-        if condition.reason in alarms and condition.reason not in said:
+        if condition.reason in warning_reasons and condition.reason not in said:
             said.add(condition.reason)
             yield Event("Warning", condition.reason, condition.message)
         elif condition.reason == "Paused" and condition.reason not in said:

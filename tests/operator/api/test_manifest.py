@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from pd_operator.api.documents import MAX_BYTES
 from pd_operator.api.manifest import ManifestError, parse_manifests, parse_spec, read_manifests
+from pd_operator.api.yaml_reader import MAX_BYTES
 from tests.support.specs import ACCEPTED, EVERY_FIELD, REFUSED, manifest
 
 ROOT = Path(__file__).parents[3]
@@ -20,7 +20,7 @@ def faults(content):
         content = json.dumps(content)
     with pytest.raises(ManifestError) as caught:
         parse_manifests(content.encode() if isinstance(content, str) else content)
-    return list(caught.value.faults)
+    return list(caught.value.messages)
 
 
 def as_kubectl_prints(text):

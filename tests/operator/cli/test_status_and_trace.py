@@ -157,5 +157,5 @@ def test_a_tunnel_carries_each_connection_and_remembers_why_it_could_not():
                 assert response.read().decode() == body
     with pytest.raises(OSError):
         urlopen(tunnel.url)
-    assert "refused" in tunnel.fault
+    assert "refused" in tunnel.last_error
     tunnel.close()

@@ -5,7 +5,7 @@ import pytest
 from pd_operator.api.manifest import parse_spec
 from pd_operator.api.status import Condition, PDClusterStatus, PoolStatus, Problem, Worker
 from pd_operator.kube.build.owner import Owner
-from pd_operator.kube.build.pools import PATIENCE_SECONDS, coordinator_budget, pool_budget
+from pd_operator.kube.build.pools import BLOCK_DRAIN_SECONDS, coordinator_budget, pool_budget
 
 NO_ROOM = Problem(reason="Unschedulable", message="no GPU")
 
@@ -33,8 +33,8 @@ def test_exactly_one_pod_may_go(ready, pods, expected):
 
 
 def test_a_replacement_that_finds_no_room_holds_the_drain_up_only_for_a_while():
-    assert min_available(ready=2, stuck=1, seconds=PATIENCE_SECONDS) == 2
-    assert min_available(ready=2, stuck=1, seconds=PATIENCE_SECONDS + 1) == 1
+    assert min_available(ready=2, stuck=1, seconds=BLOCK_DRAIN_SECONDS) == 2
+    assert min_available(ready=2, stuck=1, seconds=BLOCK_DRAIN_SECONDS + 1) == 1
 
 
 def test_a_coordinator_that_cannot_run_holds_the_drain_up_only_for_a_while():
@@ -50,4 +50,4 @@ def test_a_coordinator_that_cannot_run_holds_the_drain_up_only_for_a_while():
         budget = coordinator_budget(Owner("team", "chat", "1"), pods, seconds)
         return budget["spec"]["maxUnavailable"]
 
-    assert [may_go(PATIENCE_SECONDS + more) for more in (0, 1, 61)] == [1, 2, 3]
+    assert [may_go(BLOCK_DRAIN_SECONDS + more) for more in (0, 1, 61)] == [1, 2, 3]

@@ -5,7 +5,7 @@ import pytest
 
 from pd_engine.protocol.errors import Cause, FatalError
 from pd_engine.settings import CoordinatorSettings, WorkerSettings, from_environment
-from pd_operator.plan.causes import NEEDS_A_PERSON, explain
+from pd_operator.plan.causes import NEEDS_INTERVENTION, explain
 from pd_operator.plan.environment import coordinator_environment, worker_environment
 from pd_operator.plan.observed import Exit
 from tests.support.specs import EVERY_FIELD
@@ -82,7 +82,7 @@ def test_each_cause_that_the_engine_gives_becomes_the_reason(cause):
 
 
 def test_the_causes_that_retrying_cannot_mend_are_the_engines():
-    assert set(Cause) >= NEEDS_A_PERSON
+    assert set(Cause) >= NEEDS_INTERVENTION
 
 
 @pytest.mark.parametrize(

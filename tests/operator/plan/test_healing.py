@@ -5,7 +5,7 @@ import pytest
 
 from pd_admin.fleet import FleetView
 from pd_operator.api.status import PDClusterStatus, Problem, WorkerState
-from pd_operator.plan import health
+from pd_operator.plan import healing
 from pd_operator.plan.observed import Coordinators
 from pd_operator.plan.planner import plan
 from tests.support.world import World
@@ -80,7 +80,7 @@ def test_a_worker_that_crashes_at_every_start_is_retried_ever_more_slowly():
     gaps = [later - earlier for earlier, later in itertools.pairwise(times)]
     assert gaps == sorted(gaps)
     assert gaps[0] < 10
-    assert health.MAX_BACKOFF_SECONDS <= gaps[-1] < health.MAX_BACKOFF_SECONDS + 10
+    assert healing.MAX_BACKOFF_SECONDS <= gaps[-1] < healing.MAX_BACKOFF_SECONDS + 10
     (worker,) = world.status.decode.workers
     assert (worker.last_failure.reason, worker.last_failure.exit_code) == ("ModelLoadFailed", 1)
     assert world.reason("Degraded") == world.reason("Ready") == "ModelLoadFailed"

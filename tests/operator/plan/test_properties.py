@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from pd_operator.plan import pairing, rollout, size
+from pd_operator.plan import pairing, rollout, scaling
 from tests.support.planner_run import Run
 
 SEEDS = range(50)
@@ -44,12 +44,12 @@ def test_the_planner_converges_within_its_budgets_for_many_seeds():
     assert play(range(SEEDS.stop, 3000))["retired a serving worker"]
 
 
-def count_the_unpaired(_, roster, workers):
+def count_the_unpaired(_, pool, workers):
     return [worker for worker in workers if worker.ready]
 
 
-def roll_on(roster, pairing, budgets):
-    roster.add(roster.target)
+def roll_on(pool, pairing, budgets):
+    pool.add(pool.target)
 
 
 @pytest.mark.parametrize(
@@ -57,9 +57,9 @@ def roll_on(roster, pairing, budgets):
     [
         ([rollout], "_can_be_spared", lambda *_: True, "too few"),
         ([pairing.Pairing], "available", count_the_unpaired, "too few"),
-        ([size], "resize_paused", roll_on, "through a pause"),
-        ([rollout, size], "must_step_back", lambda *_: False, "never Ready"),
-        ([size], "must_give_way", lambda *_: False, "never Ready"),
+        ([scaling], "resize_paused", roll_on, "through a pause"),
+        ([rollout, scaling], "must_revert_to_stable", lambda *_: False, "never Ready"),
+        ([scaling], "must_yield_nodes", lambda *_: False, "never Ready"),
     ],
     ids=["no budget", "unpaired workers count", "no pause", "no stepping back", "no giving way"],
 )

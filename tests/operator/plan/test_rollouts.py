@@ -6,7 +6,7 @@ from pd_operator.api.names import ROLES
 from pd_operator.api.spec import Pool, PoolRollout
 from pd_operator.api.status import PDClusterStatus
 from pd_operator.plan.blueprint import Blueprint
-from pd_operator.plan.budget import Budget
+from pd_operator.plan.budget import RolloutBudget
 from pd_operator.plan.observed import Coordinators
 from pd_operator.plan.planner import plan, refuse
 from tests.support.world import World
@@ -371,8 +371,8 @@ def test_the_commit_is_pinned_anew_for_another_model_and_restored_when_it_is_put
     ],
 )
 def test_budgets_round_as_a_deployments_do(rollout, surge, floor):
-    budget = Budget.of(PoolRollout.model_validate(rollout), 10, in_place=False)
-    assert (budget.surge, budget.floor) == (surge, floor)
+    budget = RolloutBudget.of(PoolRollout.model_validate(rollout), 10, in_place=False)
+    assert (budget.surge, budget.min_available) == (surge, floor)
 
 
 def test_a_spec_that_cannot_be_read_is_reported_and_changes_nothing():

@@ -85,8 +85,8 @@ function inOrder(workers) {
     : workers;
 }
 
-function worker({ name, incarnation, state, revision, since, note, member }, newest, now) {
-  const live = member?.blocks.total > 0 && toneOf(state) !== "bad";
+function worker({ name, incarnation, state, revision, since, note, view }, newest, now) {
+  const live = view?.blocks.total > 0 && toneOf(state) !== "bad";
   const lifetime = since && `${state.toLowerCase()} for ${age(now - since)}`;
   return html(
     "li.worker",
@@ -105,16 +105,16 @@ function worker({ name, incarnation, state, revision, since, note, member }, new
         html(
           "span.load",
           {},
-          `${percent(member.busyRatio)} busy · ${plural(member.routes, "request")}`,
+          `${percent(view.busyRatio)} busy · ${plural(view.routes, "request")}`,
         ),
     ),
-    live && memory("KV", member.blocks),
-    live && member.hostBlocks.total > 0 && memory("Host", member.hostBlocks),
+    live && memory("KV", view.blocks),
+    live && view.hostBlocks.total > 0 && memory("Host", view.hostBlocks),
     html(
       "div.line.small",
       {},
-      member && ranks(member),
-      html("span.quiet", {}, where(member, lifetime)),
+      view && ranks(view),
+      html("span.quiet", {}, where(view, lifetime)),
     ),
     note &&
       html(
@@ -176,7 +176,7 @@ function ranks({ tensorParallel, pipelineParallel, rankPids }) {
   );
 }
 
-function where(member, lifetime) {
-  const nodes = new Set(member?.pods.map((pod) => pod.node).filter(Boolean));
+function where(view, lifetime) {
+  const nodes = new Set(view?.pods.map((pod) => pod.node).filter(Boolean));
   return [nodes.size > 0 && `on ${[...nodes].join(", ")}`, lifetime].filter(Boolean).join(" · ");
 }

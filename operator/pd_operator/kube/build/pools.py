@@ -9,9 +9,9 @@ from pd_operator.api.status import PDClusterStatus, PDPoolStatus, WorkerState
 from pd_operator.kube import labels
 from pd_operator.kube.build.owner import Owner
 from pd_operator.kube.kinds import Object
-from pd_operator.kube.readings import is_terminating, unready_seconds
+from pd_operator.kube.object_status import is_terminating, unready_seconds
 
-PATIENCE_SECONDS = 300
+BLOCK_DRAIN_SECONDS = 300
 """How long a node's drain is held up for pods that cannot be replaced: time to add a node."""
 
 
@@ -39,7 +39,7 @@ def pool_budget(
     workers = [worker for worker in status.pool(role).workers if not worker.leaving]
     expected = status.pool(role).desired_replicas
     ready = status.condition("Ready")
-    if ready and ready.status != "True" and now - ready.last_transition_time > PATIENCE_SECONDS:
+    if ready and ready.status != "True" and now - ready.last_transition_time > BLOCK_DRAIN_SECONDS:
         stuck = sum(
             bool(worker.problem) or worker.state is WorkerState.FAILED for worker in workers
         )
@@ -52,7 +52,7 @@ def pool_budget(
 def coordinator_budget(owner: Owner, pods: Sequence[Object], now: float) -> Object:
     """One may go, besides those that have long been unable to run."""
     staying = [pod for pod in pods if not is_terminating(pod)]
-    stuck = sum(unready_seconds(pod, now) > PATIENCE_SECONDS for pod in staying)
+    stuck = sum(unready_seconds(pod, now) > BLOCK_DRAIN_SECONDS for pod in staying)
     return _budget(owner, owner.coordinator, labels.COORDINATOR, maxUnavailable=1 + stuck)
 
 

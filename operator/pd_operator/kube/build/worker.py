@@ -22,7 +22,7 @@ def worker_pods(
 ) -> list[Object]:
     """Raises TemplateError."""
     pods = (_pod(owner, worker, index, key_id) for index in range(len(worker.pod_names)))
-    return [_away_from(built, suspect_nodes) for built in pods]
+    return [_avoiding(built, suspect_nodes) for built in pods]
 
 
 def _pod(owner: Owner, worker: CreateWorker, index: int, key_id: str) -> Object:
@@ -122,7 +122,7 @@ def _with_placement(built: Object, owner: Owner, worker: CreateWorker) -> Object
     return pod.extend(built, {}, affinity=affinity)
 
 
-def _away_from(built: Object, nodes: Collection[str]) -> Object:
+def _avoiding(built: Object, nodes: Collection[str]) -> Object:
     """A preference, added to any of the user's: the fault may not have been the node's."""
     if not nodes:
         return built

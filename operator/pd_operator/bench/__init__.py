@@ -1,0 +1,1 @@
+"""Turns the answers of a `pdcluster bench` run into latencies, throughput and a plot."""

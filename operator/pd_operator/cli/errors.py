@@ -1,0 +1,23 @@
+"""How a command gives up: with exit code 1 if it could not do its work, or 2 for a bad manifest."""
+
+from typing import TYPE_CHECKING, NoReturn
+
+import typer
+
+if TYPE_CHECKING:
+    from pd_operator.api.manifest import ManifestError
+
+
+class TargetError(Exception):
+    """One line for the user, which names what did not answer and the way out."""
+
+
+def exit_with_error(message: str) -> NoReturn:
+    typer.echo(f"error: {message}", err=True)
+    raise typer.Exit(1)
+
+
+def exit_with_manifest_errors(source: str, error: "ManifestError") -> NoReturn:
+    for message in error.messages:
+        typer.echo(f"{source}: {message}", err=True)
+    raise typer.Exit(2)

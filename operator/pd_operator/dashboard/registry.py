@@ -1,0 +1,80 @@
+"""What the dashboard knows about each cluster. The shells write to it, on the event loop."""
+
+import time
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from pd_admin.fleet import FleetView
+from pd_operator.api.spec import PDClusterSpec
+from pd_operator.api.status import PDClusterStatus
+from pd_operator.dashboard.history import History
+from pd_operator.metrics import Metrics
+
+_MAX_EVENTS = 50
+
+
+@dataclass(frozen=True, slots=True)
+class RecentEvent:
+    at: float
+    reason: str
+    message: str
+    warning: bool
+    count: int = 1
+
+
+@dataclass(eq=False)
+class ClusterRecord:
+    namespace: str
+    name: str
+    spec: PDClusterSpec | None = None
+    status: PDClusterStatus = field(default_factory=PDClusterStatus)
+    coordinators: Mapping[str, str] = field(default_factory=dict)
+    """Their admin URLs, by name."""
+    events: deque[RecentEvent] = field(default_factory=lambda: deque(maxlen=_MAX_EVENTS))
+    """Newest first."""
+    history: History = field(default_factory=History)
+    fleets: dict[str, FleetView | None] = field(default_factory=dict)
+    """Each coordinator's latest answer, or None for its silence."""
+    heard_at: float | None = None
+    """When any coordinator last answered."""
+    asked_at: float = 0.0
+    viewed_at: float = 0.0
+
+
+class ClusterRegistry:
+    def __init__(self) -> None:
+        self.metrics = Metrics()
+        self.clusters: dict[tuple[str, str], ClusterRecord] = {}
+
+    def publish(
+        self,
+        namespace: str,
+        name: str,
+        *,
+        spec: PDClusterSpec | None,
+        status: PDClusterStatus,
+        coordinators: Mapping[str, str],
+    ) -> None:
+        """A local fleet's namespace is empty. `spec` is None when it could not be read."""
+        cluster = self._cluster(namespace, name)
+        cluster.spec, cluster.status, cluster.coordinators = spec, status, coordinators
+        self.metrics.count_workers(namespace, name, status)
+
+    def event(
+        self, namespace: str, name: str, reason: str, message: str, *, warning: bool = False
+    ) -> None:
+        events = self._cluster(namespace, name).events
+        count = 1
+        if events and (events[0].reason, events[0].message) == (reason, message):
+            count += events.popleft().count
+        events.appendleft(RecentEvent(time.time(), reason, message, warning, count))
+
+    def forget(self, namespace: str, name: str) -> None:
+        if self.clusters.pop((namespace, name), None):
+            self.metrics.forget(namespace, name)
+
+    def _cluster(self, namespace: str, name: str) -> ClusterRecord:
+        if (namespace, name) not in self.clusters:
+            self.clusters[namespace, name] = ClusterRecord(namespace, name)
+        return self.clusters[namespace, name]

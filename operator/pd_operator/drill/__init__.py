@@ -1,0 +1,1 @@
+"""`pdcluster drill`: kills and freezes a fleet's processes under load, and checks the outcome."""

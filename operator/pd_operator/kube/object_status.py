@@ -1,0 +1,174 @@
+"""Reads pods and Deployments in the planner's terms."""
+
+import re
+from collections.abc import Sequence
+from datetime import datetime
+
+from pd_operator.api import names
+from pd_operator.api.status import Problem
+from pd_operator.kube.build.coordinator import deployed_revision
+from pd_operator.kube.build.pod import CONTAINER
+from pd_operator.kube.kinds import Object
+from pd_operator.plan.observed import Exit, Pod
+
+ACKNOWLEDGE_SECONDS = 20
+"""For a kubelet to notice a pod that was bound to its node."""
+
+_NORMAL_WAITING_REASONS = ("ContainerCreating", "PodInitializing")
+_PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff")
+_BACK_OFF = re.compile(r'^Back-off pulling image "[^"]*": (ErrImagePull: )?')
+
+
+def worker_pod(body: Object, now: float) -> Pod | None:
+    """None for any other pod, and for one whose labels somebody has spoilt."""
+    metadata = body["metadata"]
+    labels = metadata["labels"]
+    if labels.get(names.ROLE_LABEL) not in names.ROLES:
+        return None
+    state = _engine_status(body).get("state", {})
+    started = (state.get("running") or state.get("terminated") or {}).get("startedAt")
+    try:
+        return Pod(
+            name=metadata["name"],
+            uid=metadata["uid"],
+            role=labels[names.ROLE_LABEL],
+            worker=labels[names.WORKER_LABEL],
+            incarnation=labels[names.INCARNATION_LABEL],
+            revision=labels[names.REVISION_LABEL],
+            index=int(labels[names.POD_INDEX_LABEL]),
+            count=int(labels[names.POD_COUNT_LABEL]),
+            scheduled=bool(body["spec"].get("nodeName")),
+            started_at=datetime.fromisoformat(started).timestamp() if started else None,
+            ready=is_ready(body),
+            terminating=is_terminating(body),
+            waiting=_waiting(body),
+            exit=_exit(body) or _unresponsive_node(body, now),
+        )
+    except (KeyError, ValueError):
+        return None
+
+
+def is_ready(pod: Object) -> bool:
+    return _condition(pod, "Ready").get("status") == "True"
+
+
+def unready_seconds(pod: Object, now: float) -> float:
+    if is_ready(pod):
+        return 0
+    since = _condition(pod, "Ready").get("lastTransitionTime")
+    return now - datetime.fromisoformat(since or pod["metadata"]["creationTimestamp"]).timestamp()
+
+
+def is_terminating(body: Object) -> bool:
+    return "deletionTimestamp" in body["metadata"]
+
+
+def has_ended(pod: Object) -> bool:
+    return pod["status"].get("phase") in ("Failed", "Succeeded")
+
+
+def is_overdue(pod: Object, now: float) -> bool:
+    """Its grace period is over. On a dead node, it stays in the API until the node is deleted."""
+    deadline = pod["metadata"].get("deletionTimestamp")
+    return deadline is not None and now > datetime.fromisoformat(deadline).timestamp()
+
+
+def is_running(pod: Object) -> bool:
+    return "running" in _engine_status(pod).get("state", {}) and "podIP" in pod["status"]
+
+
+def coordinators_settled(
+    deployment: Object | None, pods: Sequence[Object], replicas: int, revision: str
+) -> bool:
+    """Old pods count until they have gone, which a Deployment's own status does not wait for."""
+    return (
+        deployment is not None
+        and not coordinators_outdated(deployment, pods, revision)
+        and len(pods) == replicas
+        and all(is_ready(pod) and not is_terminating(pod) for pod in pods)
+    )
+
+
+def coordinators_outdated(deployment: Object | None, pods: Sequence[Object], revision: str) -> bool:
+    return (deployment is not None and deployed_revision(deployment) != revision) or any(
+        pod["metadata"]["labels"].get(names.REVISION_LABEL) != revision for pod in pods
+    )
+
+
+def coordinators_problem(deployment: Object | None, pods: Sequence[Object]) -> Problem | None:
+    if deployment and (failure := _condition(deployment, "ReplicaFailure")).get("status") == "True":
+        return Problem(reason=failure["reason"], message=failure.get("message", ""))
+    problems = (_crash(pod) or _waiting(pod) for pod in pods if not is_ready(pod))
+    return next(filter(None, problems), None)
+
+
+def _condition(body: Object, kind: str) -> Object:
+    conditions = body.get("status", {}).get("conditions", [])
+    return next((condition for condition in conditions if condition["type"] == kind), {})
+
+
+def _statuses(pod: Object) -> list[Object]:
+    status = pod["status"]
+    return [*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])]
+
+
+def _engine_status(pod: Object) -> Object:
+    return next((status for status in _statuses(pod) if status["name"] == CONTAINER), {})
+
+
+def _waiting(pod: Object) -> Problem | None:
+    scheduling = _condition(pod, "PodScheduled")
+    if scheduling.get("status") == "False" and scheduling.get("reason") == "Unschedulable":
+        return Problem(reason="Unschedulable", message=scheduling.get("message", ""))
+    for status in _statuses(pod):
+        waiting = status.get("state", {}).get("waiting", {})
+        reason, message = waiting.get("reason"), waiting.get("message", "")
+        if reason in _PULL_FAILURES:  # the kubelet alternates between them, and status should not
+            return Problem(reason="ImagePullBackOff", message=_BACK_OFF.sub("", message))
+        if reason and reason not in _NORMAL_WAITING_REASONS:
+            return Problem(reason=reason, message=message)
+    return None
+
+
+def _exit(pod: Object) -> Exit | None:
+    status = pod["status"]
+    ended = _engine_status(pod).get("state", {}).get("terminated")
+    if status.get("phase") == "Failed" and status.get("reason"):  # the kubelet's doing
+        code = ended["exitCode"] if ended else None
+        return Exit(code=code, reason=status["reason"], message=status.get("message", ""))
+    if ended:
+        message = ended.get("message", "").strip()
+        return Exit(code=ended["exitCode"], reason=ended.get("reason", ""), message=message)
+    if not has_ended(pod):
+        return None
+    for other in _statuses(pod):
+        if code := other.get("state", {}).get("terminated", {}).get("exitCode"):
+            message = f"container {other['name']} exited with {code}"
+            return Exit(code=code, reason="InitContainerFailed", message=message)
+    return Exit(code=None, reason=status["phase"])
+
+
+def _unresponsive_node(pod: Object, now: float) -> Exit | None:
+    """A dead node looks ready for most of a minute, and its GPUs look free once its worker has been
+    replaced. A pod that is placed there would otherwise wait five minutes for its eviction."""
+    node = pod["spec"].get("nodeName")
+    if not node or "startTime" in pod["status"]:
+        return None
+    bound = _condition(pod, "PodScheduled").get("lastTransitionTime")
+    since = datetime.fromisoformat(bound or pod["metadata"]["creationTimestamp"]).timestamp()
+    if now - since < ACKNOWLEDGE_SECONDS:
+        return None
+    message = f"node {node} did not take up its pod within {ACKNOWLEDGE_SECONDS} s"
+    return Exit(code=None, reason="NodeUnresponsive", message=message)
+
+
+def _crash(pod: Object) -> Problem | None:
+    status = _engine_status(pod)
+    ended = status.get("state", {}).get("terminated") or status.get("lastState", {}).get(
+        "terminated"
+    )
+    if not ended or is_terminating(pod):
+        return None
+    cause = ended.get("message", "").strip() or ended.get("reason", "")
+    message = f"a coordinator exited with {ended['exitCode']}: {cause}"
+    return Problem(reason="CrashLoopBackOff", message=message, exit_code=ended["exitCode"])

@@ -1,1 +1,0 @@
-"""Load for any OpenAI-compatible server, and what `bench` and `drill` make of its answers."""

@@ -1,0 +1,141 @@
+"""The loop of a local fleet: observe the processes, plan, act, and wait for the next reason to."""
+
+import asyncio
+import contextlib
+import logging
+import time
+import uuid
+from collections.abc import Callable
+
+import aiohttp
+
+from pd_operator.api.names import ROLES
+from pd_operator.api.status import PDClusterStatus
+from pd_operator.dashboard.registry import ClusterRegistry
+from pd_operator.errors import StartError
+from pd_operator.local.coordinator import LocalCoordinator
+from pd_operator.local.gpus import must_share
+from pd_operator.local.manifest_file import ManifestFile
+from pd_operator.local.workers import LocalWorkers
+from pd_operator.plan.actions import CreateWorker, DeletePod, Plan
+from pd_operator.plan.causes import NEEDS_INTERVENTION
+from pd_operator.plan.environment import coordinator_environment
+from pd_operator.plan.observed import Observed
+from pd_operator.plan.planner import plan
+
+log = logging.getLogger(__name__)
+
+_BUSY_SECONDS = 0.2
+_FIRST_START_TRIES = 3
+
+
+class LocalReconciler:
+    def __init__(
+        self,
+        manifest_file: ManifestFile,
+        coordinator: LocalCoordinator,
+        workers: LocalWorkers,
+        registry: ClusterRegistry,
+        on_first_serving: Callable[[], None],
+    ) -> None:
+        self._manifest_file = manifest_file
+        self._coordinator = coordinator
+        self._workers = workers
+        self._registry = registry
+        self._on_first_serving = on_first_serving
+        self._uid = str(uuid.uuid4())
+        self._status = PDClusterStatus()
+        self._refusals: dict[str, str] = {}
+        self._has_served = False
+
+    async def run(self, wake: asyncio.Event) -> None:
+        """Runs until it is cancelled. Raises StartError if the fleet cannot come up at all."""
+        # A new connection each time, or a former coordinator would go on answering.
+        connector = aiohttp.TCPConnector(force_close=True)
+        async with aiohttp.ClientSession(connector=connector) as session:
+            while True:
+                wake.clear()
+                with self._registry.metrics.reconciling():
+                    seconds = await self._reconcile(session)
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(seconds):
+                        await wake.wait()
+
+    async def _reconcile(self, session: aiohttp.ClientSession) -> float:
+        name, spec, generation = (
+            self._manifest_file.name,
+            self._manifest_file.spec,
+            self._manifest_file.generation,
+        )
+        environment = coordinator_environment(name, spec)
+        coordinators = await self._coordinator.ask(session, environment)
+        observed = Observed(
+            name=name,
+            uid=self._uid,
+            generation=generation,
+            status=self._status,
+            endpoint=self._coordinator.api_url,
+            pods=self._workers.observe(coordinators.answers[0]),
+            coordinators=coordinators,
+            refusals=self._refusals,
+        )
+        decided = plan(spec, observed, time.time())
+        if not self._has_served:
+            self._check_first_start(decided.status)
+        self._report(decided)
+        self._status, self._refusals = decided.status, {}
+
+        await self._coordinator.reconcile(environment, spec)
+        for action in decided.actions:
+            if isinstance(action, CreateWorker):
+                await self._create(action)
+            elif isinstance(action, DeletePod):
+                self._workers.delete(action)
+        held = spec.rollout.paused and coordinators.outdated and coordinators.ready == 1
+        busy = decided.actions or self._workers.loading or not (coordinators.settled or held)
+        return min(decided.wake_seconds, _BUSY_SECONDS) if busy else decided.wake_seconds
+
+    async def _create(self, worker: CreateWorker) -> None:
+        if worker.replaces:
+            self._registry.metrics.replaced(
+                "", self._manifest_file.name, worker.blueprint.role, worker.replaces
+            )
+        try:
+            share_gpus = must_share(self._workers.gpus, self._manifest_file.spec, self._status)
+            await self._workers.create(worker, share_gpus)
+        except (OSError, ValueError) as error:
+            self._refusals[worker.incarnation] = f"cannot start a process: {error}"
+
+    def _check_first_start(self, status: PDClusterStatus) -> None:
+        """With nothing to keep serving, an exit tells the user more than endless retries would."""
+        for worker in (worker for role in ROLES for worker in status.pool(role).workers):
+            failure = worker.last_failure
+            if failure and (
+                failure.reason in NEEDS_INTERVENTION or worker.failures >= _FIRST_START_TRIES
+            ):
+                raise StartError(
+                    f"{worker.name} cannot start ({failure.reason}): {failure.message}"
+                )
+        if self._coordinator.problem and self._coordinator.failures >= _FIRST_START_TRIES:
+            raise StartError(self._coordinator.problem.message)
+
+    def _report(self, decided: Plan) -> None:
+        name, status = self._manifest_file.name, decided.status
+        for event in decided.events:
+            warning = event.type == "Warning"
+            self._registry.event("", name, event.reason, event.message, warning=warning)
+            if warning:
+                log.warning("%s (%s)", event.message, event.reason)
+            elif event.reason != "WorkerReady":  # the worker says so itself
+                log.info("%s", event.message)
+        coordinators = {"coordinator": self._coordinator.admin_url}
+        self._registry.publish(
+            "", name, spec=self._manifest_file.spec, status=status, coordinators=coordinators
+        )
+
+        applied = status.observed_generation == self._status.observed_generation
+        if status.holds("Ready") and not (applied and self._status.holds("Ready")):
+            log.info("Everything is as specified in generation %d", status.observed_generation)
+        if status.holds("Available") and not self._has_served:
+            self._has_served = True
+            self._on_first_serving()

@@ -1,0 +1,116 @@
+"""One account of a cluster's pools, from the operator's status and the coordinators' answers.
+
+The operator knows the workers that no coordinator has met, and why workers failed. Coordinators know
+load and memory, and hear of a loss first. The dashboard and `pdcluster status` both show the sum.
+"""
+
+from typing import Literal
+
+from pd_admin.document import Document
+from pd_admin.fleet import FleetView, WorkerView
+from pd_operator.api.names import Role
+from pd_operator.api.status import PDClusterStatus, Problem, Worker, WorkerState
+
+_STARTING_STATES = (WorkerState.CREATING, WorkerState.STARTING, WorkerState.JOINING)
+
+
+class Health(Document):
+    state: Literal["Ready", "Progressing", "Degraded", "Unavailable", "Unknown"]
+    reason: str = ""
+    message: str = ""
+
+
+class Note(Document):
+    kind: Literal["Lost", "Replaced", "Failed", "Waiting"]
+    text: str
+
+
+class WorkerRow(Document):
+    name: str
+    incarnation: str
+    role: Role
+    state: str
+    revision: str
+    since: float | None = None
+    note: Note | None = None
+    view: WorkerView | None = None
+    """What the coordinators say of it, if they have met it."""
+
+
+def health(status: PDClusterStatus) -> Health:
+    """The worst that the conditions say, with the most specific cause that they give."""
+    if not status.conditions:
+        return Health(state="Unknown", message="The operator has not reported on it yet.")
+    holding = {each.type: each for each in status.conditions if each.status == "True"}
+    cause = holding.get("Degraded") or holding.get("Progressing") or status.condition("Ready")
+    why = {"reason": cause.reason, "message": cause.message} if cause else {}
+    if "Available" not in holding:
+        return Health(state="Unavailable", **why)
+    if "Degraded" in holding:
+        return Health(state="Degraded", **why)
+    return Health(state="Ready") if "Ready" in holding else Health(state="Progressing", **why)
+
+
+def rows(role: Role, status: PDClusterStatus | None, fleet: FleetView) -> list[WorkerRow]:
+    """With a status, the operator's list rules: coordinators remember the dead for a while."""
+    views = {view.incarnation: view for view in fleet.workers if view.role == role}
+    if status is None or not status.conditions:
+        found = [_from_view(view) for view in views.values()]
+    else:
+        found = [
+            _from_worker(role, worker, views.get(worker.incarnation))
+            for worker in status.pool(role).workers
+        ]
+    return sorted(found, key=lambda row: (len(row.name), row.name))
+
+
+def _from_view(view: WorkerView) -> WorkerRow:
+    return WorkerRow(
+        name=view.name,
+        incarnation=view.incarnation,
+        role=view.role,
+        state=view.state,
+        revision=view.revision,
+        note=_loss(view),
+        view=view,
+    )
+
+
+def _from_worker(role: Role, worker: Worker, view: WorkerView | None) -> WorkerRow:
+    view_is_newer = view is not None and worker.ready and view.state in ("Lost", "Draining")
+    return WorkerRow(
+        name=worker.name,
+        incarnation=worker.incarnation,
+        role=role,
+        state=view.state if view and view_is_newer else worker.state,
+        revision=worker.revision,
+        since=None if view_is_newer else worker.since,
+        note=_note(worker, view),
+        view=view,
+    )
+
+
+def _note(worker: Worker, view: WorkerView | None) -> Note | None:
+    failure = worker.last_failure
+    if worker.problem:
+        return Note(kind="Waiting", text=_describe(worker.problem))
+    if failure and worker.state is WorkerState.FAILED:
+        times = f" ({worker.failures} times in a row)" if worker.failures > 1 else ""
+        return Note(kind="Failed", text=_describe(failure) + times)
+    if view and (loss := _loss(view)):
+        return loss
+    if failure and worker.state in _STARTING_STATES:
+        return Note(kind="Lost", text=f"{_describe(failure)}. This is its replacement.")
+    if failure and worker.ready:
+        return Note(kind="Replaced", text=_describe(failure))
+    return None
+
+
+def _loss(view: WorkerView) -> Note | None:
+    if view.state != "Lost":
+        return None
+    return Note(kind="Lost", text=f"{view.lost_seconds or 0:.0f} s ago: {view.lost_reason}")
+
+
+def _describe(problem: Problem) -> str:
+    return f"{problem.reason}: {problem.message}".rstrip(".: ")
