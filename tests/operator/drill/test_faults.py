@@ -54,7 +54,7 @@ def test_a_kill_reaches_the_leader_and_its_ranks(start):
     assert [process.wait(60) for process in processes] == [-signal.SIGKILL] * 2
 
 
-@pytest.marker.parametrize("fault", Fault)
+@pytest.mark.parametrize("fault", Fault)
 def test_nothing_is_touched_if_any_pid_is_a_strangers(start, fault):
     own, stranger = start(), start(incarnation="9f2c41d7x")
     with pytest.raises(RunError, match=f"decode-0: pid {stranger.pid} is not one of its"):
