@@ -38,7 +38,7 @@ class BuildVariants(build_ext):
 
 native = Extension(
     "pd_engine.kernels._native",
-    sources=[str(SOURCE / "module.c"), str(SOURCE / "pool.c")],
+    sources=[str(SOURCE / name) for name in ("module.c", "calls.c", "pool.c")],
     depends=[str(path) for path in sorted(SOURCE.iterdir())],
     define_macros=[("Py_LIMITED_API", "0x030B0000")],
     py_limited_api=True,

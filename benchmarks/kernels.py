@@ -73,8 +73,17 @@ def attention(sequences: int, new: int, length: int, kernels: Kernels, dtype: to
     )
     layer = torch.randn(tables.numel(), KV_HEADS, 1, 2, BLOCK_SIZE, HEAD_SIZE, dtype=dtype)
     pool = layer.repeat(1, 1, UNCACHED_BYTES // layer.nbytes if new == 1 else 4, 1, 1, 1)
-    qkv, rope = torch.randn(sequences * new, QKV, dtype=dtype), torch.rand(length, HEAD_SIZE)
-    calls = [partial(kernels.attention, qkv, rope, cache, batch) for cache in pool.unbind(2)]
+    heads = torch.randn(sequences * new, HEADS + 2 * KV_HEADS, HEAD_SIZE, dtype=dtype)
+    queries, keys, values = heads.split([HEADS, KV_HEADS, KV_HEADS], dim=1)
+    rotated, angles = heads[:, :-KV_HEADS], torch.rand(length, HEAD_SIZE // 2)
+    rope = torch.cat([angles.cos(), angles.sin()], dim=1)
+
+    def rotate_store_and_attend(cache: torch.Tensor) -> torch.Tensor:
+        kernels.rotate(rotated, rope, batch.positions)
+        kernels.store(keys, values, cache, batch.slots)
+        return kernels.attend(queries, cache, batch, HEAD_SIZE**-0.5)
+
+    calls = [partial(rotate_store_and_attend, cache) for cache in pool.unbind(2)]
     pairs = sequences * new * (2 * length - new + 1) // 2
     return Work(calls, layer.nbytes, 4 * pairs * HEADS * HEAD_SIZE)
 

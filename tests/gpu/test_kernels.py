@@ -55,10 +55,10 @@ def test_a_graph_captured_on_padding_replays_a_real_batch(kernels, dtype):
     static.slots.fill_(-1)
     static.lengths.zero_()
 
-    kernels.attention(case.qkv, case.rope, case.cache, static)
+    replace(case, batch=static).run(kernels)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        out = kernels.attention(case.qkv, case.rope, case.cache, static)
+        out = replace(case, batch=static).run(kernels)
     for name in names:
         getattr(static, name).copy_(getattr(case.batch, name))
     graph.replay()

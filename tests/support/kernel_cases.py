@@ -36,7 +36,14 @@ class AttentionCase:
         return replace(self, qkv=self.qkv.to(dtype, copy=True), pool=self.pool.to(dtype, copy=True))
 
     def run(self, kernels):
-        return kernels.attention(self.qkv.clone(), self.rope, self.cache, self.batch)
+        """Rotates, stores and attends, on views of one tensor as a model does."""
+        cache, batch = self.cache, self.batch
+        kv_heads, head_size = cache.shape[1], cache.shape[4]
+        heads = self.qkv.clone().unflatten(1, (-1, head_size))
+        queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
+        kernels.rotate(heads[:, :-kv_heads], self.rope, batch.positions)
+        kernels.store(keys, values, cache, batch.slots)
+        return kernels.attend(queries, cache, batch, head_size**-0.5)
 
 
 def attention_case(sequences, dtype, *, heads, kv_heads, head_size, block_size, device="cpu"):

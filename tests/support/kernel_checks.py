@@ -33,6 +33,17 @@ def check_norms(kernels, dtype, shape, device="cpu"):
         assert_close(kernels.add_rms_norm(x, target, weight, 0.1), expected)
         assert_close(target, total)
 
+    expected = residual.float() + x.float()
+    kernels.add(x, residual)
+    assert_close(residual, expected)
+
+    # The heads on either side of those that are normalized must stay as they are.
+    heads = torch.randn(shape[0], 5, shape[-1], dtype=dtype, device=device)
+    expected = heads.to(torch.float32, copy=True)
+    expected[:, 1:4] = TORCH.rms_norm(expected[:, 1:4], weight.float(), 0.1)
+    kernels.rms_norm_heads(heads[:, 1:4], weight, 0.1)
+    assert_close(heads, expected)
+
 
 def check_attention(kernels, case):
     exact = case.copy(torch.float32)

@@ -6,7 +6,6 @@ once, in the warm-up, and never under a request.
 """
 
 import math
-from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +13,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from pd_engine.kernels import triton_attention, triton_pointwise
-from pd_engine.kernels.interface import Batch, Layer
+from pd_engine.kernels.interface import Batch, KVShape, Layers
 
 MAX_SPLITS = 32
 _ACTIVATION_TILE = 1024
@@ -44,6 +43,9 @@ class TritonKernels:
         )
         return out
 
+    def add(self, x: Tensor, residual: Tensor) -> None:
+        residual.add_(x)
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return _norm(x, None, weight, eps)
 
@@ -54,9 +56,38 @@ class TritonKernels:
             residual.copy_(dense)
         return out
 
-    def attention(self, qkv: Tensor, rope: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+    def rms_norm_heads(self, heads: Tensor, weight: Tensor, eps: float) -> None:
+        heads.copy_(_norm(heads, None, weight, eps))
+
+    def rotate(self, heads: Tensor, rope: Tensor, positions: Tensor) -> None:
+        tokens, count, head_size = heads.shape
+        triton_pointwise.rotate[tokens, count](
+            heads,
+            rope,
+            positions,
+            heads.stride(0),
+            HALF=head_size // 2,
+            FEATURES=next_power_of_2(head_size // 2),
+        )
+
+    def store(self, keys: Tensor, values: Tensor, cache: Tensor, slots: Tensor) -> None:
+        tokens, kv_heads, head_size = keys.shape
+        triton_pointwise.store[tokens, kv_heads](
+            keys,
+            values,
+            cache,
+            slots,
+            keys.stride(0),
+            values.stride(0),
+            *cache.stride()[:3],
+            HEAD_SIZE=head_size,
+            BLOCK_SIZE=cache.shape[3],
+            FEATURES=next_power_of_2(head_size),
+        )
+
+    def attend(self, queries: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
         _, kv_heads, _, block_size, head_size = cache.shape
-        tokens, heads = len(qkv), qkv.shape[1] // head_size - 2 * kv_heads
+        heads = queries.shape[1]
         group, features = heads // kv_heads, max(_SMALLEST_DOT, next_power_of_2(head_size))
         layout = {
             "block_stride": cache.stride(0),
@@ -68,25 +99,15 @@ class TritonKernels:
             "BLOCK_SIZE": block_size,
             "FEATURES": features,
         }
-        queries = qkv.new_empty(tokens, heads * head_size)
+        queries = queries.flatten(1).contiguous()
         out = torch.empty_like(queries)
-        triton_pointwise.rotate_and_store[tokens, kv_heads](
-            qkv.contiguous(),
-            rope,
-            cache,
-            batch.positions,
-            batch.slots,
-            queries,
-            ROWS=next_power_of_2(group),
-            **layout,
-        )
 
         # float32 and wide heads take smaller tiles, to stay within registers and shared memory.
-        compact = qkv.element_size() == 2 and features <= 128
+        compact = queries.element_size() == 2 and features <= 128
         context = queries, cache, batch.block_tables, batch.lengths
         shared = {
             "table_width": batch.block_tables.stride(0),
-            "scale": math.log2(math.e) / math.sqrt(head_size),
+            "scale": math.log2(math.e) * scale,
             "KEYS": 64 if compact else 32,
             "num_stages": 3 if compact else 1,
             **layout,
@@ -94,7 +115,7 @@ class TritonKernels:
         if decodes := batch.decodes:
             # A few decodes would leave most of the device idle, so their contexts are split.
             splits = min(MAX_SPLITS, cdiv(2 * self._multiprocessors, decodes * kv_heads))
-            parts = qkv.new_empty(decodes, heads, splits, head_size, dtype=torch.float32)
+            parts = queries.new_empty(decodes, heads, splits, head_size, dtype=torch.float32)
             log_totals = parts.new_empty(decodes, heads, splits)
             triton_attention.decode[decodes, kv_heads, splits](
                 *context,
@@ -119,7 +140,7 @@ class TritonKernels:
             )
         return out
 
-    def fuse(self, layers: Sequence[Layer], eps: float) -> None:
+    def record(self, layers: Layers, hidden_size: int, kv_shape: KVShape) -> None:
         """A CUDA graph does that."""
 
 

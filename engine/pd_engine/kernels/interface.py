@@ -1,8 +1,8 @@
 """The operations that a model is written in. Activations are `[tokens, features]`, one flat batch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -35,26 +35,27 @@ class Batch:
     """No less than any of `lengths`."""
 
 
-@dataclass(frozen=True, slots=True)
-class Layer:
-    attention_norm: Tensor
-    qkv: Packed
-    qkv_bias: Tensor | None
-    qk_norms: tuple[Tensor, Tensor] | None
-    output: Packed
-    output_bias: Tensor | None
-    mlp_norm: Tensor
-    gate_up: Packed
-    down: Packed
+class KVShape(NamedTuple):
+    """Of a rank's cache, which is `[blocks, kv heads, layers, 2, block size, head size]`."""
+
+    kv_heads: int
+    layers: int
+    head_size: int
 
 
-Fused = Callable[[Tensor, Tensor, Tensor, Batch], Tensor]
-"""Takes the residual, which it updates, the rope table, the cache of all its layers and the batch.
-Returns what the last layer has yet to add to the residual."""
+Layers = Callable[["Kernels", Tensor, Batch, Tensor], None]
+"""Runs layers on some kernels. It updates the hidden states in place, given the batch and a rank's
+whole cache."""
+
+Replay = Callable[[Tensor, Batch, Tensor], None]
+"""The same, on the kernels that recorded it."""
 
 
 class Kernels(Protocol):
     """Tensors are contiguous and of the model's dtype unless said otherwise.
+
+    Queries, keys, values and `heads` are `[tokens, heads, head size]`. They may have any stride
+    between tokens, as views of one projection's output do.
 
     `cache` is one layer's view of a rank's KV, `[blocks, kv heads, 2, block size, head size]`, with
     any strides in its first three dimensions. Whatever lies in a block past a sequence's length is
@@ -74,19 +75,35 @@ class Kernels(Protocol):
     def gated_linear(self, x: Tensor, weight: Packed) -> Tensor:
         """`silu(x @ gate.T) * (x @ up.T)`"""
 
+    def add(self, x: Tensor, residual: Tensor) -> None:
+        """Adds `x` to `residual` in place."""
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Over the last dimension."""
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Adds `x` to `residual` in place, and returns the norm of the sum."""
 
-    def attention(self, qkv: Tensor, rope: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-        """Rotates queries and keys, stores keys and values, and attends causally over the cache.
+    def rms_norm_heads(self, heads: Tensor, weight: Tensor, eps: float) -> None:
+        """Normalizes each head in place, all with the same `weight`."""
 
-        `qkv` is `[tokens, (heads + 2 * kv heads) * head size]`, and may be overwritten. `rope` is
-        float32 `[positions, head size]`: cosines, then sines, for rotating the two halves of a head.
-        Returns `[tokens, heads * head size]`.
+    def rotate(self, heads: Tensor, rope: Tensor, positions: Tensor) -> None:
+        """Rotates the two halves of each head in place, by the angles of its token's position.
+
+        `rope` is float32 `[positions, head size]`: cosines, then sines.
         """
 
-    def fuse(self, layers: Sequence[Layer], eps: float) -> Fused | None:
-        """One call for all of `layers`, with the bits of the operations above, if there is one."""
+    def store(self, keys: Tensor, values: Tensor, cache: Tensor, slots: Tensor) -> None:
+        """Writes each token's keys and values to its slot, unless that is -1."""
+
+    def attend(self, queries: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
+        """Attends causally over the cache, which must already hold this step's keys and values.
+
+        `scale` multiplies the scores before the softmax. Returns `[tokens, heads * head size]`.
+        """
+
+    def record(self, layers: Layers, hidden_size: int, kv_shape: KVShape) -> Replay | None:
+        """Returns a faster way to run `layers` on any batch, with the same bits, if there is one.
+
+        `layers` must make the same calls whatever the batch is.
+        """

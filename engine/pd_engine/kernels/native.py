@@ -1,6 +1,7 @@
 """The CPU kernels in `csrc/`."""
 
-from collections.abc import Sequence
+import copy
+import functools
 
 import torch
 import torch.nn.functional as F
@@ -8,17 +9,24 @@ from torch import Tensor
 
 from pd_engine.kernels import _native
 from pd_engine.kernels.huge_pages import HugePages
-from pd_engine.kernels.interface import Batch, Layer
-from pd_engine.kernels.native_arguments import (
+from pd_engine.kernels.interface import Batch, KVShape, Layers, Replay
+from pd_engine.kernels.native_calls import (
     BatchFields,
+    Call,
+    Operation,
     Panels,
-    attention_job,
+    addresses,
     batch_fields,
+    cache_fields,
     dense,
+    token_stride,
 )
-from pd_engine.kernels.native_layers import NativeLayers
+from pd_engine.kernels.native_replay import Recording
 
 DTYPES = (torch.bfloat16, torch.float32)
+
+_ONLY_ADDRESSES = bytes(8)
+"""The buffers of a single call: buffer 0, which starts at address 0."""
 
 
 def instruction_sets() -> list[str]:
@@ -41,6 +49,7 @@ class NativeKernels:
         self._layout = f"{self.name} {dtype}"
         self._weight_memory = HugePages()
         self._checked: tuple[Batch, BatchFields] | None = None
+        self._recording: Recording | None = None
 
     def pack(self, weight: Tensor) -> Panels:
         return self._pack(weight, None)
@@ -56,6 +65,13 @@ class NativeKernels:
     def gated_linear(self, x: Tensor, weight: Panels) -> Tensor:
         return self._multiply(x, weight, None)
 
+    def add(self, x: Tensor, residual: Tensor) -> None:
+        x, total = dense(x, self._dtype, x.shape), dense(residual, self._dtype, x.shape)
+        width = x.shape[-1]
+        self._run(Call(Operation.ADD, x.numel() // width, (x, total), (), (width,)))
+        if total is not residual:
+            residual.copy_(total)
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return self._norm(x, None, weight, eps)
 
@@ -66,19 +82,56 @@ class NativeKernels:
             residual.copy_(total)
         return out
 
-    def attention(self, qkv: Tensor, rope: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+    def rms_norm_heads(self, heads: Tensor, weight: Tensor, eps: float) -> None:
+        tokens, count, size = shape = heads.shape
+        sizes = count, size, token_stride(heads, self._dtype, shape)
+        weight = dense(weight, self._dtype, (size,))
+        self._run(Call(Operation.NORM, tokens, (heads, heads, None), (weight,), sizes, eps))
+
+    def rotate(self, heads: Tensor, rope: Tensor, positions: Tensor) -> None:
+        tokens, count, size = shape = heads.shape
+        sizes = count, size, token_stride(heads, self._dtype, shape), rope.shape[0]
+        positions = dense(positions, torch.int32, (tokens,))
+        rope = dense(rope, torch.float32, (rope.shape[0], size))
+        self._run(Call(Operation.ROTATE, tokens, (heads, positions), (rope,), sizes))
+
+    def store(self, keys: Tensor, values: Tensor, cache: Tensor, slots: Tensor) -> None:
+        fields, tokens = cache_fields(cache, self._dtype), keys.shape[0]
+        shape = tokens, cache.shape[1], cache.shape[4]
+        strides = token_stride(keys, self._dtype, shape), token_stride(values, self._dtype, shape)
+        activations = keys, values, dense(slots, torch.int32, (tokens,))
+        self._run(Call(Operation.STORE, tokens, activations, (), strides, cache=fields))
+
+    def attend(self, queries: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
         # Every layer of a step passes the same batch.
         checked = self._checked
         if checked is None or checked[0] is not batch:
             checked = self._checked = batch, batch_fields(batch)
-        job = attention_job(self._dtype, qkv, rope, cache, checked[1])
-        _native.attention(self._variant, job)
-        return job.out
+        fields = cache_fields(cache, self._dtype), checked[1]
+        tokens, heads, size = shape = batch.positions.shape[0], queries.shape[1], cache.shape[4]
+        sizes = heads, token_stride(queries, self._dtype, shape)
+        out = self._empty((tokens, heads * size), self._dtype)
+        self._run(Call(Operation.ATTEND, tokens, (queries, out), (), sizes, scale, *fields))
+        return out
 
-    def fuse(self, layers: Sequence[Layer], eps: float) -> NativeLayers | None:
-        if any(weight.inputs % self._per_word for weight in (layers[0].qkv, layers[0].down)):
-            return None  # rows that end in half a word must be padded for each product
-        return NativeLayers(self._variant, self._layout, self._dtype, layers, eps)
+    def record(self, layers: Layers, hidden_size: int, kv_shape: KVShape) -> Replay | None:
+        recorder = copy.copy(self)
+        recorder._recording = Recording(self._variant, self._dtype, hidden_size, kv_shape)
+        return recorder._recording.replay_of(functools.partial(layers, recorder))
+
+    def _run(self, call: Call) -> None:
+        if self._recording:
+            self._recording.append(call)
+        else:
+            encoded = call.encoded([], addresses(call.activations))
+            _native.run(
+                self._variant, encoded, call.tokens, _ONLY_ADDRESSES, call.cache, 0, call.batch
+            )
+
+    def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        if self._recording:
+            return self._recording.empty(shape, dtype)
+        return torch.empty(shape, dtype=dtype)
 
     def _pack(self, weight: Tensor, up: Tensor | None) -> Panels:
         outputs, inputs = weight.shape
@@ -97,18 +150,15 @@ class NativeKernels:
         x = dense(x, self._dtype, (tokens, inputs))
         if inputs % self._per_word:
             x, inputs = F.pad(x, (0, 1)), inputs + 1
-        out = torch.empty(tokens, outputs, dtype=self._dtype)
-        scratch = torch.empty(tokens, inputs, dtype=torch.float32)
-        _native.linear(
-            self._variant, x, weight.data, bias, out, scratch, tokens, outputs, inputs, weight.gated
-        )
+        out = self._empty((tokens, outputs), self._dtype)
+        activations = x, out, self._empty((tokens, inputs), torch.float32)
+        sizes = outputs, inputs, weight.gated
+        self._run(Call(Operation.LINEAR, tokens, activations, (weight.data, bias), sizes))
         return out
 
     def _norm(self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> Tensor:
-        shape = x.shape
-        x, weight = dense(x, self._dtype, shape), dense(weight, self._dtype, (shape[-1],))
-        out = torch.empty_like(x)
-        _native.norm(
-            self._variant, x, residual, weight, out, x.numel() // shape[-1], shape[-1], eps
-        )
+        shape, width = x.shape, x.shape[-1]
+        x, weight = dense(x, self._dtype, shape), dense(weight, self._dtype, (width,))
+        out, rows = self._empty(shape, self._dtype), x.numel() // width
+        self._run(Call(Operation.NORM, rows, (x, out, residual), (weight,), (1, width, width), eps))
         return out

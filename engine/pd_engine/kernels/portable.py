@@ -1,12 +1,10 @@
 """The kernels in plain torch: they run anywhere, and the tuned ones are tested against them."""
 
-from collections.abc import Sequence
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pd_engine.kernels.interface import Batch, Layer
+from pd_engine.kernels.interface import Batch, KVShape, Layers
 
 GATHERED_TOKENS = 16384
 """Attention copies contexts out of the cache, each padded to the longest. It holds this many tokens
@@ -39,31 +37,50 @@ class TorchKernels:
         gate, up = self.linear(x, weight).chunk(2, dim=-1)
         return F.silu(gate) * up
 
+    def add(self, x: Tensor, residual: Tensor) -> None:
+        residual.add_(x)
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return F.rms_norm(x.float(), weight.shape, eps=eps).to(x.dtype) * weight
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         return self.rms_norm(residual.add_(x), weight, eps)
 
-    def attention(self, qkv: Tensor, rope: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-        kv_heads, head_size = cache.shape[1], cache.shape[4]
-        heads = qkv.unflatten(1, (-1, head_size))
-        rotated = _rotate(heads[:, :-kv_heads], rope[batch.positions])
-        queries, keys = rotated[:, :-kv_heads], rotated[:, -kv_heads:]
-        _store(cache, batch.slots, torch.stack([keys, heads[:, -kv_heads:]], dim=2))
+    def rms_norm_heads(self, heads: Tensor, weight: Tensor, eps: float) -> None:
+        heads.copy_(self.rms_norm(heads, weight, eps))
 
+    def rotate(self, heads: Tensor, rope: Tensor, positions: Tensor) -> None:
+        cos, sin = rope[positions][:, None].chunk(2, dim=-1)
+        low, high = heads.chunk(2, dim=-1)
+        heads.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
+
+    def store(self, keys: Tensor, values: Tensor, cache: Tensor, slots: Tensor) -> None:
+        # Filtering out the padding would take a host sync, so it repeats a real token's write
+        # instead. Where every token is padding, slot 0 is rewritten with what it holds.
+        tokens = torch.arange(len(slots), device=slots.device)
+        source = torch.where(slots >= 0, tokens, slots.argmax())
+        slots, kv = slots[source], torch.stack([keys, values], dim=2)[source]
+        kv = torch.where(slots[:, None, None, None] >= 0, kv, cache[0, :, :, 0])
+        slots, block_size = slots.clamp(min=0), cache.shape[3]
+        cache[slots // block_size, :, :, slots % block_size] = kv
+
+    def attend(self, queries: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
         # Decodes go apart, so that a long chunk does not pad each of them to its own length.
-        out, decodes, sequences = torch.empty_like(queries), batch.decodes, len(batch.lengths)
+        out, decodes, sequences = (
+            queries.new_empty(queries.shape),
+            batch.decodes,
+            len(batch.lengths),
+        )
         at_once = max(1, GATHERED_TOKENS // max(1, batch.max_length))
         for start, end, width in (0, decodes, 1), (decodes, sequences, batch.max_query):
             for first in range(start, end, at_once):
                 group = slice(first, min(first + at_once, end))
                 tokens, visible = _padded(batch, group, width)
                 context = _gather(cache, batch, group)
-                out[tokens] = _attend(queries[tokens], context, visible)
+                out[tokens] = _attend(queries[tokens], context, visible, scale)
         return out.flatten(1)
 
-    def fuse(self, layers: Sequence[Layer], eps: float) -> None:
+    def record(self, layers: Layers, hidden_size: int, kv_shape: KVShape) -> None:
         return None
 
 
@@ -73,22 +90,6 @@ def _suits_onednn(weight: Tensor) -> bool:
     if weight.dtype == torch.bfloat16:
         return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
     return weight.dtype == torch.float32
-
-
-def _rotate(heads: Tensor, rope: Tensor) -> Tensor:
-    cos, sin = rope[:, None].chunk(2, dim=-1)
-    low, high = heads.chunk(2, dim=-1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(heads.dtype)
-
-
-def _store(cache: Tensor, slots: Tensor, kv: Tensor) -> None:
-    # Filtering out the padding would take a host sync, so it repeats a real token's write instead.
-    # Where every token is padding, slot 0 is rewritten with what it holds.
-    source = torch.where(slots >= 0, torch.arange(len(slots), device=slots.device), slots.argmax())
-    slots = slots[source]
-    kv = torch.where(slots[:, None, None, None] >= 0, kv[source], cache[0, :, :, 0])
-    slots, block_size = slots.clamp(min=0), cache.shape[3]
-    cache[slots // block_size, :, :, slots % block_size] = kv
 
 
 def _padded(batch: Batch, group: slice, width: int) -> tuple[Tensor, Tensor]:
@@ -111,12 +112,12 @@ def _gather(cache: Tensor, batch: Batch, group: slice) -> Tensor:
     )
 
 
-def _attend(queries: Tensor, context: Tensor, visible: Tensor) -> Tensor:
+def _attend(queries: Tensor, context: Tensor, visible: Tensor, scale: float) -> Tensor:
     """Query `[i, j]` sees the first `visible[i, j]` tokens of `context[i]`."""
     keys, values = context.transpose(1, 2).unbind(3)
     # Padding sees one zeroed token, since a softmax over nothing is NaN.
     mask = torch.arange(keys.shape[2], device=keys.device) < visible.clamp(min=1)[:, None, :, None]
     out = F.scaled_dot_product_attention(
-        queries.transpose(1, 2), keys, values, mask, enable_gqa=True
+        queries.transpose(1, 2), keys, values, mask, scale=scale, enable_gqa=True
     )
     return out.transpose(1, 2)

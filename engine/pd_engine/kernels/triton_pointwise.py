@@ -1,4 +1,4 @@
-"""The Triton kernels that handle each token alone: norm, activation, and rope with the KV store."""
+"""The Triton kernels that handle each token alone: norm, activation, rope and the KV store."""
 
 # Triton ships no types.
 # mypy: allow-untyped-decorators
@@ -48,59 +48,54 @@ def silu_product(
     tl.store(out + token * WIDTH + columns, product.to(out.dtype.element_ty), mask=inside)
 
 
-@triton.jit(do_not_specialize=["positions", "slots"])
-def rotate_and_store(
-    qkv: tl.tensor,
+@triton.jit(do_not_specialize=["positions"])
+def rotate(
+    heads: tl.tensor,
     rope: tl.tensor,
-    cache: tl.tensor,
     positions: tl.tensor,
+    token_stride: int,
+    HALF: tl.constexpr,
+    FEATURES: tl.constexpr,
+) -> None:
+    """Grid: tokens, heads."""
+    token, features = tl.program_id(0).to(tl.int64), tl.arange(0, FEATURES)
+    inside = features < HALF
+    angles = rope + tl.load(positions + token).to(tl.int64) * 2 * HALF + features
+    cos, sin = tl.load(angles, mask=inside), tl.load(angles + HALF, mask=inside)
+    head = heads + token * token_stride + tl.program_id(1) * 2 * HALF + features
+    low = tl.load(head, mask=inside).to(tl.float32)
+    high = tl.load(head + HALF, mask=inside).to(tl.float32)
+    # Several threads may hold one element, and all must have read it before one overwrites it.
+    tl.debug_barrier()
+    tl.store(head, (low * cos - high * sin).to(heads.dtype.element_ty), mask=inside)
+    tl.store(head + HALF, (high * cos + low * sin).to(heads.dtype.element_ty), mask=inside)
+
+
+@triton.jit(do_not_specialize=["slots"])
+def store(
+    keys: tl.tensor,
+    values: tl.tensor,
+    cache: tl.tensor,
     slots: tl.tensor,
-    queries: tl.tensor,
+    key_stride: int,
+    value_stride: int,
     block_stride: int,
     head_stride: int,
     value_offset: int,
-    GROUP: tl.constexpr,
-    KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
-    ROWS: tl.constexpr,
     FEATURES: tl.constexpr,
 ) -> None:
-    """Grid: tokens, KV heads. Writes a group's rotated queries to `queries`, and its KV to `cache`."""
+    """Grid: tokens, KV heads."""
     token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
-    features = tl.arange(0, FEATURES)[None, :]
+    features = tl.arange(0, FEATURES)
     inside = features < HEAD_SIZE
-    angles = rope + tl.load(positions + token).to(tl.int64) * HEAD_SIZE
-    source = qkv + token * (GROUP + 2) * KV_HEADS * HEAD_SIZE
-
-    rows = tl.arange(0, ROWS)[:, None]
-    heads, mask = (kv_head * GROUP + rows) * HEAD_SIZE, (rows < GROUP) & inside
-    rotated = _rotate(source + heads, angles, features, mask, HEAD_SIZE)
-    tl.store(queries + token * GROUP * KV_HEADS * HEAD_SIZE + heads + features, rotated, mask=mask)
-
     slot = tl.load(slots + token).to(tl.int64)
     if slot >= 0:
-        key = source + (GROUP * KV_HEADS + kv_head) * HEAD_SIZE
-        value = tl.load(key + KV_HEADS * HEAD_SIZE + features, mask=inside)
+        source = kv_head * HEAD_SIZE + features
         target = cache + slot // BLOCK_SIZE * block_stride + kv_head * head_stride
         target += slot % BLOCK_SIZE * HEAD_SIZE
-        tl.store(target + features, _rotate(key, angles, features, inside, HEAD_SIZE), mask=inside)
+        key = tl.load(keys + token * key_stride + source, mask=inside)
+        value = tl.load(values + token * value_stride + source, mask=inside)
+        tl.store(target + features, key, mask=inside)
         tl.store(target + value_offset + features, value, mask=inside)
-
-
-@triton.jit
-def _rotate(
-    head: tl.tensor,
-    angles: tl.tensor,
-    features: tl.tensor,
-    mask: tl.tensor,
-    HEAD_SIZE: tl.constexpr,
-) -> tl.tensor:
-    HALF: tl.constexpr = HEAD_SIZE // 2
-    low = features < HALF
-    cos, sin = tl.load(angles + features % HALF), tl.load(angles + HALF + features % HALF)
-    own = tl.load(head + features, mask=mask, other=0.0)
-    partner = tl.load(head + tl.where(low, features + HALF, features - HALF), mask=mask, other=0.0)
-    return (own.to(tl.float32) * cos + partner.to(tl.float32) * tl.where(low, -sin, sin)).to(
-        own.dtype
-    )

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pd_engine.kernels.interface import Kernels, Layer, Packed
+from pd_engine.kernels.interface import Kernels, Packed
 from pd_engine.model.checkpoint import TensorSource
 from pd_engine.model.config import ModelConfig
 from pd_engine.model.options import load_failed
@@ -22,6 +22,19 @@ from pd_engine.model.share import Share
 log = logging.getLogger(__name__)
 
 _EMBEDDING, _HEAD, _NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
+
+
+@dataclass(frozen=True, slots=True)
+class Layer:
+    attention_norm: Tensor
+    qkv: Packed
+    qkv_bias: Tensor | None
+    qk_norms: tuple[Tensor, Tensor] | None
+    output: Packed
+    output_bias: Tensor | None
+    mlp_norm: Tensor
+    gate_up: Packed
+    down: Packed
 
 
 @dataclass(frozen=True)

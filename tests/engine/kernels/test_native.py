@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from pd_engine.kernels.interface import KVShape
 from pd_engine.kernels.native import DTYPES, NativeKernels, instruction_sets
 from pd_engine.kernels.portable import TorchKernels
 from tests.support.kernel_cases import PADDING, assert_close, attention_case, random_attention_case
@@ -111,7 +112,7 @@ def test_attention_has_the_same_bits_however_a_prompt_is_cut(kernels, dtype, chu
             query_starts=torch.tensor([0, end - start], dtype=torch.int32),
             lengths=torch.tensor([end], dtype=torch.int32),
         )
-        parts.append(kernels.attention(case.qkv[start:end], case.rope, case.cache, batch))
+        parts.append(replace(case, qkv=case.qkv[start:end], batch=batch).run(kernels))
     assert torch.equal(torch.cat(parts), whole)
 
 
@@ -131,9 +132,19 @@ def test_attention_has_the_same_bits_however_a_prompt_is_cut(kernels, dtype, chu
 def test_an_index_out_of_range_is_refused_before_any_write(kernels, dtype, field, value, message):
     case = attention_case([(0, 5)], dtype, **SMOLLM)
     getattr(case.batch, field)[0] = value
+
+    def layers(kernels, hidden, batch, cache):
+        heads = hidden.unflatten(1, (-1, 64))
+        kernels.store(heads[:, 9:12], heads[:, 12:], cache[:, :, 1], batch.slots)
+        kernels.rotate(heads, case.rope, batch.positions)
+        kernels.attend(heads[:, :9], cache[:, :, 1], batch, 0.125)
+
+    replay = kernels.record(layers, case.qkv.shape[1], KVShape(3, 2, 64))
+    with pytest.raises(ValueError, match=message):
+        replay(case.qkv, case.batch, case.pool)
+    assert case.pool.isnan().all()
     with pytest.raises(ValueError, match=message):
         case.run(kernels)
-    assert case.pool.isnan().all()
 
 
 def test_a_wrong_shape_or_dtype_is_refused(kernels, dtype):
@@ -144,7 +155,7 @@ def test_a_wrong_shape_or_dtype_is_refused(kernels, dtype):
         kernels.linear(torch.ones(2, 8, dtype=torch.float16), weight)
     with pytest.raises(ValueError, match="with dense blocks"):
         case = attention_case([(0, 5)], dtype, **SMOLLM)
-        kernels.attention(case.qkv, case.rope, case.cache[:, :, :, ::2], case.batch)
+        replace(case, pool=case.pool[..., ::2, :]).run(kernels)
 
 
 def test_callers_on_several_threads_each_get_their_own_result(kernels, dtype):

@@ -1,7 +1,6 @@
 """One native call for all layers, against the same kernels called one operation at a time."""
 
 from array import array
-from dataclasses import replace
 
 import pytest
 import torch
@@ -22,12 +21,8 @@ CPU, BLOCK_SIZE = torch.device("cpu"), 16
 
 
 class Unfused(NativeKernels):
-    def fuse(self, layers, eps):
+    def record(self, layers, hidden_size, kv_shape):
         return None
-
-
-class OnlyFused(NativeKernels):
-    attention = None
 
 
 def load(model, kernels, dtype):
@@ -62,7 +57,8 @@ def results(model):
 )
 def test_both_ways_give_the_same_bits(family, options, instructions, dtype):
     model = checkpoints.tiny_checkpoint(family, **options)
-    fused, _ = load(model, OnlyFused(instructions, dtype, threads=4), dtype)
+    fused, _ = load(model, NativeKernels(instructions, dtype, threads=4), dtype)
+    fused.kernels.attend = None
     unfused, _ = load(model, Unfused(instructions, dtype, threads=4), dtype)
     for ours, expected in zip(results(fused), results(unfused), strict=True):
         assert ours.any()
@@ -79,15 +75,9 @@ def test_a_width_of_half_a_word_is_left_to_the_single_operations():
 
 def test_a_cache_or_a_layer_of_another_shape_is_refused():
     kernels = NativeKernels(instruction_sets()[0], torch.float32, threads=4)
-    model, weights = load(checkpoints.tiny_qwen3(), kernels, torch.float32)
+    model, _ = load(checkpoints.tiny_qwen3(), kernels, torch.float32)
     cache = Cache(model, BLOCK_SIZE, blocks=10).blocks.zero_()
     for wrong in cache[:, :, 1:], cache[:, 1:]:
         with pytest.raises(ValueError, match="does not fit"):
             step(model, wrong, (0, 5, 0))
     assert not cache.any()
-
-    first = weights.layers[0]
-    with pytest.raises(ValueError, match="expected a weight packed as"):
-        kernels.fuse([first, replace(first, down=first.gate_up)], 1e-5)
-    with pytest.raises(ValueError, match=r"on the CPU, not .* \[3\]"):
-        kernels.fuse([replace(first, mlp_norm=torch.ones(3))], 1e-5)

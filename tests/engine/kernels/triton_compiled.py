@@ -53,7 +53,8 @@ def test_each_kernel_compiles_once_for_all_batches(compiled, dtype, heads, kv_he
     assert {name: len(binaries) for name, binaries in compiled.items()} == {
         "rms_norm": 2,
         "silu_product": 1,
-        "rotate_and_store": 1,
+        "rotate": 1,
+        "store": 1,
         "prefill": 1,
         "decode": 1,
         "merge": 1,

@@ -1,4 +1,4 @@
-// Causal attention over the paged cache, with the rotation and the KV store before it.
+// Storing keys and values in the paged cache, and causal attention over it.
 //
 // A task takes one KV head and a run of one sequence's query *rows*: a row is one token's query
 // for one of the heads that share that KV head. It packs the context into panels, a *span* at a
@@ -22,41 +22,29 @@ enum {
 
 static const element ZEROS[MAX_HEAD_SIZE];
 
-INLINE element *qkv_head(const struct attention_job *job, long token, long head) {
-    long heads = job->heads + 2 * job->cache.kv_heads;
-    return (element *)job->qkv + (token * heads + head) * job->cache.head_size;
-}
-
 INLINE element *key_at(const struct cache *cache, long block, long kv_head, long offset) {
     return (element *)cache->data + block * cache->block_stride + kv_head * cache->head_stride +
            offset * cache->head_size;
 }
 
-static void rotate(const struct attention_job *job, long token, long head, element *to) {
-    long half = job->cache.head_size / 2;
-    const element *from = qkv_head(job, token, head);
-    const float *rope = job->rope + job->batch.positions[token] * 2 * half;
-    for (long i = 0; i < half; i += LANES) {
-        floats cos = load_floats(rope + i, half - i), sin = load_floats(rope + half + i, half - i);
-        floats low = load(from + i, half - i), high = load(from + half + i, half - i);
-        store(to + i, half - i, low * cos - high * sin);
-        store(to + half + i, half - i, high * cos + low * sin);
+static void store_task(const void *argument, long task) {
+    const struct store_job *job = argument;
+    const struct cache *cache = &job->cache;
+    long size = cache->head_size, end = min((task + 1) * STORE_TASK_TOKENS, job->tokens);
+    for (long token = task * STORE_TASK_TOKENS; token < end; token++) {
+        long slot = job->slots[token];
+        const element *keys = (const element *)job->keys + token * job->key_stride;
+        const element *values = (const element *)job->values + token * job->value_stride;
+        for (long head = 0; slot >= 0 && head < cache->kv_heads; head++) {
+            element *key = key_at(cache, slot / cache->block_size, head, slot % cache->block_size);
+            memcpy(key, keys + head * size, size * sizeof(element));
+            memcpy(key + cache->value_offset, values + head * size, size * sizeof(element));
+        }
     }
 }
 
-static void store_task(const void *argument, long task) {
-    const struct attention_job *job = argument;
-    const struct cache *cache = &job->cache;
-    long end = min((task + 1) * STORE_TASK_TOKENS, job->batch.tokens);
-    for (long token = task * STORE_TASK_TOKENS; token < end; token++) {
-        long slot = job->batch.slots[token];
-        for (long head = 0; slot >= 0 && head < cache->kv_heads; head++) {
-            element *key = key_at(cache, slot / cache->block_size, head, slot % cache->block_size);
-            const element *value = qkv_head(job, token, job->heads + cache->kv_heads + head);
-            rotate(job, token, job->heads + head, key);
-            memcpy(key + cache->value_offset, value, cache->head_size * sizeof(element));
-        }
-    }
+static void store_kv(const struct store_job *job) {
+    pool_run(store_task, job, ceil_div(job->tokens, STORE_TASK_TOKENS), true);
 }
 
 // One KV head of one sequence, as far as a task may read it.
@@ -162,9 +150,8 @@ INLINE floats weigh(struct softmax *s, floats *scores, long count, long visible,
 
 // `visible` rises with the row, and is where each one's view of the context ends.
 INLINE void attend(const struct context *c, const struct context *next, long size, long rows,
-                   const operand *queries, const long *visible, element **outs) {
+                   float scale, const operand *queries, const long *visible, element **outs) {
     long depth = size / PER_WORD, vectors = 2 * ceil_div(size, PANEL);
-    float scale = 1 / sqrtf(size);
     slice key_panels[SPAN / PANEL * depth], value_panels[vectors / 2 * SPAN / PER_WORD];
     floats sums[rows][vectors], scores[TILE][SPAN / LANES];
     _Alignas(64) operand weights[TILE][SPAN];
@@ -213,7 +200,7 @@ INLINE void attend(const struct context *c, const struct context *next, long siz
 
 // Runs are numbered so that each sequence's first follows from its start, with no table to build.
 // A few numbers name no rows.
-INLINE long first_run(const struct attention_job *job, long sequence) {
+INLINE long first_run(const struct attend_job *job, long sequence) {
     return job->batch.query_starts[sequence] * (job->heads / job->cache.kv_heads) / TASK_ROWS +
            sequence;
 }
@@ -224,7 +211,7 @@ struct run {
     long shift;  // from a token's place in the batch to the length of what it sees
 };
 
-static struct run run_of(const struct attention_job *job, long task) {
+static struct run run_of(const struct attend_job *job, long task) {
     const struct batch *batch = &job->batch;
     long kv_head = task % job->cache.kv_heads, run = task / job->cache.kv_heads, sequence = 0;
     for (long end = batch->sequences; end - sequence > 1;) {
@@ -243,30 +230,30 @@ static struct run run_of(const struct attention_job *job, long task) {
 }
 
 static void attention_task(const void *argument, long task) {
-    const struct attention_job *job = argument;
+    const struct attend_job *job = argument;
     struct run run = run_of(job, task), next = run_of(job, task + 1);
     long group = job->heads / job->cache.kv_heads, size = job->cache.head_size, rows = run.rows;
     if (rows <= 0) return;
 
     _Alignas(64) operand queries[rows * size];
-    element rotated[size];
     element *outs[TASK_ROWS];
     long visible[TASK_ROWS];
     for (long row = 0; row < rows; row++) {
         long token = (run.first + row) / group;
         long head = run.context.kv_head * group + (run.first + row) % group;
-        rotate(job, token, head, rotated);
-        to_operands(rotated, queries + row * size, size);
+        const element *query = (const element *)job->queries + token * job->token_stride;
+        to_operands(query + head * size, queries + row * size, size);
         outs[row] = (element *)job->out + (token * job->heads + head) * size;
         visible[row] = token + run.shift;
     }
+    float scale = job->scale;
     // The usual head sizes get code of their own, with no checks for a partial vector.
-    if (size == 64) attend(&run.context, &next.context, 64, rows, queries, visible, outs);
-    else if (size == 128) attend(&run.context, &next.context, 128, rows, queries, visible, outs);
-    else attend(&run.context, &next.context, size, rows, queries, visible, outs);
+    if (size == 64) attend(&run.context, &next.context, 64, rows, scale, queries, visible, outs);
+    else if (size == 128)
+        attend(&run.context, &next.context, 128, rows, scale, queries, visible, outs);
+    else attend(&run.context, &next.context, size, rows, scale, queries, visible, outs);
 }
 
-static void attention(const struct attention_job *job) {
-    pool_run(store_task, job, ceil_div(job->batch.tokens, STORE_TASK_TOKENS), true);
+static void attention(const struct attend_job *job) {
     pool_run(attention_task, job, first_run(job, job->batch.sequences) * job->cache.kv_heads, true);
 }

@@ -2,8 +2,9 @@
 #include "kernels.h"
 
 #include "attention.h"
-#include "layers.h"
 #include "linear.h"
 #include "norm.h"
+#include "rotate.h"
 
-const struct kernels VARIANT = {PANEL, pack, linear, norm, attention, layers};
+const struct kernels VARIANT = {PANEL, sizeof(element), pack,     linear,   norm,
+                                add,   rotate,          store_kv, attention};

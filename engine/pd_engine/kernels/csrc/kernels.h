@@ -2,6 +2,7 @@
 // dtype, and sizes and strides count elements.
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 
 // Attention keeps its scratch space on the stack.
@@ -24,59 +25,68 @@ struct linear_job {
     int gated;
 };
 
+// `x`, `residual` and `out` are [tokens, heads, width], with the same token stride.
 struct norm_job {
     const void *x;
     void *residual;  // or NULL
     const void *weight;
-    void *out;
-    long rows, width;
+    void *out;  // may be `x`
+    long tokens, heads, width, token_stride;
     float eps;
 };
 
-// The fields of interface.py's `Batch`.
-struct batch {
-    const int32_t *positions, *slots, *query_starts, *lengths, *block_tables;
-    long tokens, sequences, table_width;
+struct add_job {
+    const void *x;  // [tokens, width]
+    void *residual;
+    long tokens, width;
 };
 
+struct rotate_job {
+    void *x;  // [tokens, heads, head_size]
+    const int32_t *positions;
+    const float *rope;  // [rope_positions, head_size]
+    long tokens, heads, head_size, token_stride, rope_positions;
+};
+
+// One layer's view of the KV cache.
 struct cache {
     void *data;
     long blocks, kv_heads, block_size, head_size;
     long block_stride, head_stride, value_offset;
 };
 
-struct attention_job {
-    void *qkv;
-    const float *rope;
-    void *out;
-    long heads, rope_positions;
+struct store_job {
+    const void *keys, *values;  // [tokens, kv_heads, head_size]
+    const int32_t *slots;
+    long tokens, key_stride, value_stride;
+    struct cache cache;
+};
+
+// What attention reads of interface.py's `Batch`.
+struct batch {
+    const int32_t *query_starts, *lengths, *block_tables;
+    long tokens, sequences, table_width;
+};
+
+struct attend_job {
+    const void *queries;  // [tokens, heads, head_size]
+    void *out;            // the same, contiguous
+    long heads, token_stride;
+    float scale;
     struct cache cache;
     struct batch batch;
 };
 
-// The fields of interface.py's `Layer`. What it lacks is NULL.
-struct layer {
-    const void *attention_norm, *qkv, *qkv_bias, *query_norm, *key_norm, *output, *output_bias;
-    const void *mlp_norm, *gate_up, *down;
-};
-
-struct layers_job {
-    const struct layer *layers;
-    long count, width, inner_width, cache_stride;
-    float eps;
-    void *residual, *x;              // [tokens, width]
-    void *inner;                     // [tokens, inner_width]
-    float *scratch;                  // [tokens, the most inputs of any weight]
-    struct attention_job attention;  // the first layer's
-};
-
 struct kernels {
     int panel;  // rows of a weight that are packed together
+    int element_bytes;
     void (*pack)(const struct pack_job *);
     void (*linear)(const struct linear_job *);
     void (*norm)(const struct norm_job *);
-    void (*attention)(const struct attention_job *);
-    void (*layers)(const struct layers_job *);
+    void (*add)(const struct add_job *);
+    void (*rotate)(const struct rotate_job *);
+    void (*store)(const struct store_job *);
+    void (*attend)(const struct attend_job *);
 };
 
 extern const struct kernels avx512_bfloat16, avx512_float32, avx2_bfloat16, avx2_float32;

@@ -1,8 +1,9 @@
 // The Python module. It knows a tensor only by its `data_ptr()`, so it does not link against torch.
-// native.py checks shapes and dtypes; the indices inside a batch are checked here.
+#define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <string.h>
 
+#include "calls.h"
 #include "kernels.h"
 #include "pool.h"
 
@@ -60,99 +61,48 @@ static PyObject *pack(PyObject *module, PyObject *args) {
     RETURN_WITHOUT_GIL(kernels->pack(&job));
 }
 
-static PyObject *linear(PyObject *module, PyObject *args) {
-    const struct kernels *kernels;
-    struct linear_job job;
-    if (!PyArg_ParseTuple(args, "O&O&O&O&O&O&lllp", as_kernels, &kernels, as_address, &job.x,
-                          as_address, &job.packed, as_address, &job.bias, as_address, &job.out,
-                          as_address, &job.scratch, &job.tokens, &job.outputs, &job.inputs,
-                          &job.gated))
-        return NULL;
-    RETURN_WITHOUT_GIL(kernels->linear(&job));
+static int as_cache(PyObject *fields, void *to) {
+    struct cache *cache = to;
+    return fields == Py_None ||
+           PyArg_ParseTuple(fields, "O&lllllll", as_address, &cache->data, &cache->blocks,
+                            &cache->kv_heads, &cache->block_size, &cache->head_size,
+                            &cache->block_stride, &cache->head_stride, &cache->value_offset);
 }
 
-static PyObject *norm(PyObject *module, PyObject *args) {
-    const struct kernels *kernels;
-    struct norm_job job;
-    if (!PyArg_ParseTuple(args, "O&O&O&O&O&llf", as_kernels, &kernels, as_address, &job.x,
-                          as_address, &job.residual, as_address, &job.weight, as_address, &job.out,
-                          &job.rows, &job.width, &job.eps))
-        return NULL;
-    RETURN_WITHOUT_GIL(kernels->norm(&job));
+static int as_batch(PyObject *fields, void *to) {
+    struct batch *batch = to;
+    return fields == Py_None ||
+           PyArg_ParseTuple(fields, "O&O&O&lll", as_address, &batch->query_starts, as_address,
+                            &batch->lengths, as_address, &batch->block_tables, &batch->tokens,
+                            &batch->sequences, &batch->table_width);
 }
 
-// Returns why the job would reach outside its tensors, or NULL.
-static const char *find_fault(const struct attention_job *job) {
-    const struct batch *batch = &job->batch;
-    const struct cache *cache = &job->cache;
-    if (cache->head_size < 2 || cache->head_size > MAX_HEAD_SIZE || cache->head_size % 2)
-        return "the head size must be even, from 2 to 512";
-    if (cache->kv_heads < 1 || job->heads < 1 || job->heads % cache->kv_heads)
-        return "the heads must be a multiple of the KV heads";
-    if (batch->query_starts[0] != 0 || batch->query_starts[batch->sequences] != batch->tokens)
-        return "query_starts must run from 0 to the number of tokens";
-    for (long token = 0; token < batch->tokens; token++) {
-        if (batch->slots[token] >= cache->blocks * cache->block_size)
-            return "a slot is outside the cache";
-        if (batch->positions[token] < 0 || batch->positions[token] >= job->rope_positions)
-            return "a position is outside the rope table";
+// Checks every call before it runs the first, so that a refused step has written nothing.
+static PyObject *run(PyObject *module, PyObject *args) {
+    const struct kernels *kernels;
+    const char *call_bytes, *buffer_bytes;
+    Py_ssize_t calls_size, buffers_size;
+    struct step step = {0};
+    if (!PyArg_ParseTuple(args, "O&y#ly#O&lO&", as_kernels, &kernels, &call_bytes, &calls_size,
+                          &step.tokens, &buffer_bytes, &buffers_size, as_cache, &step.cache,
+                          &step.cache_layer_stride, as_batch, &step.batch))
+        return NULL;
+    step.buffers = (const uintptr_t *)buffer_bytes;
+    const struct call *calls = (const struct call *)call_bytes;
+    long count = calls_size / sizeof *calls;
+    for (long i = 0; i < count; i++) {
+        const char *fault = find_fault(kernels, calls + i, &step);
+        if (fault) return PyErr_Format(PyExc_ValueError, "%s", fault);
     }
-    for (long sequence = 0; sequence < batch->sequences; sequence++) {
-        long tokens = (long)batch->query_starts[sequence + 1] - batch->query_starts[sequence];
-        long length = batch->lengths[sequence];
-        bool padding = tokens == 1 && length == 0;
-        if (tokens < 1 || (tokens > length && !padding))
-            return "a sequence must have from one token to its length";
-        if (length > batch->table_width * cache->block_size)
-            return "a length is beyond its block table";
-        const int32_t *table = batch->block_tables + sequence * batch->table_width;
-        for (long i = 0; i * cache->block_size < length; i++)
-            if (table[i] < 0 || table[i] >= cache->blocks) return "a block is outside the cache";
-    }
-    return NULL;
-}
-
-static int as_attention_job(PyObject *fields, void *to) {
-    struct attention_job *job = to;
-    struct cache *cache = &job->cache;
-    struct batch *batch = &job->batch;
-    if (!PyArg_ParseTuple(
-            fields, "O&O&O&ll(O&lllllll)(O&O&O&O&O&lll)", as_address, &job->qkv, as_address,
-            &job->rope, as_address, &job->out, &job->heads, &job->rope_positions, as_address,
-            &cache->data, &cache->blocks, &cache->kv_heads, &cache->block_size, &cache->head_size,
-            &cache->block_stride, &cache->head_stride, &cache->value_offset, as_address,
-            &batch->positions, as_address, &batch->slots, as_address, &batch->query_starts,
-            as_address, &batch->lengths, as_address, &batch->block_tables, &batch->tokens,
-            &batch->sequences, &batch->table_width))
-        return 0;
-    const char *fault = find_fault(job);
-    if (fault) PyErr_Format(PyExc_ValueError, "attention: %s", fault);
-    return !fault;
-}
-
-static PyObject *attention(PyObject *module, PyObject *args) {
-    const struct kernels *kernels;
-    struct attention_job job;
-    if (!PyArg_ParseTuple(args, "O&O&", as_kernels, &kernels, as_attention_job, &job)) return NULL;
-    RETURN_WITHOUT_GIL(kernels->attention(&job));
-}
-
-static PyObject *layers(PyObject *module, PyObject *args) {
-    const struct kernels *kernels;
-    struct layers_job job;
-    if (!PyArg_ParseTuple(args, "O&O&llllfO&O&O&O&O&", as_kernels, &kernels, as_address,
-                          &job.layers, &job.count, &job.width, &job.inner_width, &job.cache_stride,
-                          &job.eps, as_address, &job.residual, as_address, &job.x, as_address,
-                          &job.inner, as_address, &job.scratch, as_attention_job, &job.attention))
-        return NULL;
-    RETURN_WITHOUT_GIL(kernels->layers(&job));
+    RETURN_WITHOUT_GIL(for (long i = 0; i < count; i++) run_call(kernels, calls + i, &step));
 }
 
 static PyMethodDef methods[] = {
-    {"variant", variant, METH_VARARGS}, {"grow_pool", grow_pool, METH_VARARGS},
-    {"pack", pack, METH_VARARGS},       {"linear", linear, METH_VARARGS},
-    {"norm", norm, METH_VARARGS},       {"attention", attention, METH_VARARGS},
-    {"layers", layers, METH_VARARGS},   {NULL},
+    {"variant", variant, METH_VARARGS},
+    {"grow_pool", grow_pool, METH_VARARGS},
+    {"pack", pack, METH_VARARGS},
+    {"run", run, METH_VARARGS},
+    {NULL},
 };
 
 PyMODINIT_FUNC PyInit__native(void) {

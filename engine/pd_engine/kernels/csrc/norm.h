@@ -1,4 +1,4 @@
-// RMS norm, with the residual sum before it when there is one.
+// RMS norm and the sum into the residual, apart or in one pass.
 #pragma once
 
 #include <math.h>
@@ -22,22 +22,37 @@ INLINE void normalize(const element *x, const element *weight, element *out, lon
         store(out + i, width - i, load(x + i, width - i) * scale * load(weight + i, width - i));
 }
 
+INLINE void accumulate(const element *x, element *sum, long width) {
+    for (long i = 0; i < width; i += LANES)
+        store(sum + i, width - i, load(sum + i, width - i) + load(x + i, width - i));
+}
+
 static void norm_task(const void *argument, long task) {
     const struct norm_job *job = argument;
-    long width = job->width;
-    for (long row = task * NORM_TASK_ROWS; row < min((task + 1) * NORM_TASK_ROWS, job->rows);
-         row++) {
-        const element *x = (const element *)job->x + row * width;
+    long width = job->width, end = min((task + 1) * NORM_TASK_ROWS, job->tokens * job->heads);
+    for (long row = task * NORM_TASK_ROWS; row < end; row++) {
+        long at = row / job->heads * job->token_stride + row % job->heads * width;
+        const element *x = (const element *)job->x + at;
         if (job->residual) {
-            element *sum = (element *)job->residual + row * width;
-            for (long i = 0; i < width; i += LANES)
-                store(sum + i, width - i, load(sum + i, width - i) + load(x + i, width - i));
+            element *sum = (element *)job->residual + at;
+            accumulate(x, sum, width);
             x = sum;
         }
-        normalize(x, job->weight, (element *)job->out + row * width, width, job->eps);
+        normalize(x, job->weight, (element *)job->out + at, width, job->eps);
     }
 }
 
 static void norm(const struct norm_job *job) {
-    pool_run(norm_task, job, ceil_div(job->rows, NORM_TASK_ROWS), true);
+    pool_run(norm_task, job, ceil_div(job->tokens * job->heads, NORM_TASK_ROWS), true);
+}
+
+static void add_task(const void *argument, long task) {
+    const struct add_job *job = argument;
+    long first = task * NORM_TASK_ROWS, at = first * job->width;
+    accumulate((const element *)job->x + at, (element *)job->residual + at,
+               min(NORM_TASK_ROWS, job->tokens - first) * job->width);
+}
+
+static void add(const struct add_job *job) {
+    pool_run(add_task, job, ceil_div(job->tokens, NORM_TASK_ROWS), true);
 }
