@@ -735,6 +735,26 @@ spec:
                         fingerprint:
                           description: Workers pair only when their fingerprints agree.
                           type: string
+                        kernels:
+                          description: The name of the kernels that run the model on this worker.
+                          type: string
+                        warnings:
+                          description: What makes the worker serve more slowly than it should. A warning makes the cluster
+                            `Degraded`, but the worker stays ready and is not replaced. In each pool, only the first 10 workers
+                            with warnings keep their messages.
+                          type: array
+                          items:
+                            description: Something that makes a worker serve more slowly than it should.
+                            type: object
+                            properties:
+                              reason:
+                                description: The cause as one word, such as `KernelFallback` or `SlowKvTransport`.
+                                type: string
+                              message:
+                                description: The cause and the way out, as plain text that the worker wrote.
+                                type: string
+                            required:
+                            - reason
                         problem:
                           description: What keeps its pods from running.
                           type: object
@@ -857,6 +877,26 @@ spec:
                         fingerprint:
                           description: Workers pair only when their fingerprints agree.
                           type: string
+                        kernels:
+                          description: The name of the kernels that run the model on this worker.
+                          type: string
+                        warnings:
+                          description: What makes the worker serve more slowly than it should. A warning makes the cluster
+                            `Degraded`, but the worker stays ready and is not replaced. In each pool, only the first 10 workers
+                            with warnings keep their messages.
+                          type: array
+                          items:
+                            description: Something that makes a worker serve more slowly than it should.
+                            type: object
+                            properties:
+                              reason:
+                                description: The cause as one word, such as `KernelFallback` or `SlowKvTransport`.
+                                type: string
+                              message:
+                                description: The cause and the way out, as plain text that the worker wrote.
+                                type: string
+                            required:
+                            - reason
                         problem:
                           description: What keeps its pods from running.
                           type: object

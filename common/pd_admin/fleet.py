@@ -40,9 +40,9 @@ class WorkerWarning(Document):
     """Something that makes a worker serve more slowly than it should."""
 
     reason: Annotated[str, _shortened_to(MAX_NAME_CHARACTERS)]
-    """One word for programs to match, such as `KernelFallback` or `SlowKvTransport`."""
+    """The cause as one word, such as `KernelFallback` or `SlowKvTransport`."""
     message: Annotated[str, _shortened_to(MAX_MESSAGE_CHARACTERS)] = ""
-    """The cause and the way out. A worker wrote it, so it must never be rendered as markup."""
+    """The cause and the way out, as plain text that the worker wrote."""
 
 
 class WorkerView(Document):

@@ -163,6 +163,24 @@ def test_a_name_with_html_in_it_stays_text(up, page):
     expect(page.locator(".empty")).to_have_text("There is no cluster named <u>chat.")
 
 
+def test_a_workers_card_shows_its_kernels_and_its_warnings_as_text(up, page):
+    (worker,) = up.workers("decode")
+    card = page.locator(f'[data-worker="{worker["name"]}"]')
+    expect(card).to_contain_text(f"{worker['kernels']} kernels")
+
+    def add_a_warning(route):
+        answer = route.fetch().json()
+        (row,) = answer["cluster"]["pools"]["decode"]["workers"]
+        row["warnings"].append({"reason": "SlowKvTransport", "message": "<u>over TCP"})
+        route.fulfill(json=answer)
+
+    page.route(re.compile(r"/api/cluster\?"), add_a_warning)
+    expect(card.locator(".warning")).to_have_text("SlowKvTransport · <u>over TCP")
+    expect(card.locator(".badge")).to_have_text("Ready")
+    assert card.locator("u").count() == 0
+    page.unroute_all(behavior="wait")
+
+
 def test_it_fits_a_phone_and_follows_the_colour_scheme(page):
     page.set_viewport_size({"width": 360, "height": 700})
     until(lambda: chart(page, "Requests").locator("svg").bounding_box()["width"] > 320)

@@ -14,7 +14,8 @@ data:
       return {status = "Progressing", message = "Waiting for the operator"}
     elseif ready.status == "True" then
       return {status = "Healthy", message = ready.message}
-    elseif degraded.status == "True" then
+    elseif degraded.status == "True" and degraded.reason == ready.reason then
+      -- A failure is the reason of both conditions. A worker's warning must not fail a sync.
       return {status = "Degraded", message = degraded.message}
     elseif progressing.reason == "ProgressDeadlineExceeded" then
       return {status = "Degraded", message = progressing.message}

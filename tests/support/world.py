@@ -33,6 +33,8 @@ class Engine:
     lost_at: float | None = None
     draining_at: float | None = None
     routes: int = 0
+    kernels: str | None = None
+    warnings: tuple = ()
 
     @property
     def role(self):
@@ -266,6 +268,8 @@ class World:
             model_revision=engine.commit if engine.loaded else None,
             transport="Nixl" if engine.loaded else None,
             routes=engine.routes,
+            kernels=engine.kernels,
+            warnings=engine.warnings,
             lost_seconds=engine.lost_at and self.now - engine.lost_at,
         )
 

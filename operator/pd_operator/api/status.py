@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import Field
 
 from pd_admin.document import Document
+from pd_admin.fleet import WorkerWarning
 from pd_operator.api.names import Role
 from pd_operator.api.schema import Time
 
@@ -68,6 +69,12 @@ class Worker(Document):
     """When it entered that state or, while it starts, last had a pod scheduled."""
     fingerprint: str | None = None
     """Workers pair only when their fingerprints agree."""
+    kernels: str | None = None
+    """The name of the kernels that run the model on this worker."""
+    warnings: list[WorkerWarning] = []
+    """What makes the worker serve more slowly than it should. A warning makes the cluster `Degraded`,
+    but the worker stays ready and is not replaced. In each pool, only the first 10 workers
+    with warnings keep their messages."""
     problem: Problem | None = None
     """What keeps its pods from running."""
     failures: int = 0

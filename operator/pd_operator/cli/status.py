@@ -28,7 +28,7 @@ from pd_operator.cli.target import (
     connect,
 )
 from pd_operator.plan.fleet import combine
-from pd_operator.presentation.overview import Health, WorkerRow, health, rows
+from pd_operator.presentation.overview import Health, WorkerRow, health, health_without_status, rows
 
 _WATCH_SECONDS = 1
 _STYLES = dict.fromkeys(("Lost", "Failed", "Degraded", "Unavailable"), "red") | {"Ready": "green"}
@@ -82,14 +82,7 @@ class _Report:
 
     @property
     def health(self) -> Health:
-        if self.status:
-            return health(self.status)
-        if not self.fleet.can_serve:
-            return Health(state="Unavailable")
-        states = {worker.state for worker in self.fleet.workers}
-        if "Lost" in states:
-            return Health(state="Degraded")
-        return Health(state="Ready" if states == {"Ready"} else "Progressing")
+        return health(self.status) if self.status else health_without_status(self.fleet)
 
     @property
     def rows(self) -> list[WorkerRow]:
@@ -172,7 +165,9 @@ def _follow(reports: Iterator[_Report], output: Format, console: Console) -> Non
 def _workers(found: list[WorkerRow]) -> RenderableType:
     if not found:
         return "No workers yet."
-    made = table("WORKER", "STATE", "REVISION", "TP×PP", "ROUTES", "BUSY", "KV HELD", "CACHED")
+    made = table(
+        "WORKER", "STATE", "REVISION", "TP×PP", "ROUTES", "BUSY", "KV HELD", "CACHED", "KERNELS"
+    )
     for row in found:
         figures = ["-"] * 5
         if (view := row.view) and view.blocks.total and row.state != "Lost":
@@ -183,7 +178,13 @@ def _workers(found: list[WorkerRow]) -> RenderableType:
                 f"{view.blocks.held}/{view.blocks.total}",
                 str(view.blocks.cached),
             ]
-        made.add_row(plain(row.name), _state(row.state), plain(row.revision), *figures)
+        made.add_row(
+            plain(row.name),
+            _state(row.state),
+            plain(row.revision),
+            *figures,
+            plain(row.kernels or "-"),
+        )
     return made
 
 
@@ -192,6 +193,8 @@ def _notes(found: list[WorkerRow]) -> list[Text]:
     for row in found:
         if row.note:
             notes.append(plain(f"{row.name}: {row.note.kind}: {row.note.text}"))
+        for warning in row.warnings:
+            notes.append(plain(f"{row.name}: {warning.reason}: {warning.message}", "yellow"))
         if row.view and row.view.blocks.quarantined:
             notes.append(plain(f"{row.name}: {row.view.blocks.quarantined} blocks quarantined"))
     return [Text(), *notes] if notes else []

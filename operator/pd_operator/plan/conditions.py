@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from pd_operator.api.spec import PDClusterSpec
 from pd_operator.api.status import Condition, ConditionType, Problem, Worker, WorkerState
+from pd_operator.plan import warnings
 from pd_operator.plan.observed import Observed
 from pd_operator.plan.pairing import Pairing, fingerprints
 from pd_operator.plan.pool import PoolPlan
@@ -67,14 +68,15 @@ def evaluate(
         )
 
     obstacle = problem or work
+    degradation = problem or warnings.summarize(w for pool in pools for w in pool.active)
     return {
         "Available": _availability(spec, observed, pools, pairing, views, obstacle),
         "Ready": ConditionValue(False, obstacle.reason, obstacle.message)
         if obstacle
         else ConditionValue(True, "AsSpecified", "Everything is as specified"),
         "Progressing": progressing,
-        "Degraded": ConditionValue(True, problem.reason, problem.message)
-        if problem
+        "Degraded": ConditionValue(True, degradation.reason, degradation.message)
+        if degradation
         else ConditionValue(False, "Healthy", "Nothing is failing"),
     }
 

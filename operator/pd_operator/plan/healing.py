@@ -11,6 +11,7 @@ Invariants:
 
 from pd_operator.api.spec import PDClusterSpec
 from pd_operator.api.status import Problem, Worker, WorkerState
+from pd_operator.plan import warnings
 from pd_operator.plan.actions import Event
 from pd_operator.plan.capacity import is_stuck_unscheduled
 from pd_operator.plan.causes import NEEDS_A_NEW_SPEC, root_cause
@@ -130,6 +131,9 @@ class Healer:
             self._pool.events.append(Event("Normal", "WorkerReady", f"{worker.name} is ready"))
         view = views.of(worker)
         fingerprint = worker.fingerprint or (view.fingerprint if view else None)
+        warned = warnings.accumulate(worker, view)
+        for warning in warned[len(worker.warnings) :]:
+            self._warn(warning.reason, f"{worker.name}: {warning.message}")
         placed = sum(pod.scheduled for pod in pods)
         progressed = state is WorkerState.STARTING and placed > worker.scheduled_pods
         self._pool.update(
@@ -139,6 +143,8 @@ class Healer:
             scheduled_pods=placed,
             problem=problem,
             fingerprint=fingerprint,
+            kernels=(view.kernels if view else None) or worker.kernels,
+            warnings=warned,
         )
 
     def _fail_lost_workers(self) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from pd_operator.api.names import ROLES, Role, pool_name
 from pd_operator.api.spec import PDClusterSpec
 from pd_operator.api.status import PDClusterStatus, PoolStatus
-from pd_operator.plan import conditions
+from pd_operator.plan import conditions, warnings
 from pd_operator.plan.actions import Action, CreateWorker, Event, ScalePool
 from pd_operator.plan.observed import Observed
 from pd_operator.plan.pairing import Pairing
@@ -65,7 +65,7 @@ def _pool_status(
         in_place=pool.in_place,
         stable_blueprint=target.dumps() if stable else before.stable_blueprint,
         incarnations=pool.incarnations,
-        workers=pool.remaining,
+        workers=warnings.drop_surplus_messages(pool.remaining),
     )
 
 

@@ -7,9 +7,10 @@ load and memory, and hear of a loss first. The dashboard and `pdcluster status` 
 from typing import Literal
 
 from pd_admin.document import Document
-from pd_admin.fleet import FleetView, WorkerView
-from pd_operator.api.names import Role
+from pd_admin.fleet import FleetView, WorkerView, WorkerWarning
+from pd_operator.api.names import ROLES, Role
 from pd_operator.api.status import PDClusterStatus, Problem, Worker, WorkerState
+from pd_operator.plan import warnings
 
 _STARTING_STATES = (WorkerState.CREATING, WorkerState.STARTING, WorkerState.JOINING)
 
@@ -33,6 +34,8 @@ class WorkerRow(Document):
     revision: str
     since: float | None = None
     note: Note | None = None
+    kernels: str | None = None
+    warnings: tuple[WorkerWarning, ...] = ()
     view: WorkerView | None = None
     """What the coordinators say of it, if they have met it."""
 
@@ -42,6 +45,8 @@ def health(status: PDClusterStatus) -> Health:
     if not status.conditions:
         return Health(state="Unknown", message="The operator has not reported on it yet.")
     holding = {each.type: each for each in status.conditions if each.status == "True"}
+    if not holding.keys() >= {"Available", "Ready"} and _is_only_a_warning(status):
+        del holding["Degraded"]  # A warning must not hide an outage's cause, or a rollout.
     cause = holding.get("Degraded") or holding.get("Progressing") or status.condition("Ready")
     why = {"reason": cause.reason, "message": cause.message} if cause else {}
     if "Available" not in holding:
@@ -49,6 +54,27 @@ def health(status: PDClusterStatus) -> Health:
     if "Degraded" in holding:
         return Health(state="Degraded", **why)
     return Health(state="Ready") if "Ready" in holding else Health(state="Progressing", **why)
+
+
+def _is_only_a_warning(status: PDClusterStatus) -> bool:
+    workers = (worker for role in ROLES for worker in status.pool(role).workers)
+    reasons = {warning.reason for worker in workers for warning in worker.warnings}
+    degraded = status.condition("Degraded")
+    return degraded is not None and degraded.status == "True" and degraded.reason in reasons
+
+
+def health_without_status(fleet: FleetView) -> Health:
+    """Sums up a local fleet, for which the CLI can ask only the coordinator."""
+    if not fleet.can_serve:
+        return Health(state="Unavailable")
+    states = {worker.state for worker in fleet.workers}
+    if "Lost" in states:
+        return Health(state="Degraded")
+    if states != {"Ready"}:
+        return Health(state="Progressing")
+    if warning := warnings.summarize(fleet.workers):
+        return Health(state="Degraded", reason=warning.reason, message=warning.message)
+    return Health(state="Ready")
 
 
 def rows(role: Role, status: PDClusterStatus | None, fleet: FleetView) -> list[WorkerRow]:
@@ -72,6 +98,8 @@ def _from_view(view: WorkerView) -> WorkerRow:
         state=view.state,
         revision=view.revision,
         note=_loss(view),
+        kernels=view.kernels or None,
+        warnings=tuple(view.warnings),
         view=view,
     )
 
@@ -86,6 +114,8 @@ def _from_worker(role: Role, worker: Worker, view: WorkerView | None) -> WorkerR
         revision=worker.revision,
         since=None if view_is_newer else worker.since,
         note=_note(worker, view),
+        kernels=(view.kernels if view else None) or worker.kernels,
+        warnings=tuple(warnings.accumulate(worker, view)),
         view=view,
     )
 

@@ -36,9 +36,12 @@ def test_the_crd_keeps_every_field_of_a_status():
             assert schema["type"] == {str: "string", int: "integer", bool: "boolean"}[type(value)]
 
     world = World().settle()
+    (engine,) = world.serving("decode")
+    engine.kernels, engine.warnings = "torch", [{"reason": "KernelFallback", "message": "m"}]
     world.edit({"model": {"name": "crashes"}})
     world.run(4)
     status = world.status.to_json()
+    assert status["decode"]["workers"][0]["warnings"]
     assert "retryAt" in status["decode"]["workers"][1]
     check(
         status,

@@ -12,6 +12,7 @@ from pd_operator.cli.status import status
 from pd_operator.cli.trace import trace
 from pd_operator.cli.tunnel import Tunnel
 from tests.support.canned import canned
+from tests.support.world import World
 
 CHAT = "/apis/pdcluster.dev/v1alpha1/namespaces/team/pdclusters/chat"
 PODS = "/api/v1/namespaces/team/pods"
@@ -77,6 +78,43 @@ def test_names_reach_the_terminal_as_text():
         text = run("status", "--admin-port", server.port).stdout
     assert text.startswith("[/]  Unavailable")
     assert "[red]w\\x1b[2J" in text
+
+
+WARNED = {
+    "name": "chat-decode-0",
+    "incarnation": "i",
+    "state": "Ready",
+    "kernels": "torch",
+    "warnings": [{"reason": "KernelFallback", "message": "[red]rotary\x1b[2J differs"}],
+}
+
+
+def assert_shows_the_warning(text):
+    message = "[red]rotary\\x1b[2J differs"
+    lines = text.splitlines()
+    assert lines[0].endswith(f"chat  Degraded  KernelFallback: chat-decode-0: {message}")
+    (row,) = (line.split() for line in lines if line.startswith("chat-decode-0 "))
+    assert (row[1], row[-1]) == ("Ready", "torch")
+    assert lines[-1] == f"chat-decode-0: KernelFallback: {message}"
+
+
+def test_status_shows_a_local_workers_kernels_and_warnings_as_text():
+    fleet = {"cluster": "chat", "canServe": True, "workers": [WARNED | {"role": "decode"}]}
+    with canned({"/admin/fleet": fleet}) as server:
+        assert_shows_the_warning(run("status", "--admin-port", server.port).stdout)
+        report = json.loads(run("status", "--admin-port", server.port, "-o", "json").stdout)
+    assert report["health"]["reason"] == "KernelFallback"
+    assert report["workers"][0]["warnings"] == WARNED["warnings"]
+
+
+def test_status_shows_the_kernels_and_warnings_that_the_operator_recorded(kubeconfig):
+    world = World().settle()
+    (engine,) = world.serving("decode")
+    engine.kernels, engine.warnings = WARNED["kernels"], WARNED["warnings"]
+    world.run(1)
+    with canned({CHAT: {"status": world.status.to_json()}, PODS: {"items": []}}) as server:
+        kubeconfig(server.url)
+        assert_shows_the_warning(run("status", "chat").stdout)
 
 
 @pytest.mark.parametrize("words", [(), ("",), ("a", "b", "c"), ("a", "b", "--slowest", 1)])

@@ -16,7 +16,7 @@ from tests.support.canned import canned
 CHAT = "namespace=team&name=chat"
 
 
-def board_with(**coordinators):
+def registry_with(**coordinators):
     registry = ClusterRegistry()
     status = PDClusterStatus(decode=PoolStatus(desired_replicas=3, ready_replicas=2))
     registry.publish("team", "chat", spec=None, status=status, coordinators=coordinators)
@@ -73,7 +73,7 @@ def test_the_page_may_load_nothing_from_elsewhere():
     ],
 )
 def test_routes(method, path, status):
-    assert fetch(board_with(), path, method)[0] == status
+    assert fetch(registry_with(), path, method)[0] == status
 
 
 def test_healthz_answers_before_any_cluster_is_known():
@@ -89,12 +89,23 @@ def test_a_taken_port_raises():
         asyncio.run(run(taken.getsockname()[1]))
 
 
+def test_a_workers_kernels_and_warnings_reach_the_page():
+    warnings = [{"reason": "KernelFallback", "message": "rotary differs from torch"}]
+    worker = {"name": "w", "incarnation": "i", "role": "decode", "state": "Ready"}
+    fleet = {"workers": [worker | {"kernels": "torch", "warnings": warnings}]}
+    with canned({"/admin/fleet": fleet, "/metrics": ""}) as coordinator:
+        registry = registry_with(only=coordinator.url)
+        fetch(registry, f"/api/cluster?{CHAT}")
+        (row,) = document(registry, f"/api/cluster?{CHAT}")["cluster"]["pools"]["decode"]["workers"]
+    assert (row["kernels"], row["warnings"]) == ("torch", warnings)
+
+
 def test_a_coordinator_that_answers_nonsense_is_shown_as_silent():
     with (
         canned({"/admin/fleet": {"workers": []}, "/metrics": ""}) as sound,
         canned({"/admin/fleet": "<html>"}) as broken,
     ):
-        registry = board_with(a=sound.url, b=broken.url)
+        registry = registry_with(a=sound.url, b=broken.url)
         fetch(registry, "/healthz")
         cluster = document(registry, f"/api/cluster?{CHAT}")["cluster"]
     assert [bool(each["answer"]) for each in cluster["coordinators"]] == [True, False]
@@ -104,14 +115,14 @@ def test_a_coordinator_that_answers_nonsense_is_shown_as_silent():
 def test_a_request_is_found_on_whichever_coordinator_has_it_and_its_id_is_only_an_id():
     timeline = {"id": "x", "startedAt": 1, "seconds": 2, "prompt": "a secret"}
     with canned({}) as other, canned({"/admin/requests/..%2Ffleet%3Fa": timeline}) as owner:
-        registry = board_with(a=other.url, b=owner.url)
+        registry = registry_with(a=other.url, b=owner.url)
         found = document(registry, f"/api/requests?{CHAT}&id=../fleet%3Fa")
     assert ([each["id"] for each in found["requests"]], found["silent"]) == (["x"], 0)
     assert "secret" not in json.dumps(found)
 
 
 def test_scraping_slows_as_clusters_multiply_except_where_someone_looks():
-    registry = board_with()
+    registry = registry_with()
     chat = registry.clusters["team", "chat"]
     alone = interval_seconds(registry, chat, now=1000)
     for index in range(99):
@@ -122,7 +133,7 @@ def test_scraping_slows_as_clusters_multiply_except_where_someone_looks():
 
 
 def test_events_are_bounded_and_repeats_are_counted():
-    registry = board_with()
+    registry = registry_with()
     for index in (*range(200), 199, 199):
         registry.event("team", "chat", "WorkerLost", f"worker {index}", warning=True)
     events = document(registry, f"/api/cluster?{CHAT}")["cluster"]["events"]
@@ -140,7 +151,7 @@ def test_a_failed_reconciliation_is_timed_counted_and_raised():
 
 
 def test_reasons_are_bounded_and_a_deleted_cluster_leaves_no_series():
-    registry = board_with()
+    registry = registry_with()
     for reason in ("RankLost", "free text", *(f"Reason{index}" for index in range(500))):
         registry.metrics.replaced("team", "chat", "decode", reason)
     found = samples(registry)

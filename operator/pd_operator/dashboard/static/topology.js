@@ -85,7 +85,8 @@ function inOrder(workers) {
     : workers;
 }
 
-function worker({ name, incarnation, state, revision, since, note, view }, newest, now) {
+function worker(row, newest, now) {
+  const { name, incarnation, state, revision, since, note, kernels, warnings, view } = row;
   const live = view?.blocks.total > 0 && toneOf(state) !== "bad";
   const lifetime = since && `${state.toLowerCase()} for ${age(now - since)}`;
   return html(
@@ -114,7 +115,7 @@ function worker({ name, incarnation, state, revision, since, note, view }, newes
       "div.line.small",
       {},
       view && ranks(view),
-      html("span.quiet", {}, where(view, lifetime)),
+      html("span.quiet", {}, details(view, kernels, lifetime)),
     ),
     note &&
       html(
@@ -124,6 +125,9 @@ function worker({ name, incarnation, state, revision, since, note, view }, newes
         " · ",
         note.text,
       ),
+    warnings.map(({ reason, message }) =>
+      html("p.warning", { "data-tone": "busy" }, html("strong", {}, reason), " · ", message),
+    ),
   );
 }
 
@@ -176,7 +180,8 @@ function ranks({ tensorParallel, pipelineParallel, rankPids }) {
   );
 }
 
-function where(view, lifetime) {
+function details(view, kernels, lifetime) {
   const nodes = new Set(view?.pods.map((pod) => pod.node).filter(Boolean));
-  return [nodes.size > 0 && `on ${[...nodes].join(", ")}`, lifetime].filter(Boolean).join(" · ");
+  const where = nodes.size > 0 && `on ${[...nodes].join(", ")}`;
+  return [kernels && `${kernels} kernels`, where, lifetime].filter(Boolean).join(" · ");
 }
