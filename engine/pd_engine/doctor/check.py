@@ -56,6 +56,14 @@ def _plain(figures: dict[str, float]) -> dict[str, float]:
     return {key: float(value) for key, value in figures.items() if abs(value) < float("inf")}
 
 
+class CheckError(Exception):
+    """Fails a check for a known cause, from however deep inside it."""
+
+    def __init__(self, found: str, remedy: str, detail: str = "") -> None:
+        super().__init__(found)
+        self.remedy, self.detail = remedy, detail
+
+
 def worst(checks: Iterable[Check]) -> Outcome:
     return max((check.outcome for check in checks), key=list(Outcome).index, default=Outcome.OK)
 
@@ -65,6 +73,10 @@ def guarded(name: str, run: Callable[[], Check | Iterable[Check]]) -> Iterator[C
     try:
         result = run()
         yield from [result] if isinstance(result, Check) else result
+    except CheckError as error:
+        yield Check(name, Outcome.FAILED, str(error), error.remedy, detail=error.detail)
+    except ModuleNotFoundError as error:
+        yield failed(name, f"{error.name} is not installed", "install pdcluster[doctor]")
     except FatalError as error:
         cause, _, remedy = str(error).partition("; ")
         yield failed(name, cause, remedy or REPORT_A_BUG)
@@ -82,6 +94,7 @@ class Context:
     """Scratch space that the stages share. It is removed when the doctor ends."""
     deadline: float
     """The `time.monotonic()` at which the stage is killed."""
+    device_was_named: bool = False
 
     @property
     def cuda(self) -> bool:

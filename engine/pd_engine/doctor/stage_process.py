@@ -135,7 +135,8 @@ def _checks(task: Task) -> Iterator[Check]:
 
     # This counts GPUs as a rank does, and opens no CUDA context.
     cuda = task.device == "cuda" or (task.device == "auto" and torch.cuda.device_count() > 0)
-    context = Context("cuda" if cuda else "cpu", task.full, Path(task.folder), task.deadline)
+    folder, named = Path(task.folder), task.device != "auto"
+    context = Context("cuda" if cuda else "cpu", task.full, folder, task.deadline, named)
     yield from importlib.import_module(f"pd_engine.doctor.{task.stage}").checks(context)
 
 

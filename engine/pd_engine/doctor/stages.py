@@ -12,4 +12,7 @@ class Stage(NamedTuple):
     full_only: bool = False
 
 
-STAGES = (Stage("devices", "Devices and driver", 25),)
+STAGES = (
+    Stage("devices", "Devices and driver", 25),
+    Stage("fleet", "A fleet through HTTP, and its faults", 150, full_only=True),
+)
