@@ -74,21 +74,23 @@ spec:
             type: object
             properties:
               model:
-                description: What to serve.
+                description: The model to serve, and where to find it.
                 type: object
                 properties:
                   name:
-                    description: A Hugging Face id, or the path of a folder.
+                    description: The model to serve, given as a Hugging Face id or as the path of a folder.
                     type: string
                     maxLength: 1024
                     pattern: ^[^,]+$
                   revision:
-                    description: A branch, tag or commit. Workers are pinned to the commit that the first one loaded.
+                    description: The Hugging Face branch, tag or commit to load. All workers are pinned to the commit that
+                      the first one loaded.
                     type: string
                     maxLength: 1024
                     pattern: ^[^ \t\r\n]+$
                   servedNames:
-                    description: The API's model names. If empty, `model.name` and the cluster's name.
+                    description: The model names that clients may use in API requests. If the list is empty, they are `model.name`
+                      and the PDCluster's name.
                     type: array
                     items:
                       type: string
@@ -96,7 +98,7 @@ spec:
                       pattern: ^[^,]+$
                     maxItems: 64
                   dtype:
-                    description: The type of the weights and the KV cache.
+                    description: The data type of the weights and of the KV cache.
                     enum:
                     - auto
                     - bfloat16
@@ -105,21 +107,22 @@ spec:
                     type: string
                     default: auto
                   maxContextTokens:
-                    description: The longest prompt plus completion. If unset, the model's own limit.
+                    description: The maximum context length, which counts the prompt and the completion (`max_model_len` in
+                      vLLM). If it is unset, the model's own limit applies.
                     type: integer
                     maximum: 2147483647
                     minimum: 1
                   tokenSecretRef:
-                    description: A Hugging Face token.
+                    description: The Secret that holds a Hugging Face access token, for gated or private models.
                     type: object
                     properties:
                       name:
-                        description: The Secret's name, in the PDCluster's namespace.
+                        description: The name of a Secret in the PDCluster's namespace.
                         type: string
                         maxLength: 1024
                         pattern: ^[^ \t\r\n]+$
                       key:
-                        description: The key within the Secret.
+                        description: The key of the entry within the Secret.
                         type: string
                         maxLength: 1024
                         pattern: ^[^ \t\r\n]+$
@@ -127,69 +130,77 @@ spec:
                     - name
                     - key
                   cacheClaimName:
-                    description: A PersistentVolumeClaim for downloads.
+                    description: The name of a PersistentVolumeClaim in which downloaded models are cached.
                     type: string
                     maxLength: 1024
                     pattern: ^[^ \t\r\n]+$
                   volume:
-                    description: Any volume source, mounted read-only. `name` is then a path inside it.
+                    description: Any Kubernetes volume source that holds the model. It is mounted read-only, and `name` is
+                      then a path inside it.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                 required:
                 - name
               image:
-                description: The engine image. If unset, pinned to the chart's engine image at creation.
+                description: The container image of the workers and the coordinators. If it is unset, they keep the engine
+                  image that the Helm chart named when this PDCluster was created.
                 type: string
                 maxLength: 1024
                 pattern: ^[^ \t\r\n]+$
               imagePullSecrets:
-                description: Secrets for pulling the image.
+                description: The Secrets that are used to pull the image from a private registry.
                 type: array
                 items:
                   type: object
                   properties:
                     name:
-                      description: The Secret's name, in the PDCluster's namespace.
+                      description: The name of a Secret in the PDCluster's namespace.
                       type: string
                       maxLength: 1024
                       pattern: ^[^ \t\r\n]+$
                   required:
                   - name
               prefill:
-                description: The workers that compute prompts.
+                description: The pool of prefill workers, which compute prompts and so determine the time to first token (TTFT).
                 type: object
                 properties:
                   replicas:
-                    description: Workers. If set, the count is pinned. If unset, it starts at 1 and the PDPool owns it.
+                    description: The number of workers. If it is set, the pool is pinned to that size. If it is unset, the
+                      pool starts with one worker, and `kubectl scale` or an autoscaler (HPA or KEDA) sets its size through
+                      the PDPool.
                     type: integer
                     maximum: 1000
                     minimum: 0
                   tensorParallel:
-                    description: Ranks that share each layer.
+                    description: The tensor parallel (TP) size, which is the number of ranks that each layer is split across.
+                      On GPUs, each rank uses one GPU.
                     type: integer
                     maximum: 128
                     minimum: 1
                     default: 1
                   pipelineParallel:
-                    description: Stages that the layers are divided into.
+                    description: The pipeline parallel (PP) size, which is the number of stages that the layers are divided
+                      into.
                     type: integer
                     maximum: 128
                     minimum: 1
                     default: 1
                   podsPerReplica:
-                    description: Pods that one worker spans. It must divide `tensorParallel` × `pipelineParallel`.
+                    description: The number of pods that one worker spans, for multi-node inference. It must divide `tensorParallel`
+                      × `pipelineParallel`.
                     type: integer
                     maximum: 256
                     minimum: 1
                     default: 1
                   workerTopologyKey:
-                    description: A node label. The pods of one worker go to nodes that share its value.
+                    description: The key of a node label, such as a zone or a rack. The pods of one worker are placed on nodes
+                      that have the same value for it.
                     type: string
                     maxLength: 1024
                     pattern: ^[^ \t\r\n]+$
                   device:
-                    description: '`Cuda` asks for one GPU a rank. `Auto` is CUDA when `resources` ask for GPUs or, on a local
-                      fleet, when the machine has one.'
+                    description: The device that the workers run on. `Cuda` requests one GPU for each rank. `Auto` chooses
+                      CUDA when `resources` request GPUs or, on a local fleet, when the machine has a GPU.
                     enum:
                     - Auto
                     - Cpu
@@ -197,46 +208,52 @@ spec:
                     type: string
                     default: Auto
                   gpuResourceName:
-                    description: The resource to ask for. If empty, none is asked for, and the template claims the devices.
+                    description: The name of the Kubernetes resource by which GPUs are requested. If it is empty, none is
+                      requested, and `template` must claim the devices.
                     type: string
                     maxLength: 317
                     default: nvidia.com/gpu
                   kvCacheTokens:
-                    description: A worker's KV cache. If unset, sized from free GPU memory or, on a CPU, to at least one full
-                      context.
+                    description: The size of each worker's KV cache, in tokens. If it is unset, the cache is sized from the
+                      free GPU memory or, on a CPU, to hold at least one full context.
                     type: integer
                     maximum: 2147483647
                     minimum: 1
                   hostCacheTokens:
-                    description: Host memory for evicted prefixes and preempted requests.
+                    description: The size of each worker's KV cache in host memory (CPU offloading), in tokens. It keeps evicted
+                      prefixes and preempted requests. The value 0 turns it off.
                     type: integer
                     maximum: 2147483647
                     minimum: 0
                     default: 0
                   maxBatchTokens:
-                    description: The most tokens in one step. If unset, chosen by device.
+                    description: The most tokens that one step computes (`max_num_batched_tokens` in vLLM). Chunked prefill
+                      splits longer prompts at this size, so a smaller value lowers the inter-token latency (ITL) of requests
+                      that share those steps. If it is unset, it is 8192 on a GPU and 512 on a CPU.
                     type: integer
                     maximum: 2147483647
                     minimum: 1
                   maxBatchRequests:
-                    description: The most requests in one step. If unset, chosen by device.
+                    description: The most requests that continuous batching puts into one step (`max_num_seqs` in vLLM). If
+                      it is unset, it is 256 on a GPU and 64 on a CPU.
                     type: integer
                     maximum: 2147483647
                     minimum: 1
                   rollout:
-                    description: If unset, the pool surges by one worker. If that one stays unschedulable for a minute, workers
-                      are replaced in place, one at a time, but never the last serving pair.
+                    description: The limits of this pool's rolling updates. If they are unset, the pool surges by one worker.
+                      If that worker stays unschedulable for a minute, workers are replaced in place, one at a time, but the
+                      last serving pair of prefill and decode workers is kept.
                     type: object
                     properties:
                       maxSurge:
-                        description: 'Workers above `replicas` during a rollout: a number, or a percentage rounded up. If
-                          unset, 1.'
+                        description: How many workers above `replicas` may exist during a rolling update. It is a number,
+                          or a percentage that is rounded up. If it is unset, it is 1.
                         x-kubernetes-int-or-string: true
                         pattern: ^(100|[1-9]?[0-9])%$
                         minimum: 0
                       maxUnavailable:
-                        description: 'Workers that may be missing during a rollout: a number, or a percentage rounded down.
-                          If unset, 0, or 1 when `maxSurge` is 0.'
+                        description: How many workers may be unavailable during a rolling update. It is a number, or a percentage
+                          that is rounded down. If it is unset, it is 0, or 1 when `maxSurge` is 0.
                         x-kubernetes-int-or-string: true
                         pattern: ^(100|[1-9]?[0-9])%$
                         minimum: 0
@@ -247,36 +264,37 @@ spec:
                       message: cannot be 0 when maxSurge is 0, or no worker could ever be replaced; raise one of them
                     default: {}
                   resources:
-                    description: Of each pod's engine container. They win over `template`.
+                    description: The resources of each pod's engine container. They override those in `template`.
                     type: object
                     properties:
                       requests:
-                        description: What each pod is guaranteed.
+                        description: The resources, such as CPU and memory, that each pod is guaranteed.
                         type: object
                         additionalProperties:
                           x-kubernetes-int-or-string: true
                           pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
                           minimum: 0
                       limits:
-                        description: The most that each pod may use.
+                        description: The most that each pod may use of each resource.
                         type: object
                         additionalProperties:
                           x-kubernetes-int-or-string: true
                           pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
                           minimum: 0
                       claims:
-                        description: The resource claims that the container uses.
+                        description: The resource claims that the container uses, for dynamic resource allocation (DRA).
                         type: array
                         items:
                           type: object
                           properties:
                             name:
-                              description: An entry of the pod template's `resourceClaims`.
+                              description: The name of an entry in the pod template's `resourceClaims`.
                               type: string
                               maxLength: 1024
                               pattern: ^[^ \t\r\n]+$
                             request:
-                              description: One request of that claim. If unset, all of them.
+                              description: The name of one request of that claim. If it is unset, the container uses all of
+                                them.
                               type: string
                               maxLength: 1024
                               pattern: ^[^ \t\r\n]+$
@@ -284,7 +302,8 @@ spec:
                           - name
                     default: {}
                   template:
-                    description: A pod template, merged as `kubectl patch` would. Its container is named `engine`.
+                    description: A pod template for settings such as node selectors, tolerations and variables. It is merged
+                      into the operator's pod as `kubectl patch` would merge it. The container is named `engine`.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                 x-kubernetes-validations:
@@ -294,40 +313,46 @@ spec:
                   message: must divide tensorParallel × pipelineParallel
                 default: {}
               decode:
-                description: The workers that generate.
+                description: The pool of decode workers, which generate tokens and so determine the inter-token latency (ITL).
                 type: object
                 properties:
                   replicas:
-                    description: Workers. If set, the count is pinned. If unset, it starts at 1 and the PDPool owns it.
+                    description: The number of workers. If it is set, the pool is pinned to that size. If it is unset, the
+                      pool starts with one worker, and `kubectl scale` or an autoscaler (HPA or KEDA) sets its size through
+                      the PDPool.
                     type: integer
                     maximum: 1000
                     minimum: 0
                   tensorParallel:
-                    description: Ranks that share each layer.
+                    description: The tensor parallel (TP) size, which is the number of ranks that each layer is split across.
+                      On GPUs, each rank uses one GPU.
                     type: integer
                     maximum: 128
                     minimum: 1
                     default: 1
                   pipelineParallel:
-                    description: Stages that the layers are divided into.
+                    description: The pipeline parallel (PP) size, which is the number of stages that the layers are divided
+                      into.
                     type: integer
                     maximum: 128
                     minimum: 1
                     default: 1
                   podsPerReplica:
-                    description: Pods that one worker spans. It must divide `tensorParallel` × `pipelineParallel`.
+                    description: The number of pods that one worker spans, for multi-node inference. It must divide `tensorParallel`
+                      × `pipelineParallel`.
                     type: integer
                     maximum: 256
                     minimum: 1
                     default: 1
                   workerTopologyKey:
-                    description: A node label. The pods of one worker go to nodes that share its value.
+                    description: The key of a node label, such as a zone or a rack. The pods of one worker are placed on nodes
+                      that have the same value for it.
                     type: string
                     maxLength: 1024
                     pattern: ^[^ \t\r\n]+$
                   device:
-                    description: '`Cuda` asks for one GPU a rank. `Auto` is CUDA when `resources` ask for GPUs or, on a local
-                      fleet, when the machine has one.'
+                    description: The device that the workers run on. `Cuda` requests one GPU for each rank. `Auto` chooses
+                      CUDA when `resources` request GPUs or, on a local fleet, when the machine has a GPU.
                     enum:
                     - Auto
                     - Cpu
@@ -335,46 +360,52 @@ spec:
                     type: string
                     default: Auto
                   gpuResourceName:
-                    description: The resource to ask for. If empty, none is asked for, and the template claims the devices.
+                    description: The name of the Kubernetes resource by which GPUs are requested. If it is empty, none is
+                      requested, and `template` must claim the devices.
                     type: string
                     maxLength: 317
                     default: nvidia.com/gpu
                   kvCacheTokens:
-                    description: A worker's KV cache. If unset, sized from free GPU memory or, on a CPU, to at least one full
-                      context.
+                    description: The size of each worker's KV cache, in tokens. If it is unset, the cache is sized from the
+                      free GPU memory or, on a CPU, to hold at least one full context.
                     type: integer
                     maximum: 2147483647
                     minimum: 1
                   hostCacheTokens:
-                    description: Host memory for evicted prefixes and preempted requests.
+                    description: The size of each worker's KV cache in host memory (CPU offloading), in tokens. It keeps evicted
+                      prefixes and preempted requests. The value 0 turns it off.
                     type: integer
                     maximum: 2147483647
                     minimum: 0
                     default: 0
                   maxBatchTokens:
-                    description: The most tokens in one step. If unset, chosen by device.
+                    description: The most tokens that one step computes (`max_num_batched_tokens` in vLLM). Chunked prefill
+                      splits longer prompts at this size, so a smaller value lowers the inter-token latency (ITL) of requests
+                      that share those steps. If it is unset, it is 8192 on a GPU and 512 on a CPU.
                     type: integer
                     maximum: 2147483647
                     minimum: 1
                   maxBatchRequests:
-                    description: The most requests in one step. If unset, chosen by device.
+                    description: The most requests that continuous batching puts into one step (`max_num_seqs` in vLLM). If
+                      it is unset, it is 256 on a GPU and 64 on a CPU.
                     type: integer
                     maximum: 2147483647
                     minimum: 1
                   rollout:
-                    description: If unset, the pool surges by one worker. If that one stays unschedulable for a minute, workers
-                      are replaced in place, one at a time, but never the last serving pair.
+                    description: The limits of this pool's rolling updates. If they are unset, the pool surges by one worker.
+                      If that worker stays unschedulable for a minute, workers are replaced in place, one at a time, but the
+                      last serving pair of prefill and decode workers is kept.
                     type: object
                     properties:
                       maxSurge:
-                        description: 'Workers above `replicas` during a rollout: a number, or a percentage rounded up. If
-                          unset, 1.'
+                        description: How many workers above `replicas` may exist during a rolling update. It is a number,
+                          or a percentage that is rounded up. If it is unset, it is 1.
                         x-kubernetes-int-or-string: true
                         pattern: ^(100|[1-9]?[0-9])%$
                         minimum: 0
                       maxUnavailable:
-                        description: 'Workers that may be missing during a rollout: a number, or a percentage rounded down.
-                          If unset, 0, or 1 when `maxSurge` is 0.'
+                        description: How many workers may be unavailable during a rolling update. It is a number, or a percentage
+                          that is rounded down. If it is unset, it is 0, or 1 when `maxSurge` is 0.
                         x-kubernetes-int-or-string: true
                         pattern: ^(100|[1-9]?[0-9])%$
                         minimum: 0
@@ -385,36 +416,37 @@ spec:
                       message: cannot be 0 when maxSurge is 0, or no worker could ever be replaced; raise one of them
                     default: {}
                   resources:
-                    description: Of each pod's engine container. They win over `template`.
+                    description: The resources of each pod's engine container. They override those in `template`.
                     type: object
                     properties:
                       requests:
-                        description: What each pod is guaranteed.
+                        description: The resources, such as CPU and memory, that each pod is guaranteed.
                         type: object
                         additionalProperties:
                           x-kubernetes-int-or-string: true
                           pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
                           minimum: 0
                       limits:
-                        description: The most that each pod may use.
+                        description: The most that each pod may use of each resource.
                         type: object
                         additionalProperties:
                           x-kubernetes-int-or-string: true
                           pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
                           minimum: 0
                       claims:
-                        description: The resource claims that the container uses.
+                        description: The resource claims that the container uses, for dynamic resource allocation (DRA).
                         type: array
                         items:
                           type: object
                           properties:
                             name:
-                              description: An entry of the pod template's `resourceClaims`.
+                              description: The name of an entry in the pod template's `resourceClaims`.
                               type: string
                               maxLength: 1024
                               pattern: ^[^ \t\r\n]+$
                             request:
-                              description: One request of that claim. If unset, all of them.
+                              description: The name of one request of that claim. If it is unset, the container uses all of
+                                them.
                               type: string
                               maxLength: 1024
                               pattern: ^[^ \t\r\n]+$
@@ -422,7 +454,8 @@ spec:
                           - name
                     default: {}
                   template:
-                    description: A pod template, merged as `kubectl patch` would. Its container is named `engine`.
+                    description: A pod template for settings such as node selectors, tolerations and variables. It is merged
+                      into the operator's pod as `kubectl patch` would merge it. The container is named `engine`.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                 x-kubernetes-validations:
@@ -432,26 +465,27 @@ spec:
                   message: must divide tensorParallel × pipelineParallel
                 default: {}
               coordinator:
-                description: The servers that take requests and route them.
+                description: The coordinators, which serve the OpenAI-compatible API and route requests to workers.
                 type: object
                 properties:
                   replicas:
-                    description: Coordinators. A local fleet runs one.
+                    description: The number of coordinators. A local fleet always runs one.
                     type: integer
                     maximum: 1000
                     minimum: 0
                     default: 2
                   apiKeySecretRef:
-                    description: The key that clients must present. On a local fleet, set the variable `PDCLUSTER_API_KEY`.
+                    description: The Secret that holds the API key which clients must present. On a local fleet, set the variable
+                      `PDCLUSTER_API_KEY` instead.
                     type: object
                     properties:
                       name:
-                        description: The Secret's name, in the PDCluster's namespace.
+                        description: The name of a Secret in the PDCluster's namespace.
                         type: string
                         maxLength: 1024
                         pattern: ^[^ \t\r\n]+$
                       key:
-                        description: The key within the Secret.
+                        description: The key of the entry within the Secret.
                         type: string
                         maxLength: 1024
                         pattern: ^[^ \t\r\n]+$
@@ -459,42 +493,44 @@ spec:
                     - name
                     - key
                   maxQueuedRequests:
-                    description: Requests that may wait at each coordinator. Any more get `overloaded`.
+                    description: The most requests that may wait in each coordinator's queue. Further requests are refused
+                      with the error `overloaded`.
                     type: integer
                     maximum: 2147483647
                     minimum: 1
                     default: 1024
                   resources:
-                    description: Of each pod's engine container. They win over `template`.
+                    description: The resources of each pod's engine container. They override those in `template`.
                     type: object
                     properties:
                       requests:
-                        description: What each pod is guaranteed.
+                        description: The resources, such as CPU and memory, that each pod is guaranteed.
                         type: object
                         additionalProperties:
                           x-kubernetes-int-or-string: true
                           pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
                           minimum: 0
                       limits:
-                        description: The most that each pod may use.
+                        description: The most that each pod may use of each resource.
                         type: object
                         additionalProperties:
                           x-kubernetes-int-or-string: true
                           pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
                           minimum: 0
                       claims:
-                        description: The resource claims that the container uses.
+                        description: The resource claims that the container uses, for dynamic resource allocation (DRA).
                         type: array
                         items:
                           type: object
                           properties:
                             name:
-                              description: An entry of the pod template's `resourceClaims`.
+                              description: The name of an entry in the pod template's `resourceClaims`.
                               type: string
                               maxLength: 1024
                               pattern: ^[^ \t\r\n]+$
                             request:
-                              description: One request of that claim. If unset, all of them.
+                              description: The name of one request of that claim. If it is unset, the container uses all of
+                                them.
                               type: string
                               maxLength: 1024
                               pattern: ^[^ \t\r\n]+$
@@ -502,22 +538,24 @@ spec:
                           - name
                     default: {}
                   template:
-                    description: A pod template, merged as `kubectl patch` would. Its container is named `engine`.
+                    description: A pod template for settings such as node selectors, tolerations and variables. It is merged
+                      into the operator's pod as `kubectl patch` would merge it. The container is named `engine`.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                 default: {}
               kvCache:
-                description: How KV is kept and moved.
+                description: How the KV cache is stored, reused and transferred.
                 type: object
                 properties:
                   blockSize:
-                    description: Tokens in one block.
+                    description: The number of tokens in one block of the paged KV cache.
                     type: integer
                     maximum: 1024
                     minimum: 1
                     default: 16
                   transport:
-                    description: What moves KV between workers. `Auto` is NIXL wherever it is installed.
+                    description: The transport that transfers the KV cache from prefill workers to decode workers. `Auto`
+                      chooses NIXL wherever it is installed, and TCP otherwise.
                     enum:
                     - Auto
                     - Nixl
@@ -525,15 +563,17 @@ spec:
                     type: string
                     default: Auto
                   requireRdma:
-                    description: 'Never fall back to TCP: fail at start, naming what is missing.'
+                    description: Whether KV transfers must use RDMA, such as InfiniBand or RoCE. If it is true, a worker never
+                      falls back to TCP. It fails at start instead, and names what is missing.
                     type: boolean
                     default: false
                   prefixCaching:
-                    description: Reuse the KV of prompt prefixes that were seen before.
+                    description: Whether workers reuse the KV cache of prompt prefixes that they have seen before. Prefix
+                      caching lowers the time to first token (TTFT) of prompts that begin alike.
                     type: boolean
                     default: true
                   verifyChecksums:
-                    description: Check the bytes of every transfer.
+                    description: Whether the bytes of every KV transfer are verified with a checksum.
                     type: boolean
                     default: false
                 x-kubernetes-validations:
@@ -542,71 +582,74 @@ spec:
                   message: cannot be true when transport is Tcp; use transport Auto or Nixl
                 default: {}
               routing:
-                description: How requests find workers.
+                description: How requests are assigned to workers.
                 type: object
                 properties:
                   disaggregation:
-                    description: '`Adaptive` lets a decode worker prefill for itself when that is cheaper.'
+                    description: When prefill and decode run on separate workers. `Always` sends every prompt to a prefill
+                      worker. `Adaptive` lets a decode worker compute a prompt itself when that is cheaper.
                     enum:
                     - Always
                     - Adaptive
                     type: string
                     default: Always
                   maxRetries:
-                    description: How often a request may resume elsewhere after its worker is lost. With 0 it fails.
+                    description: How many times a request may resume on other workers after its worker is lost. With 0, such
+                      a request fails.
                     type: integer
                     maximum: 100
                     minimum: 0
                     default: 0
                 default: {}
               timeouts:
-                description: Deadlines. Fractions of a second are allowed.
+                description: The fleet's timeouts, in seconds. Fractions of a second are allowed.
                 type: object
                 properties:
                   peerSeconds:
-                    description: Silence before a peer is lost.
+                    description: How long a coordinator, a worker or a rank may send no heartbeat before it counts as lost.
                     type: number
                     maximum: 604800
                     exclusiveMinimum: true
                     default: 3
                     minimum: 0
                   transferSeconds:
-                    description: One KV read.
+                    description: How long a KV transfer may make no progress before it fails.
                     type: number
                     maximum: 604800
                     exclusiveMinimum: true
                     default: 10
                     minimum: 0
                   stallSeconds:
-                    description: One step.
+                    description: How long a worker may finish no step before it counts as stalled and is replaced.
                     type: number
                     maximum: 604800
                     exclusiveMinimum: true
                     default: 60
                     minimum: 0
                   replaceSeconds:
-                    description: A worker that is running, but lost to every coordinator for this long, is replaced.
+                    description: How long a running worker may be lost to every coordinator before it is replaced.
                     type: number
                     maximum: 604800
                     exclusiveMinimum: true
                     default: 30
                     minimum: 0
                   startupSeconds:
-                    description: Download and load.
+                    description: How long a worker may take to download and load the model.
                     type: number
                     maximum: 604800
                     exclusiveMinimum: true
                     default: 1800
                     minimum: 0
                   queueSeconds:
-                    description: A request's wait for room.
+                    description: How long a request may wait in the queue for a worker with capacity.
                     type: number
                     maximum: 604800
                     exclusiveMinimum: true
                     default: 60
                     minimum: 0
                   drainSeconds:
-                    description: Finishing streams after SIGTERM. The pods' grace period follows from it.
+                    description: How long a worker or a coordinator may take to finish its requests after SIGTERM (graceful
+                      shutdown). The pods' termination grace period is derived from it.
                     type: number
                     maximum: 604800
                     exclusiveMinimum: true
@@ -614,15 +657,17 @@ spec:
                     minimum: 0
                 default: {}
               rollout:
-                description: Controls the rollouts of both pools and of the coordinators.
+                description: The settings that apply to the rolling updates of both pools and of the coordinators.
                 type: object
                 properties:
                   paused:
-                    description: Holds the pools' and the coordinators' rollouts where they are. Healing and scaling go on.
+                    description: Whether the rolling updates of both pools and of the coordinators are paused. Failed workers
+                      are still replaced, and pools can still be scaled.
                     type: boolean
                     default: false
                   progressDeadlineSeconds:
-                    description: With no worker becoming ready for this long, `Progressing` says `ProgressDeadlineExceeded`.
+                    description: How long a rollout or a scale-up may go without a worker becoming ready before the `Progressing`
+                      condition reports `ProgressDeadlineExceeded`.
                     type: number
                     maximum: 604800
                     exclusiveMinimum: true
@@ -638,7 +683,7 @@ spec:
                 description: The generation of the spec that this status describes.
                 type: integer
               endpoint:
-                description: The API's base URL.
+                description: The base URL of the OpenAI-compatible API.
                 type: string
               modelRevision:
                 description: The commit that the first worker loaded, and that every later one is told to load.
@@ -647,77 +692,78 @@ spec:
                 description: A hash of the model fields that `modelRevision` belongs to.
                 type: string
               engineImages:
-                description: The chart's engine images, by device, when this PDCluster was created.
+                description: The Helm chart's engine image for each device, as it was when this PDCluster was created.
                 type: object
                 additionalProperties:
                   type: string
               kvTransport:
-                description: Nixl or Tcp, as observed.
+                description: The KV transport that the workers report, `Nixl` or `Tcp`.
                 type: string
               changedAt:
-                description: When the work that `Progressing` reports began. Unset when there is none.
+                description: When the work that `Progressing` reports began. It is unset when no work is under way.
                 type: string
                 format: date-time
               prefill:
-                description: The prefill pool.
+                description: The status of the prefill pool.
                 type: object
                 properties:
                   desiredReplicas:
-                    description: Workers asked for, by the spec or through the PDPool.
+                    description: The number of workers that the spec or the PDPool asks for.
                     type: integer
                   replicas:
-                    description: Workers that exist, apart from those that are leaving.
+                    description: The number of workers that exist, not counting those that are draining or stopping.
                     type: integer
                   readyReplicas:
-                    description: Workers that take requests.
+                    description: The number of workers that take requests.
                     type: integer
                   updatedReplicas:
-                    description: Workers at `revision`.
+                    description: The number of workers that run `revision`.
                     type: integer
                   drainingReplicas:
-                    description: Workers that are leaving.
+                    description: The number of workers that are draining or stopping.
                     type: integer
                   revision:
                     description: The hash of the spec fields that this pool's workers depend on.
                     type: string
                   device:
-                    description: Cpu or Cuda.
+                    description: The device that the workers run on, `Cpu` or `Cuda`.
                     type: string
                   image:
-                    description: The image that workers at `revision` run.
+                    description: The container image of the workers that run `revision`.
                     type: string
                   inPlace:
-                    description: Whether this rollout found no room to surge, and replaces workers in place.
+                    description: Whether this rollout found no node for an extra worker, and so replaces workers in place.
                     type: boolean
                   stableBlueprint:
-                    description: The last revision that rolled out, from which old workers are healed during a rollout.
+                    description: The worker settings of the last revision that rolled out completely. During a rollout, failed
+                      workers of that revision are recreated from them.
                     type: string
                   incarnations:
-                    description: Workers ever created, so that no two share an incarnation, whatever the clock does.
+                    description: The number of workers ever created. It keeps incarnations unique even if the clock jumps.
                     type: integer
                   workers:
-                    description: Every worker, recorded before its pods are created or deleted.
+                    description: The pool's workers. Each is recorded here before its pods are created or deleted.
                     type: array
                     items:
                       type: object
                       properties:
                         name:
-                          description: A failed worker's replacement takes its name.
+                          description: The worker's name. The replacement of a failed worker takes the same name.
                           type: string
                         incarnation:
-                          description: Never reused.
+                          description: The id of this run of the worker. It is never reused.
                           type: string
                         revision:
-                          description: The hash of the spec that it runs.
+                          description: The hash of the spec that the worker runs.
                           type: string
                         pods:
-                          description: How many pods it spans.
+                          description: The number of pods that the worker spans.
                           type: integer
                         scheduledPods:
-                          description: How many of them have a node.
+                          description: The number of those pods that have a node.
                           type: integer
                         state:
-                          description: Where it is in its life.
+                          description: The worker's stage in its life cycle.
                           enum:
                           - Creating
                           - Starting
@@ -729,11 +775,13 @@ spec:
                           - Stopping
                           type: string
                         since:
-                          description: When it entered that state or, while it starts, last had a pod scheduled.
+                          description: When the worker entered that state. While it is starting, this is when a pod of it
+                            was last scheduled.
                           type: string
                           format: date-time
                         fingerprint:
-                          description: Workers pair only when their fingerprints agree.
+                          description: A hash of the weights, tokenizer and KV format. A prefill worker and a decode worker
+                            can pair only if their fingerprints are equal.
                           type: string
                         kernels:
                           description: The name of the kernels that run the model on this worker.
@@ -756,42 +804,43 @@ spec:
                             required:
                             - reason
                         problem:
-                          description: What keeps its pods from running.
+                          description: What keeps the worker's pods from running.
                           type: object
                           properties:
                             reason:
-                              description: The cause, in one word.
+                              description: The cause as one word, for programs to match.
                               type: string
                             message:
-                              description: The cause, in plain words.
+                              description: The cause in plain words.
                               type: string
                             exitCode:
-                              description: Of the process that failed.
+                              description: The exit code of the process that failed.
                               type: integer
                           required:
                           - reason
                           - message
                         failures:
-                          description: How many incarnations in a row have failed.
+                          description: The number of incarnations in a row that have failed.
                           type: integer
                         lastFailure:
-                          description: Why the latest of them failed.
+                          description: Why the latest of those incarnations failed.
                           type: object
                           properties:
                             reason:
-                              description: The cause, in one word.
+                              description: The cause as one word, for programs to match.
                               type: string
                             message:
-                              description: The cause, in plain words.
+                              description: The cause in plain words.
                               type: string
                             exitCode:
-                              description: Of the process that failed.
+                              description: The exit code of the process that failed.
                               type: integer
                           required:
                           - reason
                           - message
                         retryAt:
-                          description: When a failed worker is tried again. Unset if only a change of spec can help.
+                          description: When a failed worker will be started again. It is unset if only a change of the spec
+                            can help.
                           type: string
                           format: date-time
                       required:
@@ -801,65 +850,66 @@ spec:
                       - state
                       - since
               decode:
-                description: The decode pool.
+                description: The status of the decode pool.
                 type: object
                 properties:
                   desiredReplicas:
-                    description: Workers asked for, by the spec or through the PDPool.
+                    description: The number of workers that the spec or the PDPool asks for.
                     type: integer
                   replicas:
-                    description: Workers that exist, apart from those that are leaving.
+                    description: The number of workers that exist, not counting those that are draining or stopping.
                     type: integer
                   readyReplicas:
-                    description: Workers that take requests.
+                    description: The number of workers that take requests.
                     type: integer
                   updatedReplicas:
-                    description: Workers at `revision`.
+                    description: The number of workers that run `revision`.
                     type: integer
                   drainingReplicas:
-                    description: Workers that are leaving.
+                    description: The number of workers that are draining or stopping.
                     type: integer
                   revision:
                     description: The hash of the spec fields that this pool's workers depend on.
                     type: string
                   device:
-                    description: Cpu or Cuda.
+                    description: The device that the workers run on, `Cpu` or `Cuda`.
                     type: string
                   image:
-                    description: The image that workers at `revision` run.
+                    description: The container image of the workers that run `revision`.
                     type: string
                   inPlace:
-                    description: Whether this rollout found no room to surge, and replaces workers in place.
+                    description: Whether this rollout found no node for an extra worker, and so replaces workers in place.
                     type: boolean
                   stableBlueprint:
-                    description: The last revision that rolled out, from which old workers are healed during a rollout.
+                    description: The worker settings of the last revision that rolled out completely. During a rollout, failed
+                      workers of that revision are recreated from them.
                     type: string
                   incarnations:
-                    description: Workers ever created, so that no two share an incarnation, whatever the clock does.
+                    description: The number of workers ever created. It keeps incarnations unique even if the clock jumps.
                     type: integer
                   workers:
-                    description: Every worker, recorded before its pods are created or deleted.
+                    description: The pool's workers. Each is recorded here before its pods are created or deleted.
                     type: array
                     items:
                       type: object
                       properties:
                         name:
-                          description: A failed worker's replacement takes its name.
+                          description: The worker's name. The replacement of a failed worker takes the same name.
                           type: string
                         incarnation:
-                          description: Never reused.
+                          description: The id of this run of the worker. It is never reused.
                           type: string
                         revision:
-                          description: The hash of the spec that it runs.
+                          description: The hash of the spec that the worker runs.
                           type: string
                         pods:
-                          description: How many pods it spans.
+                          description: The number of pods that the worker spans.
                           type: integer
                         scheduledPods:
-                          description: How many of them have a node.
+                          description: The number of those pods that have a node.
                           type: integer
                         state:
-                          description: Where it is in its life.
+                          description: The worker's stage in its life cycle.
                           enum:
                           - Creating
                           - Starting
@@ -871,11 +921,13 @@ spec:
                           - Stopping
                           type: string
                         since:
-                          description: When it entered that state or, while it starts, last had a pod scheduled.
+                          description: When the worker entered that state. While it is starting, this is when a pod of it
+                            was last scheduled.
                           type: string
                           format: date-time
                         fingerprint:
-                          description: Workers pair only when their fingerprints agree.
+                          description: A hash of the weights, tokenizer and KV format. A prefill worker and a decode worker
+                            can pair only if their fingerprints are equal.
                           type: string
                         kernels:
                           description: The name of the kernels that run the model on this worker.
@@ -898,42 +950,43 @@ spec:
                             required:
                             - reason
                         problem:
-                          description: What keeps its pods from running.
+                          description: What keeps the worker's pods from running.
                           type: object
                           properties:
                             reason:
-                              description: The cause, in one word.
+                              description: The cause as one word, for programs to match.
                               type: string
                             message:
-                              description: The cause, in plain words.
+                              description: The cause in plain words.
                               type: string
                             exitCode:
-                              description: Of the process that failed.
+                              description: The exit code of the process that failed.
                               type: integer
                           required:
                           - reason
                           - message
                         failures:
-                          description: How many incarnations in a row have failed.
+                          description: The number of incarnations in a row that have failed.
                           type: integer
                         lastFailure:
-                          description: Why the latest of them failed.
+                          description: Why the latest of those incarnations failed.
                           type: object
                           properties:
                             reason:
-                              description: The cause, in one word.
+                              description: The cause as one word, for programs to match.
                               type: string
                             message:
-                              description: The cause, in plain words.
+                              description: The cause in plain words.
                               type: string
                             exitCode:
-                              description: Of the process that failed.
+                              description: The exit code of the process that failed.
                               type: integer
                           required:
                           - reason
                           - message
                         retryAt:
-                          description: When a failed worker is tried again. Unset if only a change of spec can help.
+                          description: When a failed worker will be started again. It is unset if only a change of the spec
+                            can help.
                           type: string
                           format: date-time
                       required:
@@ -943,14 +996,15 @@ spec:
                       - state
                       - since
               conditions:
-                description: Available, Ready, Progressing and Degraded.
+                description: The conditions `Available`, `Ready`, `Progressing` and `Degraded`.
                 type: array
                 items:
                   type: object
                   properties:
                     type:
-                      description: 'Available: can serve. Ready: all as specified. Progressing: getting there. Degraded: a
-                        fault.'
+                      description: '`Available` means that requests can be served. `Ready` means that everything is as specified.
+                        `Progressing` means that a rollout or scaling is under way. `Degraded` means that something is failing,
+                        or that a worker has a warning.'
                       enum:
                       - Available
                       - Ready
@@ -958,17 +1012,17 @@ spec:
                       - Degraded
                       type: string
                     status:
-                      description: Whether it holds.
+                      description: Whether the condition holds.
                       enum:
                       - 'True'
                       - 'False'
                       - Unknown
                       type: string
                     reason:
-                      description: The cause, in one word.
+                      description: The cause as one word, for programs to match.
                       type: string
                     message:
-                      description: The cause, in plain words.
+                      description: The cause in plain words.
                       type: string
                     lastTransitionTime:
                       description: When `status` last changed.

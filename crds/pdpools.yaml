@@ -55,7 +55,8 @@ spec:
             type: object
             properties:
               replicas:
-                description: Workers. It has no lasting effect while the PDCluster sets this pool's `replicas`.
+                description: The number of workers. Changing it has no lasting effect while the PDCluster sets this pool's
+                  `replicas`.
                 type: integer
                 maximum: 1000
                 minimum: 0
@@ -64,10 +65,10 @@ spec:
             type: object
             properties:
               replicas:
-                description: Workers that exist, apart from those that are leaving.
+                description: The number of workers that exist, not counting those that are draining or stopping.
                 type: integer
               readyReplicas:
-                description: Workers that take requests.
+                description: The number of workers that take requests.
                 type: integer
               selector:
                 description: A label selector that matches one pod of each worker.

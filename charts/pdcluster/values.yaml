@@ -1,30 +1,31 @@
 # The operator's image.
 image:
-  # Goes before the operator's repository, and before the default engine images.
+  # The registry of the operator's repository and of the default engine images.
   registry: ""
   repository: pdcluster-operator
-  # The chart's appVersion if empty.
+  # If this is empty, the chart's appVersion is used.
   tag: ""
-  # Wins over the tag.
+  # If this is set, it is used instead of the tag.
   digest: ""
   pullPolicy: IfNotPresent
 
-# What a PDCluster without spec.image runs. Each keeps the image it was created with.
-# If empty, REGISTRY/pdcluster-engine:APPVERSION-cpu and -cuda.
+# The images of PDClusters that set no spec.image. Each keeps the image that it was created with.
+# If these are empty, they are REGISTRY/pdcluster-engine:APPVERSION-cpu and -cuda.
 engineImage:
   cpu: ""
   cuda: ""
 
-# For the operator's pods, as [{name: ...}]. A PDCluster names its own.
+# The pull secrets of the operator's pods, as [{name: ...}]. Each PDCluster names its own.
 imagePullSecrets: []
 
-# The namespaces to serve, each of which gets a Role. If empty, all, through a ClusterRole.
+# The namespaces to serve, each of which gets a Role. If the list is empty, the operator serves all
+# namespaces through a ClusterRole.
 watchNamespaces: []
 
 crds:
   # Install the CRDs, and upgrade them with the chart.
   enabled: true
-  # Leave them on uninstall. Deleting a CRD deletes every PDCluster.
+  # Keep the CRDs when the chart is uninstalled, because deleting them deletes every PDCluster.
   keep: true
 
 # One replica acts, and the others stand by.
@@ -45,7 +46,7 @@ networkPolicy:
   # More peers to admit, as in a NetworkPolicy. The API server's proxy needs an ipBlock.
   from: []
 
-# These two need the Prometheus Operator's CRDs.
+# podMonitor and prometheusRule need the Prometheus Operator's CRDs.
 podMonitor:
   enabled: false
   interval: 15s
@@ -55,7 +56,7 @@ prometheusRule:
   labels: {}
   runbookUrl: docs/runbook.md
 
-# A ConfigMap for Grafana's sidecar.
+# Creates a ConfigMap with the dashboard, for Grafana's sidecar to load.
 grafanaDashboard:
   enabled: false
   labels: {grafana_dashboard: "1"}

@@ -1,7 +1,7 @@
-"""The operator's log lines: text on a terminal, JSON in a pod.
+"""Formats the operator's log lines, as text on a terminal and as JSON in a pod.
 
-They have the same shape as the engine's, which the operator may not import, because a local fleet
-prints both to one terminal. Pass facts as `extra={"cluster": ...}`.
+The format equals the engine's, because a local fleet prints both to one terminal. The code is not
+shared, since the operator may not import the engine. Pass fields as `extra={"cluster": ...}`.
 """
 
 import json
@@ -9,7 +9,7 @@ import logging
 import os
 from datetime import UTC, datetime
 
-# kopf attaches its settings to the records about an object.
+# kopf adds `settings` and `k8s_skip` to its log records, and they are not worth printing.
 _STANDARD_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime", "settings", "k8s_skip"}
 _ESCAPES = {code: repr(chr(code))[1:-1] for code in (*range(32), *range(127, 160), 0x2028, 0x2029)}
 

@@ -22,7 +22,7 @@ _MAX_REASONS = 32
 
 
 class Metrics:
-    """`namespace` is the cluster's, not the operator's, so Prometheus must honour the label."""
+    """The `namespace` label is the PDCluster's, so Prometheus must be set to honour labels."""
 
     def __init__(self) -> None:
         disable_created_metrics()
@@ -71,7 +71,8 @@ class Metrics:
             self._seconds.observe(time.perf_counter() - started)
 
     def replaced(self, namespace: str, name: str, role: str, reason: str) -> None:
-        # A reason can come from a container's termination message, which is anybody's text.
+        # A reason may be arbitrary text from a container's termination message, so the set is
+        # bounded.
         if reason.isascii() and reason.isalnum() and len(self._reasons) < _MAX_REASONS:
             self._reasons.add(reason)
         known = reason if reason in self._reasons else "Other"

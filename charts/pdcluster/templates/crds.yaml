@@ -1,4 +1,4 @@
-{{- /* Templates rather than the chart's crds/ folder, which Helm never upgrades. */}}
+{{- /* The CRDs are templates, because Helm never upgrades those in a chart's crds/ folder. */}}
 {{- if .Values.crds.enabled }}
 {{- range $path, $_ := .Files.Glob "files/crds/*.yaml" }}
 {{- $crd := $.Files.Get $path | fromYaml }}

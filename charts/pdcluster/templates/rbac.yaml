@@ -38,7 +38,7 @@ metadata:
   labels: {{- include "pdcluster.labels" $ | nindent 4 }}
 rules:
   - {apiGroups: [pdcluster.dev], resources: [pdclusters], verbs: [get, list, watch]}
-  # Where admission checks owner references, blocking an owner's deletion needs its finalizers.
+  # The admission plugin OwnerReferencesPermissionEnforcement requires this for blockOwnerDeletion.
   - {apiGroups: [pdcluster.dev], resources: [pdclusters/status, pdclusters/finalizers, pdpools/status], verbs: [update]}
   - {apiGroups: [pdcluster.dev], resources: [pdpools], verbs: [get, list, watch, create, update]}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch, create, update, delete]}

@@ -1,1 +1,1 @@
-"""The PDCluster and PDPool resources: their models, which are the single source of crds/."""
+"""The PDCluster and PDPool resources. The CRDs in crds/ are generated from these models."""

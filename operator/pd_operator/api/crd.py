@@ -28,7 +28,10 @@ class _WithRules(GenerateJsonSchema):
 
 
 def structural_schema(model: type[BaseModel], *, defaults: bool) -> Schema:
-    """Kubernetes's subset of OpenAPI: no references, no unions with null, a type on every node."""
+    """Converts a model's JSON schema to the subset of OpenAPI that Kubernetes accepts.
+
+    That subset has no references and no unions with null, and every node has a type.
+    """
     root = model.model_json_schema(schema_generator=_WithRules)
     definitions = root.pop("$defs", {})
 

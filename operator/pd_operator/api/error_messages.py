@@ -42,7 +42,7 @@ def describe(error: ValidationError, model: type[BaseModel], prefix: Location = 
     for detail in details:
         location = detail["loc"]
         if detail["type"] == "missing" and location in guesses.values():
-            continue  # it is only misspelt, which is reported
+            continue  # The field is misspelt rather than missing, and the misspelling is reported.
         cause = detail.get("ctx", {}).get("error")
         if location in guesses:
             message = "unknown field" + _hint(model, location, guesses[location], prefix)
@@ -55,7 +55,7 @@ def describe(error: ValidationError, model: type[BaseModel], prefix: Location = 
 
 
 def _closest(word: str, words: Iterable[str]) -> str | None:
-    """Disregards case, hyphens and underscores."""
+    """Finds the most similar of `words`, disregarding case, hyphens and underscores."""
 
     def plain(text: str) -> str:
         return text.lower().replace("_", "").replace("-", "")
@@ -99,7 +99,11 @@ def _hint(
 
 
 def _guess(model: type[BaseModel], location: Location) -> Location | None:
-    """A field of that spelling here, or else one of that name nearby, as after a wrong indent."""
+    """Guesses which field an unknown one was meant to be.
+
+    It looks for a similar spelling at the same level, and then for the same name at another level,
+    which a wrong indent would explain.
+    """
     *parent, word = location
     if field := _closest(str(word), _fields(model, parent)):
         return (*parent, field)

@@ -34,14 +34,14 @@ happens when a field changes, and which fields `pdcluster up` ignores.
 
 
 def generated_files() -> dict[str, str]:
-    """Their text, by path."""
+    """Returns the text of each generated file, by its path."""
     crds = [pdcluster_crd(), pdpool_crd()]
     files = {f"crds/{crd['spec']['names']['plural']}.yaml": _yaml(crd) for crd in crds}
     return files | {"docs/pdcluster.md": _reference(*map(_properties, crds))}
 
 
 def _yaml(crd: Schema) -> str:
-    unshared = json.loads(json.dumps(crd))  # or PyYAML writes anchors
+    unshared = json.loads(json.dumps(crd))  # PyYAML would write anchors for shared objects.
     return (
         f"# {_NOTICE}\n{yaml.safe_dump(unshared, sort_keys=False, allow_unicode=True, width=120)}"
     )
@@ -62,7 +62,7 @@ def _reference(cluster: Schema, pool: Schema) -> str:
 
 
 def _sections(path: str, schema: Schema) -> Iterator[str]:
-    """One table for the plain fields, and one for each object. The two pools share theirs."""
+    """Yields one table for the plain fields and one for each object. Both pools share a table."""
     fields = schema["properties"]
     objects = {name: field for name, field in fields.items() if "properties" in field}
     plain = {name: field for name, field in fields.items() if name not in objects}

@@ -28,7 +28,7 @@ class Metadata(Section):
     finalizers: list[str] = []
     generate_name: str = ""
     owner_references: Any = None
-    # What the API server adds, and `kubectl get -o yaml` prints.
+    # The API server adds these fields, so the output of `kubectl get -o yaml` has them.
     uid: Any = None
     generation: Any = None
     resource_version: Any = None
@@ -69,7 +69,7 @@ def parse_spec(spec: object) -> PDClusterSpec:
 
 
 def parse_manifests(data: bytes) -> list[Manifest]:
-    """At least one. Objects of other kinds are passed over."""
+    """Returns at least one PDCluster, or raises ManifestError. Other kinds of object are ignored."""
     try:
         documents = parse_documents(data)
     except UnreadableError as error:
@@ -104,7 +104,7 @@ def read_manifests(path: Path) -> list[Manifest]:
 
 
 def _is_meant_as_a_cluster(document: dict[str, Any]) -> bool:
-    """Even with its kind or its apiVersion misspelt, so that the fault is reported."""
+    """Also accepts a misspelt kind or apiVersion, so that the mistake is reported, not ignored."""
     kind, ours = document.get("kind"), str(document.get("apiVersion")).startswith(GROUP)
     if kind is None:
         return ours or "spec" in document

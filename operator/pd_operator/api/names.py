@@ -19,7 +19,7 @@ POD_COUNT_LABEL = f"{GROUP}/pod-count"
 
 CLUSTER_NAME_PATTERN = "^[a-z]([-a-z0-9]*[a-z0-9])?$"
 MAX_CLUSTER_NAME = 36
-"""So that the longest pod name is still a host name of 63 characters."""
+"""With this limit, the longest pod name still fits the 63 characters of a host name."""
 
 
 def other_role(role: Role) -> Role:

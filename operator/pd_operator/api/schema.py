@@ -1,4 +1,4 @@
-"""What our models share: camelCase names, and the API server's way with nulls and numbers."""
+"""The base of the spec's models, which treat nulls and numbers as the API server does."""
 
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -17,9 +17,10 @@ from pd_admin.document import Document
 
 @dataclass(frozen=True)
 class Rule:
-    """A check across fields, in CEL for the API server. A validator beside it says the same.
+    """A check across fields, written in CEL for the API server.
 
-    The API server also runs it on the section's default, `{}`, so it must begin with `has`.
+    Each rule has a Python validator beside it that checks the same. The API server also runs the
+    rule on the section's default, `{}`, so it must begin with `has`.
     """
 
     cel: str
@@ -28,7 +29,7 @@ class Rule:
 
 
 class RuleError(ValueError):
-    """Raised by a model's validator, to blame one of its fields."""
+    """A model's validator raises this to say which of the model's fields is wrong."""
 
     def __init__(self, field: str, message: str) -> None:
         super().__init__(message)
@@ -44,7 +45,7 @@ class Section(Document):
     @model_validator(mode="before")
     @classmethod
     def _read_as_the_api_server_does(cls, data: object) -> object:
-        """Null means unset, and 2.0 is a whole number."""
+        """Treats null as unset, and a float such as 2.0 as an integer."""
         if not isinstance(data, dict):
             return data
         known = {field.alias for field in cls.model_fields.values()}
@@ -70,4 +71,4 @@ Time = Annotated[
     PlainSerializer(_rfc3339, when_used="json"),
     WithJsonSchema({"type": "string", "format": "date-time"}),
 ]
-"""Unix seconds in Python, RFC 3339 in JSON."""
+"""A time, which is Unix seconds in Python and RFC 3339 in JSON."""

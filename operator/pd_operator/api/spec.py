@@ -44,55 +44,60 @@ Device = Literal["Cpu", "Cuda"]
 
 class Reference(Section):
     name: Word
-    """The Secret's name, in the PDCluster's namespace."""
+    """The name of a Secret in the PDCluster's namespace."""
 
 
 class KeyReference(Reference):
     key: Word
-    """The key within the Secret."""
+    """The key of the entry within the Secret."""
 
 
 class Model(Section):
     name: ModelName
-    """A Hugging Face id, or the path of a folder."""
+    """The model to serve, given as a Hugging Face id or as the path of a folder."""
     revision: Word | None = None
-    """A branch, tag or commit. Workers are pinned to the commit that the first one loaded."""
+    """The Hugging Face branch, tag or commit to load. All workers are pinned to the commit that the
+    first one loaded."""
     served_names: list[ModelName] = Field(default=[], max_length=64)
-    """The API's model names. If empty, `model.name` and the cluster's name."""
+    """The model names that clients may use in API requests. If the list is empty, they are
+    `model.name` and the PDCluster's name."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    """The type of the weights and the KV cache."""
+    """The data type of the weights and of the KV cache."""
     max_context_tokens: Count | None = None
-    """The longest prompt plus completion. If unset, the model's own limit."""
+    """The maximum context length, which counts the prompt and the completion (`max_model_len` in
+    vLLM). If it is unset, the model's own limit applies."""
     token_secret_ref: KeyReference | None = None
-    """A Hugging Face token."""
+    """The Secret that holds a Hugging Face access token, for gated or private models."""
     cache_claim_name: Word | None = None
-    """A PersistentVolumeClaim for downloads."""
+    """The name of a PersistentVolumeClaim in which downloaded models are cached."""
     volume: dict[str, Any] | None = None
-    """Any volume source, mounted read-only. `name` is then a path inside it."""
+    """Any Kubernetes volume source that holds the model. It is mounted read-only, and `name` is
+    then a path inside it."""
 
 
 class Claim(Section):
     name: Word
-    """An entry of the pod template's `resourceClaims`."""
+    """The name of an entry in the pod template's `resourceClaims`."""
     request: Word | None = None
-    """One request of that claim. If unset, all of them."""
+    """The name of one request of that claim. If it is unset, the container uses all of them."""
 
 
 class Resources(Section):
     requests: dict[str, Quantity] = {}
-    """What each pod is guaranteed."""
+    """The resources, such as CPU and memory, that each pod is guaranteed."""
     limits: dict[str, Quantity] = {}
-    """The most that each pod may use."""
+    """The most that each pod may use of each resource."""
     claims: list[Claim] = []
-    """The resource claims that the container uses."""
+    """The resource claims that the container uses, for dynamic resource allocation (DRA)."""
 
 
 class PoolRollout(Section):
     max_surge: CountOrPercent | None = None
-    """Workers above `replicas` during a rollout: a number, or a percentage rounded up. If unset, 1."""
+    """How many workers above `replicas` may exist during a rolling update. It is a number, or a
+    percentage that is rounded up. If it is unset, it is 1."""
     max_unavailable: CountOrPercent | None = None
-    """Workers that may be missing during a rollout: a number, or a percentage rounded down.
-    If unset, 0, or 1 when `maxSurge` is 0."""
+    """How many workers may be unavailable during a rolling update. It is a number, or a percentage
+    that is rounded down. If it is unset, it is 0, or 1 when `maxSurge` is 0."""
 
     rules = (
         Rule(
@@ -112,36 +117,49 @@ class PoolRollout(Section):
 
 class Pool(Section):
     replicas: Replicas | None = None
-    """Workers. If set, the count is pinned. If unset, it starts at 1 and the PDPool owns it."""
+    """The number of workers. If it is set, the pool is pinned to that size. If it is unset, the
+    pool starts with one worker, and `kubectl scale` or an autoscaler (HPA or KEDA) sets its size
+    through the PDPool."""
     tensor_parallel: int = Field(default=1, ge=1, le=128)
-    """Ranks that share each layer."""
+    """The tensor parallel (TP) size, which is the number of ranks that each layer is split across.
+    On GPUs, each rank uses one GPU."""
     pipeline_parallel: int = Field(default=1, ge=1, le=128)
-    """Stages that the layers are divided into."""
+    """The pipeline parallel (PP) size, which is the number of stages that the layers are divided
+    into."""
     pods_per_replica: int = Field(default=1, ge=1, le=256)
-    """Pods that one worker spans. It must divide `tensorParallel` × `pipelineParallel`."""
+    """The number of pods that one worker spans, for multi-node inference. It must divide
+    `tensorParallel` × `pipelineParallel`."""
     worker_topology_key: Word | None = None
-    """A node label. The pods of one worker go to nodes that share its value."""
+    """The key of a node label, such as a zone or a rack. The pods of one worker are placed on nodes
+    that have the same value for it."""
     device: Literal["Auto", "Cpu", "Cuda"] = "Auto"
-    """`Cuda` asks for one GPU a rank. `Auto` is CUDA when `resources` ask for GPUs or, on a local
-    fleet, when the machine has one."""
+    """The device that the workers run on. `Cuda` requests one GPU for each rank. `Auto` chooses
+    CUDA when `resources` request GPUs or, on a local fleet, when the machine has a GPU."""
     gpu_resource_name: str = Field(default="nvidia.com/gpu", max_length=317)
-    """The resource to ask for. If empty, none is asked for, and the template claims the devices."""
+    """The name of the Kubernetes resource by which GPUs are requested. If it is empty, none is
+    requested, and `template` must claim the devices."""
     kv_cache_tokens: Count | None = None
-    """A worker's KV cache. If unset, sized from free GPU memory or, on a CPU, to at least one
-    full context."""
+    """The size of each worker's KV cache, in tokens. If it is unset, the cache is sized from the
+    free GPU memory or, on a CPU, to hold at least one full context."""
     host_cache_tokens: int = Field(default=0, ge=0, le=_INT32)
-    """Host memory for evicted prefixes and preempted requests."""
+    """The size of each worker's KV cache in host memory (CPU offloading), in tokens. It keeps
+    evicted prefixes and preempted requests. The value 0 turns it off."""
     max_batch_tokens: Count | None = None
-    """The most tokens in one step. If unset, chosen by device."""
+    """The most tokens that one step computes (`max_num_batched_tokens` in vLLM). Chunked prefill
+    splits longer prompts at this size, so a smaller value lowers the inter-token latency (ITL) of
+    requests that share those steps. If it is unset, it is 8192 on a GPU and 512 on a CPU."""
     max_batch_requests: Count | None = None
-    """The most requests in one step. If unset, chosen by device."""
+    """The most requests that continuous batching puts into one step (`max_num_seqs` in vLLM). If it
+    is unset, it is 256 on a GPU and 64 on a CPU."""
     rollout: PoolRollout = Field(default_factory=PoolRollout)
-    """If unset, the pool surges by one worker. If that one stays unschedulable for a minute, workers
-    are replaced in place, one at a time, but never the last serving pair."""
+    """The limits of this pool's rolling updates. If they are unset, the pool surges by one worker.
+    If that worker stays unschedulable for a minute, workers are replaced in place, one at a time,
+    but the last serving pair of prefill and decode workers is kept."""
     resources: Resources = Field(default_factory=Resources)
-    """Of each pod's engine container. They win over `template`."""
+    """The resources of each pod's engine container. They override those in `template`."""
     template: dict[str, Any] = {}
-    """A pod template, merged as `kubectl patch` would. Its container is named `engine`."""
+    """A pod template for settings such as node selectors, tolerations and variables. It is merged
+    into the operator's pod as `kubectl patch` would merge it. The container is named `engine`."""
 
     rules = (
         Rule(
@@ -182,28 +200,34 @@ class Pool(Section):
 
 class Coordinator(Section):
     replicas: Replicas = 2
-    """Coordinators. A local fleet runs one."""
+    """The number of coordinators. A local fleet always runs one."""
     api_key_secret_ref: KeyReference | None = None
-    """The key that clients must present. On a local fleet, set the variable `PDCLUSTER_API_KEY`."""
+    """The Secret that holds the API key which clients must present. On a local fleet, set the
+    variable `PDCLUSTER_API_KEY` instead."""
     max_queued_requests: Count = 1024
-    """Requests that may wait at each coordinator. Any more get `overloaded`."""
+    """The most requests that may wait in each coordinator's queue. Further requests are refused
+    with the error `overloaded`."""
     resources: Resources = Field(default_factory=Resources)
-    """Of each pod's engine container. They win over `template`."""
+    """The resources of each pod's engine container. They override those in `template`."""
     template: dict[str, Any] = {}
-    """A pod template, merged as `kubectl patch` would. Its container is named `engine`."""
+    """A pod template for settings such as node selectors, tolerations and variables. It is merged
+    into the operator's pod as `kubectl patch` would merge it. The container is named `engine`."""
 
 
 class KvCache(Section):
     block_size: int = Field(default=16, ge=1, le=1024)
-    """Tokens in one block."""
+    """The number of tokens in one block of the paged KV cache."""
     transport: Literal["Auto", "Nixl", "Tcp"] = "Auto"
-    """What moves KV between workers. `Auto` is NIXL wherever it is installed."""
+    """The transport that transfers the KV cache from prefill workers to decode workers. `Auto`
+    chooses NIXL wherever it is installed, and TCP otherwise."""
     require_rdma: bool = False
-    """Never fall back to TCP: fail at start, naming what is missing."""
+    """Whether KV transfers must use RDMA, such as InfiniBand or RoCE. If it is true, a worker never
+    falls back to TCP. It fails at start instead, and names what is missing."""
     prefix_caching: bool = True
-    """Reuse the KV of prompt prefixes that were seen before."""
+    """Whether workers reuse the KV cache of prompt prefixes that they have seen before. Prefix
+    caching lowers the time to first token (TTFT) of prompts that begin alike."""
     verify_checksums: bool = False
-    """Check the bytes of every transfer."""
+    """Whether the bytes of every KV transfer are verified with a checksum."""
 
     rules = (
         Rule(
@@ -222,56 +246,64 @@ class KvCache(Section):
 
 class Routing(Section):
     disaggregation: Literal["Always", "Adaptive"] = "Always"
-    """`Adaptive` lets a decode worker prefill for itself when that is cheaper."""
+    """When prefill and decode run on separate workers. `Always` sends every prompt to a prefill
+    worker. `Adaptive` lets a decode worker compute a prompt itself when that is cheaper."""
     max_retries: int = Field(default=0, ge=0, le=100)
-    """How often a request may resume elsewhere after its worker is lost. With 0 it fails."""
+    """How many times a request may resume on other workers after its worker is lost. With 0, such a
+    request fails."""
 
 
 class Timeouts(Section):
     peer_seconds: Seconds = 3
-    """Silence before a peer is lost."""
+    """How long a coordinator, a worker or a rank may send no heartbeat before it counts as lost."""
     transfer_seconds: Seconds = 10
-    """One KV read."""
+    """How long a KV transfer may make no progress before it fails."""
     stall_seconds: Seconds = 60
-    """One step."""
+    """How long a worker may finish no step before it counts as stalled and is replaced."""
     replace_seconds: Seconds = 30
-    """A worker that is running, but lost to every coordinator for this long, is replaced."""
+    """How long a running worker may be lost to every coordinator before it is replaced."""
     startup_seconds: Seconds = 1800
-    """Download and load."""
+    """How long a worker may take to download and load the model."""
     queue_seconds: Seconds = 60
-    """A request's wait for room."""
+    """How long a request may wait in the queue for a worker with capacity."""
     drain_seconds: Seconds = 120
-    """Finishing streams after SIGTERM. The pods' grace period follows from it."""
+    """How long a worker or a coordinator may take to finish its requests after SIGTERM (graceful
+    shutdown). The pods' termination grace period is derived from it."""
 
 
 class Rollout(Section):
     paused: bool = False
-    """Holds the pools' and the coordinators' rollouts where they are. Healing and scaling go on."""
+    """Whether the rolling updates of both pools and of the coordinators are paused. Failed workers
+    are still replaced, and pools can still be scaled."""
     progress_deadline_seconds: Seconds = 3600
-    """With no worker becoming ready for this long, `Progressing` says `ProgressDeadlineExceeded`."""
+    """How long a rollout or a scale-up may go without a worker becoming ready before the
+    `Progressing` condition reports `ProgressDeadlineExceeded`."""
 
 
 class PDClusterSpec(Section):
     model: Model
-    """What to serve."""
+    """The model to serve, and where to find it."""
     image: Word | None = None
-    """The engine image. If unset, pinned to the chart's engine image at creation."""
+    """The container image of the workers and the coordinators. If it is unset, they keep the engine
+    image that the Helm chart named when this PDCluster was created."""
     image_pull_secrets: list[Reference] = []
-    """Secrets for pulling the image."""
+    """The Secrets that are used to pull the image from a private registry."""
     prefill: Pool = Field(default_factory=Pool)
-    """The workers that compute prompts."""
+    """The pool of prefill workers, which compute prompts and so determine the time to first token
+    (TTFT)."""
     decode: Pool = Field(default_factory=Pool)
-    """The workers that generate."""
+    """The pool of decode workers, which generate tokens and so determine the inter-token latency
+    (ITL)."""
     coordinator: Coordinator = Field(default_factory=Coordinator)
-    """The servers that take requests and route them."""
+    """The coordinators, which serve the OpenAI-compatible API and route requests to workers."""
     kv_cache: KvCache = Field(default_factory=KvCache)
-    """How KV is kept and moved."""
+    """How the KV cache is stored, reused and transferred."""
     routing: Routing = Field(default_factory=Routing)
-    """How requests find workers."""
+    """How requests are assigned to workers."""
     timeouts: Timeouts = Field(default_factory=Timeouts)
-    """Deadlines. Fractions of a second are allowed."""
+    """The fleet's timeouts, in seconds. Fractions of a second are allowed."""
     rollout: Rollout = Field(default_factory=Rollout)
-    """Controls the rollouts of both pools and of the coordinators."""
+    """The settings that apply to the rolling updates of both pools and of the coordinators."""
 
     def pool(self, role: Role) -> Pool:
         return self.prefill if role == "prefill" else self.decode
@@ -279,4 +311,5 @@ class PDClusterSpec(Section):
 
 class PDPoolSpec(Section):
     replicas: Replicas = 1
-    """Workers. It has no lasting effect while the PDCluster sets this pool's `replicas`."""
+    """The number of workers. Changing it has no lasting effect while the PDCluster sets this pool's
+    `replicas`."""

@@ -15,13 +15,15 @@ ConditionType = Literal["Available", "Ready", "Progressing", "Degraded"]
 
 class Condition(Document):
     type: ConditionType
-    """Available: can serve. Ready: all as specified. Progressing: getting there. Degraded: a fault."""
+    """`Available` means that requests can be served. `Ready` means that everything is as specified.
+    `Progressing` means that a rollout or scaling is under way. `Degraded` means that something is
+    failing, or that a worker has a warning."""
     status: Literal["True", "False", "Unknown"]
-    """Whether it holds."""
+    """Whether the condition holds."""
     reason: str
-    """The cause, in one word."""
+    """The cause as one word, for programs to match."""
     message: str = ""
-    """The cause, in plain words."""
+    """The cause in plain words."""
     last_transition_time: Time
     """When `status` last changed."""
     observed_generation: int = 0
@@ -30,45 +32,47 @@ class Condition(Document):
 
 class WorkerState(StrEnum):
     CREATING = "Creating"
-    """Its pods were asked for, and not all have been seen yet."""
+    """The worker's pods were requested, and not all of them have been seen yet."""
     STARTING = "Starting"
     JOINING = "Joining"
-    """It has loaded, and not every coordinator has heard from it yet."""
+    """The worker has loaded the model, but not every coordinator has heard from it yet."""
     READY = "Ready"
     LOST = "Lost"
     FAILED = "Failed"
-    """Waiting out its back-off. Pods that have exited stay until then, for their logs."""
+    """The worker is in its back-off. Pods that have exited are kept meanwhile, for their logs."""
     DRAINING = "Draining"
     STOPPING = "Stopping"
-    """Being killed."""
+    """The worker's pods are being deleted by force."""
 
 
 class Problem(Document):
     reason: str
-    """The cause, in one word."""
+    """The cause as one word, for programs to match."""
     message: str
-    """The cause, in plain words."""
+    """The cause in plain words."""
     exit_code: int | None = None
-    """Of the process that failed."""
+    """The exit code of the process that failed."""
 
 
 class Worker(Document):
     name: str
-    """A failed worker's replacement takes its name."""
+    """The worker's name. The replacement of a failed worker takes the same name."""
     incarnation: str
-    """Never reused."""
+    """The id of this run of the worker. It is never reused."""
     revision: str
-    """The hash of the spec that it runs."""
+    """The hash of the spec that the worker runs."""
     pods: int = 1
-    """How many pods it spans."""
+    """The number of pods that the worker spans."""
     scheduled_pods: int = 0
-    """How many of them have a node."""
+    """The number of those pods that have a node."""
     state: WorkerState
-    """Where it is in its life."""
+    """The worker's stage in its life cycle."""
     since: Time
-    """When it entered that state or, while it starts, last had a pod scheduled."""
+    """When the worker entered that state. While it is starting, this is when a pod of it was last
+    scheduled."""
     fingerprint: str | None = None
-    """Workers pair only when their fingerprints agree."""
+    """A hash of the weights, tokenizer and KV format. A prefill worker and a decode worker can pair
+    only if their fingerprints are equal."""
     kernels: str | None = None
     """The name of the kernels that run the model on this worker."""
     warnings: list[WorkerWarning] = []
@@ -76,13 +80,14 @@ class Worker(Document):
     but the worker stays ready and is not replaced. In each pool, only the first 10 workers
     with warnings keep their messages."""
     problem: Problem | None = None
-    """What keeps its pods from running."""
+    """What keeps the worker's pods from running."""
     failures: int = 0
-    """How many incarnations in a row have failed."""
+    """The number of incarnations in a row that have failed."""
     last_failure: Problem | None = None
-    """Why the latest of them failed."""
+    """Why the latest of those incarnations failed."""
     retry_at: Time | None = None
-    """When a failed worker is tried again. Unset if only a change of spec can help."""
+    """When a failed worker will be started again. It is unset if only a change of the spec can
+    help."""
 
     @property
     def leaving(self) -> bool:
@@ -99,52 +104,53 @@ class Worker(Document):
 
 class PoolStatus(Document):
     desired_replicas: int = 1
-    """Workers asked for, by the spec or through the PDPool."""
+    """The number of workers that the spec or the PDPool asks for."""
     replicas: int = 0
-    """Workers that exist, apart from those that are leaving."""
+    """The number of workers that exist, not counting those that are draining or stopping."""
     ready_replicas: int = 0
-    """Workers that take requests."""
+    """The number of workers that take requests."""
     updated_replicas: int = 0
-    """Workers at `revision`."""
+    """The number of workers that run `revision`."""
     draining_replicas: int = 0
-    """Workers that are leaving."""
+    """The number of workers that are draining or stopping."""
     revision: str = ""
     """The hash of the spec fields that this pool's workers depend on."""
     device: str | None = None
-    """Cpu or Cuda."""
+    """The device that the workers run on, `Cpu` or `Cuda`."""
     image: str | None = None
-    """The image that workers at `revision` run."""
+    """The container image of the workers that run `revision`."""
     in_place: bool = False
-    """Whether this rollout found no room to surge, and replaces workers in place."""
+    """Whether this rollout found no node for an extra worker, and so replaces workers in place."""
     stable_blueprint: str | None = None
-    """The last revision that rolled out, from which old workers are healed during a rollout."""
+    """The worker settings of the last revision that rolled out completely. During a rollout, failed
+    workers of that revision are recreated from them."""
     incarnations: int = 0
-    """Workers ever created, so that no two share an incarnation, whatever the clock does."""
+    """The number of workers ever created. It keeps incarnations unique even if the clock jumps."""
     workers: list[Worker] = []
-    """Every worker, recorded before its pods are created or deleted."""
+    """The pool's workers. Each is recorded here before its pods are created or deleted."""
 
 
 class PDClusterStatus(Document):
     observed_generation: int = 0
     """The generation of the spec that this status describes."""
     endpoint: str | None = None
-    """The API's base URL."""
+    """The base URL of the OpenAI-compatible API."""
     model_revision: str | None = None
     """The commit that the first worker loaded, and that every later one is told to load."""
     model_source: str | None = None
     """A hash of the model fields that `modelRevision` belongs to."""
     engine_images: dict[str, str] = {}
-    """The chart's engine images, by device, when this PDCluster was created."""
+    """The Helm chart's engine image for each device, as it was when this PDCluster was created."""
     kv_transport: str | None = None
-    """Nixl or Tcp, as observed."""
+    """The KV transport that the workers report, `Nixl` or `Tcp`."""
     changed_at: Time | None = None
-    """When the work that `Progressing` reports began. Unset when there is none."""
+    """When the work that `Progressing` reports began. It is unset when no work is under way."""
     prefill: PoolStatus = Field(default_factory=PoolStatus)
-    """The prefill pool."""
+    """The status of the prefill pool."""
     decode: PoolStatus = Field(default_factory=PoolStatus)
-    """The decode pool."""
+    """The status of the decode pool."""
     conditions: list[Condition] = []
-    """Available, Ready, Progressing and Degraded."""
+    """The conditions `Available`, `Ready`, `Progressing` and `Degraded`."""
 
     def pool(self, role: Role) -> PoolStatus:
         return self.prefill if role == "prefill" else self.decode
@@ -159,9 +165,9 @@ class PDClusterStatus(Document):
 
 class PDPoolStatus(Document):
     replicas: int = 0
-    """Workers that exist, apart from those that are leaving."""
+    """The number of workers that exist, not counting those that are draining or stopping."""
     ready_replicas: int = 0
-    """Workers that take requests."""
+    """The number of workers that take requests."""
     selector: str = ""
     """A label selector that matches one pod of each worker."""
     pinned: bool = False

@@ -9,7 +9,7 @@ import yaml
 
 MAX_BYTES = 4 * 2**20
 MAX_VALUES = 500_000
-"""With every alias expanded."""
+"""The most values that a file may hold, counted with every alias expanded."""
 MAX_DEPTH = 64
 
 _HINTS = {
@@ -18,15 +18,15 @@ _HINTS = {
     "\u00a0": "replace the no-break space, as pasted from a web page, with a plain one",
     r"\{\{": "if this is a Helm template, render it with `helm template` first",
 }
-"""What the text around a syntax error may show to be its cause."""
+"""Advice for a syntax error, by a pattern that the lines around the error match."""
 
 
 class UnreadableError(Exception):
-    """The bytes are not YAML or JSON, or are too much of it."""
+    """The bytes are not YAML or JSON, or they exceed one of the limits above."""
 
 
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
-    """Gives what JSON could hold, as kubectl does, and refuses a key that is given twice."""
+    """Builds only values that JSON can hold, as kubectl does, and refuses duplicate keys."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         return {str(key): value for key, value in super().construct_mapping(node, deep).items()}
@@ -39,7 +39,8 @@ class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[mi
 for _tag in ("timestamp", "binary", "value"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_scalar)
 
-# JSON is YAML, but for two things that PyYAML lacks: 1e3 as a number, and escaped surrogate pairs.
+# PyYAML reads all of JSON except numbers such as 1e3 and escaped surrogate pairs. Both are added
+# here.
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?[0-9]+(\.[0-9]*)?[eE][-+]?[0-9]+$"), "-+0123456789"
 )
@@ -47,10 +48,11 @@ _SURROGATE_PAIR = re.compile(r"\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a
 
 
 def parse_documents(data: bytes) -> list[Any]:
-    """Every object in the file, with lists of objects flattened."""
+    """Returns every object in the file, with lists of objects flattened."""
     if len(data) > MAX_BYTES:
         raise UnreadableError(f"larger than {MAX_BYTES // 2**20} MiB, which no manifest is")
-    # A comment may be in any legacy encoding. The caller refuses values that were.
+    # Undecodable bytes are replaced, because a comment may be in a legacy encoding. The caller
+    # refuses any value that holds a replacement character.
     text = data.decode(json.detect_encoding(data), errors="replace").replace("\ufeff", "")
     text = _SURROGATE_PAIR.sub(lambda pair: json.loads(f'"{pair[0]}"'), text)
     try:
@@ -60,12 +62,13 @@ def parse_documents(data: bytes) -> list[Any]:
         raise UnreadableError(_locate(error, text)) from None
     except yaml.reader.ReaderError:
         raise UnreadableError("not text: it holds control characters") from None
-    except (ValueError, KeyError, TypeError) as error:  # from a scalar that belies its tag
+    # A scalar does not match its tag, as in `!!int abc`.
+    except (ValueError, KeyError, TypeError) as error:
         raise UnreadableError(f"holds a value that YAML cannot read: {error}") from None
 
 
 def _measure(text: str) -> None:
-    """Works on the parser's events, so that nothing too large or too deep is ever built."""
+    """Checks the limits on the parser's events, so that an oversized document is never built."""
     total = 0
     shapes: dict[str, tuple[int, int]] = {}
     open_nodes: list[tuple[str | None, int]] = []

@@ -84,7 +84,7 @@ def _y(value: float, top: float) -> float:
 
 
 def _round_up(value: float) -> float:
-    """The next number that divides into five round steps."""
+    """Rounds up to a number that divides into five round steps of an axis."""
     if value <= 0:
         return 1
     unit = 10.0 ** math.floor(math.log10(value))

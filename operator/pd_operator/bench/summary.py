@@ -49,7 +49,7 @@ class Objective:
 
 
 class Summary:
-    """Rates are over the whole run, from the first request sent to the last one ended."""
+    """The figures of one run. Rates cover the time from its first request to its last answer."""
 
     def __init__(self, answers: Sequence[Answer], objective: Objective | None = None) -> None:
         done = [answer for answer in answers if answer.ok]

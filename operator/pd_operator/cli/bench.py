@@ -38,7 +38,7 @@ _LOAD, _REPORT = "Load", "Report"
 
 @dataclass(frozen=True)
 class _Level:
-    """How hard one run pushes: a number of streams, or else requests a second."""
+    """The load of one run, as a number of concurrent requests or as requests a second."""
 
     kind: Literal["concurrency", "rate"]
     value: float
@@ -52,7 +52,9 @@ def bench(
     url: Annotated[
         str | None, typer.Option(help="Any OpenAI-compatible server, in place of a fleet.")
     ] = None,
-    model: Annotated[str | None, typer.Option(help="Default: the first that it lists.")] = None,
+    model: Annotated[
+        str | None, typer.Option(help="The model to ask for. Default: the first listed.")
+    ] = None,
     api_key: ApiKey = "",
     concurrency: Annotated[
         list[int] | None,
@@ -66,39 +68,77 @@ def bench(
     ] = None,
     rate: Annotated[
         list[float] | None,
-        typer.Option(help="Poisson arrivals a second; repeatable too.", rich_help_panel=_LOAD),
+        typer.Option(
+            help="Poisson arrivals a second; repeat it for several runs.", rich_help_panel=_LOAD
+        ),
     ] = None,
-    requests: Annotated[int, typer.Option(min=1, help="In each run.", rich_help_panel=_LOAD)] = 32,
+    requests: Annotated[
+        int, typer.Option(min=1, help="The number of requests in each run.", rich_help_panel=_LOAD)
+    ] = 32,
     prompt_tokens: Annotated[
-        str, typer.Option(metavar="N[-M]", help="A length, or a range.", rich_help_panel=_LOAD)
+        str,
+        typer.Option(
+            metavar="N[-M]", help="Each prompt's length, or a range.", rich_help_panel=_LOAD
+        ),
     ] = "128",
     output_tokens: Annotated[
-        str, typer.Option(metavar="N[-M]", help="A length, or a range.", rich_help_panel=_LOAD)
+        str,
+        typer.Option(
+            metavar="N[-M]", help="Each answer's length, or a range.", rich_help_panel=_LOAD
+        ),
     ] = "64",
     prefix_tokens: Annotated[
-        int, typer.Option(min=0, help="A start that a run's prompts share.", rich_help_panel=_LOAD)
+        int,
+        typer.Option(
+            min=0, help="The length of a prefix that a run's prompts share.", rich_help_panel=_LOAD
+        ),
     ] = 0,
     form: Annotated[
-        Form, typer.Option(help="Token ids, words, or a chat message.", rich_help_panel=_LOAD)
+        Form,
+        typer.Option(
+            help="Send prompts as token ids, words or a chat message.", rich_help_panel=_LOAD
+        ),
     ] = Form.TOKENS,
     ignore_eos: Annotated[
-        bool, typer.Option(help="Holds answers to their length.", rich_help_panel=_LOAD)
+        bool,
+        typer.Option(
+            help="Generate the full output length, even past an end token.", rich_help_panel=_LOAD
+        ),
     ] = True,
-    seed: Annotated[int, typer.Option(help="Of prompts and arrivals.", rich_help_panel=_LOAD)] = 0,
+    seed: Annotated[
+        int,
+        typer.Option(help="The seed of the prompts and the arrival times.", rich_help_panel=_LOAD),
+    ] = 0,
     patience_seconds: Annotated[
-        int, typer.Option(min=1, help="Silence that counts as a hang.", rich_help_panel=_LOAD)
+        int,
+        typer.Option(
+            min=1, help="A request that gets nothing for this long has hung.", rich_help_panel=_LOAD
+        ),
     ] = 300,
     first_token_ms: Annotated[
-        int, typer.Option(min=1, help="Goodput's limit on token 1.", rich_help_panel=_REPORT)
+        int,
+        typer.Option(
+            min=1,
+            help="Goodput's limit on the time to first token (TTFT).",
+            rich_help_panel=_REPORT,
+        ),
     ] = 2000,
     per_token_ms: Annotated[
-        int, typer.Option(min=1, help="And on the later ones' mean.", rich_help_panel=_REPORT)
+        int,
+        typer.Option(
+            min=1,
+            help="Goodput's limit on a request's mean inter-token latency (ITL).",
+            rich_help_panel=_REPORT,
+        ),
     ] = 100,
     output: Annotated[
         Literal["table", "json"], typer.Option("--output", "-o", rich_help_panel=_REPORT)
     ] = "table",
     plot: Annotated[
-        Path | None, typer.Option(dir_okay=False, help="An SVG to write.", rich_help_panel=_REPORT)
+        Path | None,
+        typer.Option(
+            dir_okay=False, help="Write a plot to this SVG file.", rich_help_panel=_REPORT
+        ),
     ] = None,
     namespace: Namespace = None,
     context: Context = None,
@@ -204,7 +244,7 @@ async def _run(
     from pd_operator.loadgen.arrivals import concurrently, on_schedule, poisson
 
     print(f"Sending {count} requests, {level}", file=sys.stderr)
-    # Each level has its own prompts, or a later one would find them cached.
+    # Each level gets its own prompts, so that it does not hit an earlier level's prefix cache.
     requests = islice(workload.requests(f"{seed} {level}"), count)
     if level.kind == "rate":
         return await on_schedule(client.stream, requests, poisson(level.value, seed))

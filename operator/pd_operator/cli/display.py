@@ -1,4 +1,4 @@
-"""How `status` and `trace` put figures and other programs' text on a terminal."""
+"""Helpers with which `status` and `trace` print tables, durations and other programs' text."""
 
 from enum import StrEnum
 from typing import Annotated
@@ -14,13 +14,13 @@ class Format(StrEnum):
     JSON = "json"
 
 
-Output = Annotated[Format, typer.Option("--output", "-o", help="For people, or for programs.")]
+Output = Annotated[Format, typer.Option("--output", "-o", help="The output format.")]
 
 _ESCAPES = {code: repr(chr(code))[1:-1] for code in (*range(32), *range(127, 160))}
 
 
 def open_console() -> Console:
-    """Into a pipe, a row stays on one line."""
+    """Returns a console that does not wrap rows when the output is a pipe."""
     console = Console(highlight=False)
     if not console.is_terminal:
         console.width = 1000
@@ -28,12 +28,12 @@ def open_console() -> Console:
 
 
 def plain(text: object, style: str = "") -> Text:
-    """Names and messages come from elsewhere, so they may not be read as markup or as escapes."""
+    """Escapes text from other programs, so that it is read as neither markup nor control codes."""
     return Text(str(text).translate(_ESCAPES), style)
 
 
 def table(*headings: str) -> Table:
-    """In kubectl's manner. A name is folded, never cut short, so that it can be copied."""
+    """Makes a table like kubectl's. Long cells wrap instead of being cut, so names can be copied."""
     made = Table(box=None, pad_edge=False, header_style="bold")
     for heading in headings:
         made.add_column(heading, overflow="fold")

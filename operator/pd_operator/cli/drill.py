@@ -40,27 +40,37 @@ def drill(
     name: Name = None,
     role: Annotated[
         list[VictimRole] | None,
-        typer.Option(help="Whom to harm; repeatable. Default: all, but no cluster's coordinator."),
+        typer.Option(
+            help="The role to disrupt; repeatable. Default: all, but no coordinator on Kubernetes."
+        ),
     ] = None,
     fault: Annotated[
-        list[Fault] | None, typer.Option(help="How; repeatable. Default: kill, then freeze.")
+        list[Fault] | None,
+        typer.Option(help="The fault to inject; repeatable. Default: kill, then freeze."),
     ] = None,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="On a cluster, do not ask.")] = False,
+    yes: Annotated[
+        bool, typer.Option("--yes", "-y", help="On Kubernetes, do not ask for confirmation.")
+    ] = False,
     concurrency: Annotated[
         int, typer.Option("--concurrency", "-c", min=1, help="Requests in flight.")
     ] = 4,
     freeze_seconds: Annotated[
-        int, typer.Option(min=0, help="A freeze lasts this long, and until it is noticed.")
+        int, typer.Option(min=0, help="A freeze lasts until it is noticed, and at least this long.")
     ] = 5,
     patience_seconds: Annotated[
         int,
-        typer.Option(min=1, help="Silence that is a hang. Keep it above timeouts.queueSeconds."),
+        typer.Option(
+            min=1,
+            help="A request that gets nothing for this long has hung. "
+            "Keep it above timeouts.queueSeconds.",
+        ),
     ] = 150,
     recover_seconds: Annotated[
         int, typer.Option(min=1, help="How long a replacement may take to be ready.")
     ] = 1800,
     tolerance: Annotated[
-        float, typer.Option(min=0, help="Nats by which rounding may excuse an unlikely token.")
+        float,
+        typer.Option(min=0, help="How many nats less likely than the best one a token may be."),
     ] = 1.0,
     api_key: ApiKey = "",
     namespace: Namespace = None,
@@ -109,7 +119,7 @@ def drill(
                 await runner.run(scenario)
                 done.append(scenario)
                 if scenario.violations:
-                    break  # a fleet that is already unwell takes no further harm
+                    break  # A fleet that has failed a check gets no further faults.
 
     with connect(
         name,

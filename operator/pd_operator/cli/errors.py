@@ -1,4 +1,4 @@
-"""How a command gives up: with exit code 1 if it could not do its work, or 2 for a bad manifest."""
+"""How a command fails. It exits with 1 if it could not do its work, and with 2 for a bad manifest."""
 
 from typing import TYPE_CHECKING, NoReturn
 
@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 
 class TargetError(Exception):
-    """One line for the user, which names what did not answer and the way out."""
+    """The fleet cannot be reached. The message is one line that names the cause and the way out."""
 
 
 def exit_with_error(message: str) -> NoReturn:

@@ -47,7 +47,10 @@ def main() -> None:
 
 
 def _commands_to_load(first_argument: list[str]) -> list[str]:
-    """Imports are most of the start-up time, so all are loaded only for help or a misspelling."""
+    """Imports take most of the start-up time, so only the command that was named is loaded.
+
+    All commands are loaded for the help text, and when the name is unknown.
+    """
     if first_argument == ["--version"]:
         return []
     return [name for name in first_argument if name in COMMANDS] or list(COMMANDS)

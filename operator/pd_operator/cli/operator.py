@@ -19,9 +19,11 @@ def operator(
         typer.Option("--namespace", "-n", help="A namespace to serve; repeatable. Default: all."),
     ] = None,
     cpu_image: Annotated[
-        str | None, typer.Option(help="For a new PDCluster without spec.image, on CPUs.")
+        str | None, typer.Option(help="The CPU image of new PDClusters that set no spec.image.")
     ] = None,
-    cuda_image: Annotated[str | None, typer.Option(help="The same, on GPUs.")] = None,
+    cuda_image: Annotated[
+        str | None, typer.Option(help="The GPU image of new PDClusters that set no spec.image.")
+    ] = None,
     lease: Annotated[
         str | None,
         typer.Option(
@@ -30,7 +32,8 @@ def operator(
     ] = None,
     host: Annotated[str, typer.Option(help="Where the dashboard listens.")] = "127.0.0.1",
     port: Annotated[
-        int, typer.Option(min=0, max=65535, help="For the dashboard, /metrics and /healthz.")
+        int,
+        typer.Option(min=0, max=65535, help="The port of the dashboard, /metrics and /healthz."),
     ] = 8002,
 ) -> None:
     """Run the operator, in a pod or against the kubeconfig's current context.

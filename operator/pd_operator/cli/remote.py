@@ -56,7 +56,7 @@ class RemoteCluster:
         return {pod: self._admin[pod].url for pod in sorted(pods)}
 
     def api_url(self) -> str:
-        """Like the Service, it gives each connection to one of the ready coordinators."""
+        """Returns a URL that spreads connections over the ready coordinators, as the Service does."""
         if self._api is None:
             if not any(map(_is_ready, self._coordinators())):
                 raise TargetError(self.no_answer_message({}))
@@ -141,7 +141,7 @@ def _is_ready(pod: Any) -> bool:
 
 
 def _load(kubeconfig: Path | None, context: str | None) -> tuple[Any, str]:
-    """The connection's settings, and the context's namespace."""
+    """Reads the kubeconfig, and returns the connection's settings and the context's namespace."""
     files = str(kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config")
     configuration = client.Configuration()
     try:

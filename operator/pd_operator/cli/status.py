@@ -76,7 +76,7 @@ class _Report:
     name: str
     namespace: str | None
     status: PDClusterStatus | None
-    """None for a local fleet, where only the coordinator is asked."""
+    """This is None for a local fleet, where only the coordinator is asked."""
     fleet: FleetView
     warning: str | None = None
 
@@ -89,7 +89,7 @@ class _Report:
         return [row for role in ROLES for row in rows(role, self.status, self.fleet)]
 
     def to_json(self) -> dict[str, Any]:
-        """The coordinators' /admin/fleet as one answer, with what the operator knows beside it."""
+        """Returns the coordinators' combined /admin/fleet, with the operator's status beside it."""
         return self.fleet.model_dump(exclude={"cluster", "pid", "uptime_seconds"}) | {
             "name": self.name,
             "namespace": self.namespace,
@@ -130,13 +130,13 @@ def _fetch(target: Target) -> _Report:
         fleet = combine(target.fleets())
         warning = f"no answer from {', '.join(target.silent)}" if target.silent else None
     except TargetError as error:
-        # The operator's half of the story matters most when the coordinators are down.
+        # The operator's status is still shown, since it may explain why the coordinators are down.
         fleet, warning = combine([]), str(error)
     return _Report(cluster.name, cluster.namespace, known, fleet, warning)
 
 
 def _changes(target: Target, first: _Report) -> Iterator[_Report]:
-    """A watch outlives a coordinator's restart."""
+    """Yields a report whenever it changes, and keeps going while a coordinator restarts."""
     report, shown = first, None
     while True:
         if (document := report.to_json()) != shown:

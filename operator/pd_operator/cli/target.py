@@ -26,12 +26,12 @@ Name = Annotated[
 ]
 Namespace = Annotated[
     str | None,
-    typer.Option("--namespace", "-n", help="The PDCluster's; by default, the context's."),
+    typer.Option("--namespace", "-n", help="The PDCluster's namespace. Default: the context's."),
 ]
 Context = Annotated[str | None, typer.Option(help="The kubeconfig's context to use.")]
 Kubeconfig = Annotated[
     Path | None,
-    typer.Option(help="By default $KUBECONFIG, or ~/.kube/config."),
+    typer.Option(help="The kubeconfig file. Default: $KUBECONFIG, or ~/.kube/config."),
 ]
 Host = Annotated[str, typer.Option(help="A local fleet's address.")]
 Port = Annotated[int, typer.Option(min=1, max=65535, help="A local fleet's API port.")]
@@ -41,7 +41,7 @@ ApiKey = Annotated[
 ]
 
 _TIMEOUT_SECONDS = 10
-# A proxy from the environment could not reach these addresses.
+# Proxies from the environment are ignored, because they could not reach these local addresses.
 _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -61,18 +61,24 @@ class Target:
 
     @property
     def admin_urls(self) -> dict[str, str]:
-        """By coordinator. On a cluster, each call looks for the pods anew."""
+        """The admin URL of each coordinator, by name.
+
+        On Kubernetes, each call lists the pods again.
+        """
         return self.cluster.admin_urls() if self.cluster else {"coordinator": self._admin_url}
 
     def fleets(self) -> list[FleetView]:
-        """The /admin/fleet of each coordinator that answers. There is at least one."""
+        """Returns the /admin/fleet of each coordinator that answers, or raises if none does."""
         with suppress(ValueError):
             if fleets := [FleetView.model_validate(answer) for answer in self.ask(FLEET_PATH)]:
                 return fleets
         raise TargetError(self._wrong_port_message())
 
     def ask(self, path: str) -> list[Any]:
-        """What each coordinator answers, leaving out any 404. Raises if all of them are silent."""
+        """Returns each coordinator's answer, leaving out any 404.
+
+        It raises if none of them answers.
+        """
         answers, errors = [], {}
         urls = self.admin_urls
         for coordinator, url in urls.items():
@@ -118,10 +124,14 @@ def connect(
     port: int = 8000,
     admin_port: int = 8001,
 ) -> Iterator[Target]:
-    """A `TargetError`, here or in the body, ends the command with one line and exit code 1."""
+    """Yields the fleet that the options name.
+
+    A `TargetError`, raised here or in the `with` block, ends the command with one line and exit
+    code 1.
+    """
     try:
         if name is not None:
-            # The Kubernetes client takes a second to import, which a local fleet should not pay.
+            # The Kubernetes client takes a second to import, so it is imported only when needed.
             from pd_operator.cli.remote import RemoteCluster
 
             with closing(RemoteCluster(name, namespace, context, kubeconfig)) as cluster:

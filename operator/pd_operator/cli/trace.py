@@ -65,7 +65,8 @@ def trace(
         host=host,
         admin_port=admin_port,
     ) as target:
-        # A 404 from some other server must not pass for a request that is unknown.
+        # This checks that the port is a coordinator's. Otherwise a 404 from some other server would
+        # be reported as an unknown request.
         target.fleets()
         timelines = _slowest(target, slowest) if slowest else [_one(target, request_id)]
     if output is Format.JSON:

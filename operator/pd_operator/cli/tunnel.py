@@ -10,11 +10,14 @@ _BUFFER_BYTES = 64 * 1024
 
 
 class Tunnel:
-    """`dial` opens the far end of one connection, or raises `OSError`. It runs in its own thread."""
+    """Forwards each connection in a thread of its own.
+
+    `dial` opens the far end of one connection, or raises `OSError`.
+    """
 
     def __init__(self, dial: Callable[[], socket.socket]) -> None:
         self.last_error: str | None = None
-        """Why the last dial failed, which a client only sees as a closed connection."""
+        """Why the last `dial` failed. The tunnel's client sees only a closed connection."""
         tunnel = self
 
         class Connection(socketserver.BaseRequestHandler):

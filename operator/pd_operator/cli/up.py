@@ -13,7 +13,9 @@ _ENGINE_MODULES = ("torch", "fastapi", "zmq", "msgspec", "tokenizers")
 
 
 def _port(what: str) -> Any:
-    return typer.Option(min=0, max=65535, metavar="PORT", help=f"Of {what}; 0 takes a free one.")
+    return typer.Option(
+        min=0, max=65535, metavar="PORT", help=f"The port of {what}; 0 takes a free one."
+    )
 
 
 def up(

@@ -1,1 +1,1 @@
-"""The read-only dashboard: what the shells publish, what the coordinators report, and the page."""
+"""The read-only dashboard, which shows each cluster's status and its coordinators' metrics."""

@@ -1,8 +1,9 @@
-"""The one sentence that says what limits a fleet now, and which pool to grow. A pure function.
+"""Decides which pool limits a fleet, and says so in one sentence.
 
-A busy decode pool proves nothing, since one stream keeps it stepping all the time. And a full decode
-pool may only be holding reservations for prompts that prefill has yet to compute. So the evidence
-is weighed in order: missing workers, waiting requests, full pools, and where requests spend time.
+Utilization alone would mislead. A single stream keeps a decode worker busy all the time, and a full
+decode pool may only be holding reservations for prompts that prefill has yet to compute. So the
+signs are checked in this order: missing workers, waiting requests, full pools, and the phase in
+which requests spend their time.
 """
 
 from dataclasses import dataclass
@@ -17,14 +18,14 @@ _IDLE = 0.01
 
 @dataclass(frozen=True, slots=True)
 class PoolLoad:
-    """Means over the last few seconds."""
+    """A pool's load, averaged over the last few seconds."""
 
     ready: int
     utilization: float = 0.0
     waiting: float = 0.0
-    """Requests in the coordinators' queues because this pool lacks room."""
+    """The number of requests that wait in the coordinators' queues because this pool is full."""
     occupancy: float = 0.0
-    """Requests before their first token (prefill), or after it (decode)."""
+    """The number of requests before their first token (for prefill) or after it (for decode)."""
 
 
 @dataclass(frozen=True, slots=True)

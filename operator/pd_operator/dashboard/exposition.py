@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 class Series(NamedTuple):
     name: str
-    """Without the `pdcluster_` prefix."""
+    """The metric's name, without the `pdcluster_` prefix."""
     label: str = ""
-    """The value of the one label that tells its kinds apart: a code, a role, a bucket's bound."""
+    """The value of the metric's distinguishing label, such as a code, a role or a bucket's bound."""
     worker: str = ""
 
 

@@ -16,7 +16,7 @@ WINDOW_SECONDS = 10
 """Each point averages over this long, or over one interval between scrapes if that is longer."""
 
 _Levels = defaultdict[tuple[str, str], float]
-"""By name and label: a counter's increase a second, or a gauge's value."""
+"""Maps a metric's name and label to a counter's increase per second, or to a gauge's value."""
 
 
 class Scrape(NamedTuple):
@@ -25,7 +25,10 @@ class Scrape(NamedTuple):
 
 
 class Point(NamedTuple):
-    """Rates are per second and times in seconds. None means that nothing was there to measure."""
+    """One point of the charts.
+
+    Rates are per second and times are in seconds. None means that there was nothing to measure.
+    """
 
     at: float
     follows_gap: bool
@@ -47,7 +50,8 @@ class Point(NamedTuple):
     prefill_waiting: float
     decode_waiting: float
     before_first_token: float
-    """Seconds a second that requests spent there, which is their mean number (Little's law)."""
+    """The mean number of requests that have no token yet. By Little's law, this equals the seconds
+    that requests spend in that phase per second."""
     after_first_token: float
 
 
@@ -60,7 +64,10 @@ class History:
         self._gap = False
 
     def record(self, at: float, scrapes: Mapping[str, Scrape | None]) -> None:
-        """Takes one round over the cluster's coordinators; None is one that did not answer."""
+        """Adds one scrape of each of the cluster's coordinators.
+
+        None means that one did not answer.
+        """
         seconds = 0.0 if self._at is None else at - self._at
         self._at = at
         levels: _Levels = defaultdict(float)
@@ -86,7 +93,7 @@ class History:
             self.points.popleft()
 
     def _mean(self) -> _Levels:
-        """Over the window exactly: only part of its oldest interval may lie inside."""
+        """Averages over exactly `WINDOW_SECONDS`, so the oldest interval may count only in part."""
         mean: _Levels = defaultdict(float)
         total = min(sum(length for length, _ in self._window), WINDOW_SECONDS)
         left = total
@@ -99,7 +106,10 @@ class History:
 
 
 def _add(levels: _Levels, scrape: Scrape, previous: Scrape | None, round_seconds: float) -> bool:
-    """Adds one coordinator's share, and says whether its counters had a known starting point."""
+    """Adds one coordinator's rates to `levels`.
+
+    It returns False if there is no earlier value to compute them from.
+    """
     before: Samples
     if scrape.uptime_seconds <= round_seconds:
         before, seconds = {}, round_seconds

@@ -1,4 +1,4 @@
-"""What the dashboard knows about each cluster. The shells write to it, on the event loop."""
+"""What the dashboard knows about each cluster. The reconcilers write to it on the event loop."""
 
 import time
 from collections import deque
@@ -30,12 +30,12 @@ class ClusterRecord:
     spec: PDClusterSpec | None = None
     status: PDClusterStatus = field(default_factory=PDClusterStatus)
     coordinators: Mapping[str, str] = field(default_factory=dict)
-    """Their admin URLs, by name."""
+    """The admin URL of each coordinator, by name."""
     events: deque[RecentEvent] = field(default_factory=lambda: deque(maxlen=_MAX_EVENTS))
-    """Newest first."""
+    """The recent events, with the newest first."""
     history: History = field(default_factory=History)
     fleets: dict[str, FleetView | None] = field(default_factory=dict)
-    """Each coordinator's latest answer, or None for its silence."""
+    """Each coordinator's latest answer, or None if it did not answer."""
     heard_at: float | None = None
     """When any coordinator last answered."""
     asked_at: float = 0.0
@@ -56,7 +56,10 @@ class ClusterRegistry:
         status: PDClusterStatus,
         coordinators: Mapping[str, str],
     ) -> None:
-        """A local fleet's namespace is empty. `spec` is None when it could not be read."""
+        """Records a cluster's latest state.
+
+        A local fleet's namespace is empty. `spec` is None when it could not be read.
+        """
         cluster = self._cluster(namespace, name)
         cluster.spec, cluster.status, cluster.coordinators = spec, status, coordinators
         self.metrics.count_workers(namespace, name, status)

@@ -1,4 +1,4 @@
-"""The JSON that the page reads."""
+"""Builds the JSON responses that the dashboard's JavaScript reads."""
 
 from dataclasses import asdict
 from typing import Any
@@ -28,14 +28,14 @@ def summary(cluster: ClusterRecord) -> dict[str, Any]:
         "name": cluster.name,
         "model": cluster.spec.model.name if cluster.spec else None,
         "health": health(cluster.status).to_json(),
-        "limit": asdict(bottleneck) if bottleneck else None,
+        "bottleneck": asdict(bottleneck) if bottleneck else None,
         "requestRate": latest.requests if latest else None,
         "pools": {role: cluster.status.pool(role).model_dump(include=_POOL_KEYS) for role in ROLES},
     }
 
 
 def detail(cluster: ClusterRecord, since: float) -> dict[str, Any]:
-    """Of the history, only the points after `since`, as the page keeps what it has."""
+    """Describes one cluster. It sends only the points after `since`, since the page has the rest."""
     fleet = combine(cluster.fleets.values())
     document = summary(cluster)
     for role in ROLES:
@@ -79,14 +79,14 @@ def _pool(cluster: ClusterRecord, role: Role, fleet: FleetView) -> dict[str, Any
 
 
 def _latest(cluster: ClusterRecord) -> Point | None:
-    """The newest point, unless the last round brought none."""
+    """Returns the newest point, or None if the last scrape produced no point."""
     points = cluster.history.points
     current = points and any(cluster.fleets.values()) and points[-1].at == cluster.heard_at
     return points[-1] if current else None
 
 
 def _bottleneck(cluster: ClusterRecord, fleet: FleetView, point: Point | None) -> Bottleneck | None:
-    """None until there is evidence."""
+    """Returns None until the coordinators have been scraped often enough to tell."""
     if not any(cluster.fleets.values()):
         silent = Bottleneck("down", None, "No coordinator answers the operator.")
         return silent if cluster.fleets else None

@@ -1,6 +1,6 @@
-"""Asks the coordinators for their figures: often while someone is looking, and seldom otherwise.
+"""Scrapes the coordinators, often while someone views their cluster and seldom otherwise.
 
-It never stops altogether, because whoever is paged wants the 15 minutes before they arrived.
+It never stops altogether, because a person who is paged needs the 15 minutes before they arrived.
 """
 
 import asyncio
@@ -44,7 +44,7 @@ class Scraper:
                 task.cancel()
 
     def refresh(self, cluster: ClusterRecord) -> asyncio.Task[None] | None:
-        """Starts a round over its coordinators if one is due. Returns the round in progress."""
+        """Starts scraping the cluster if that is due, and returns the task of any running scrape."""
         now = time.time()
         due = not 0 <= now - cluster.asked_at < interval_seconds(self._registry, cluster, now)
         if due and cluster not in self._rounds:
@@ -54,7 +54,7 @@ class Scraper:
         return self._rounds.get(cluster)
 
     async def get(self, admin_url: str, path: str) -> bytes | None:
-        """None for a 404. Raises `OSError` for anything else that is not an answer."""
+        """Returns the body, or None for a 404. It raises `OSError` for any other failure."""
         url = URL(admin_url + path, encoded=True)
         try:
             async with self._session.get(url, timeout=_TIMEOUT, allow_redirects=False) as response:

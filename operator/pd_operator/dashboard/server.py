@@ -1,4 +1,4 @@
-"""The operator's port: the dashboard, `/metrics` and `/healthz`. Nothing here changes anything."""
+"""The operator's HTTP server, with the dashboard, `/metrics` and `/healthz`. It is read-only."""
 
 import asyncio
 import time
@@ -85,7 +85,8 @@ class _Routes:
         return web.Response(text=self._files[name].read_text("utf-8"), content_type=content_type)
 
     async def _healthz(self, _: web.Request) -> web.Response:
-        """It shares the reconcilers' loop, so an answer shows that nothing is blocking them."""
+        """This runs on the reconcilers' event loop, so an answer shows that the loop is not
+        blocked."""
         return web.Response(text="ok\n")
 
     async def _metrics(self, _: web.Request) -> web.Response:
@@ -109,7 +110,10 @@ class _Routes:
         return _answer(cluster=responses.detail(cluster, since))
 
     async def _requests(self, request: web.Request) -> web.Response:
-        """The request with `id`, or else the slowest few. Only one coordinator knows each."""
+        """Answers with the request that has `id`, or else with the slowest few.
+
+        Every coordinator is asked, because only the one that took a request knows of it.
+        """
         cluster = self._named(request)
         urls = cluster.coordinators.values() if cluster else ()
         request_id = request.query.get("id")
@@ -137,5 +141,5 @@ class _Routes:
 
 
 def _answer(**document: Any) -> web.Response:
-    """With the operator's time, since the viewer's clock may be wrong."""
+    """Adds the operator's time to a response, because the viewer's clock may be wrong."""
     return web.json_response({"now": time.time(), **document})

@@ -1,9 +1,9 @@
-"""Makes requests whose answers show a damaged KV cache, and tells a wrong answer from a right one.
+"""Makes requests whose answers reveal a corrupted KV cache, and checks those answers.
 
-Comparing with an earlier run is unsound: in bfloat16 another batch rounds otherwise, a near tie
-flips, and all that follows differs. So the judge has the fleet score the prompt and the answer as
-one prompt, in one worker, with no handoff and no cached prefix. Each token of a right answer is
-the likeliest after those before it, give or take rounding.
+An answer cannot be compared with that of an earlier run. In bfloat16, a different batch rounds
+differently, which can flip a near tie and change every later token. Instead, the fleet scores the
+prompt and the answer together as one prompt, on one worker, with no handoff and no cached prefix.
+Each token of a right answer is then the most likely one at its position, apart from rounding.
 """
 
 import random
@@ -15,8 +15,11 @@ from pd_operator.loadgen.workload import ORDINARY_TOKENS, Body
 
 
 def probes(seed: object) -> Iterator[Body]:
-    """Each prompt is a random series, then its start again. A trained model goes on copying with
-    great confidence, and to do so it must read the series from the KV cache, block by block."""
+    """Yields requests whose prompt is a random series of tokens followed by its own beginning.
+
+    A trained model continues by copying the series with great confidence, and to do so it must read
+    every block of the KV cache.
+    """
     rng = random.Random(str(seed))
     while True:
         series = rng.sample(ORDINARY_TOKENS, rng.randrange(56, 73))
@@ -30,9 +33,10 @@ def probes(seed: object) -> Iterator[Body]:
 
 
 async def why_wrong(client: Client, answer: Answer, tolerance: float) -> str | None:
-    """Why the answer is wrong, if it is. What a failed request got before it failed counts too.
+    """Returns why the answer is wrong, or None. The tokens of a failed request are checked too.
 
-    `tolerance` is how far, in nats, a token's log-probability may lie below the likeliest one's.
+    `tolerance` is how far, in nats, a token's log-probability may lie below the most likely
+    token's.
     """
     prompt, tokens, wanted = answer.body["prompt"], answer.tokens, answer.body["max_tokens"]
     if answer.ok and len(tokens) != wanted:

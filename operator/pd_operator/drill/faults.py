@@ -1,4 +1,4 @@
-"""Runs the send_signals beside its victim: on this machine, or in the victim's pod."""
+"""Injects a fault by running `send_signals` where the victim runs: on this machine, or in its pod."""
 
 import asyncio
 import inspect
@@ -18,7 +18,7 @@ _EXEC_SECONDS = 30
 
 class Fault(StrEnum):
     NONE = "none"
-    """Touches nothing, but still checks that the victim is within reach."""
+    """Sends no signal, but still checks that the victim's processes can be reached."""
     KILL = "kill"
     FREEZE = "freeze"
 
@@ -27,13 +27,13 @@ class Fault(StrEnum):
 class Victim:
     name: str
     marker: str
-    """A variable that its processes have in their environment, and strangers do not."""
+    """A `NAME=value` that is in the environment of the victim's processes and of no others."""
     pids: list[int]
     pod: str = ""
 
     @classmethod
     def worker(cls, worker: WorkerView, *, in_pod: bool = False) -> Self:
-        """From its entry in `/admin/fleet`. Of several pods, the first, which has the leader."""
+        """If the worker has several pods, the victim is the first one, which runs the leader."""
         ranks, pod = worker.rank_pids, ""
         if in_pod:
             ranks, pod = ranks[: len(ranks) // len(worker.pods)], worker.pods[0].name
@@ -49,7 +49,7 @@ class FaultInjector(Protocol):
     def __call__(
         self, victim: Victim, fault: Fault, at_most_seconds: float, /
     ) -> AbstractAsyncContextManager[None]:
-        """The fault has happened when the block is entered. A freeze ends with the block."""
+        """The fault has happened once the `with` block is entered. A freeze ends with the block."""
 
 
 @asynccontextmanager
@@ -62,7 +62,7 @@ async def inject_locally(
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.STDOUT,
-        start_new_session=True,  # out of reach of the terminal's Ctrl-C and Ctrl-Z
+        start_new_session=True,  # This keeps the terminal's Ctrl-C and Ctrl-Z from reaching it.
     )
     assert process.stdin and process.stdout
     try:
@@ -74,7 +74,7 @@ async def inject_locally(
 
 
 def pod_injector(configuration: Any, namespace: str) -> FaultInjector:
-    """`configuration` is that of a `kubernetes` client that may create `pods/exec`."""
+    """`configuration` must belong to a `kubernetes` client that is allowed to create `pods/exec`."""
     from kubernetes.client import ApiClient, CoreV1Api
     from kubernetes.client.exceptions import ApiException
     from kubernetes.stream import stream
@@ -101,7 +101,7 @@ def pod_injector(configuration: Any, namespace: str) -> FaultInjector:
         try:
             said = await asyncio.to_thread(channel.readline_stdout, _EXEC_SECONDS)
             refusal = channel.read_stderr(0)
-            # A kill ends the container, and perhaps the send_signals with it before it has spoken.
+            # A kill ends the container, which may end `send_signals` before it prints anything.
             if refusal or fault is not Fault.KILL:
                 _expect_ok(victim, said or refusal)
             yield

@@ -1,4 +1,4 @@
-"""Puts a fleet under load, does it one harm at a time, and checks what it promises after each."""
+"""Puts a fleet under load, injects one fault at a time, and checks its guarantees after each."""
 
 import asyncio
 import secrets
@@ -28,27 +28,28 @@ from pd_operator.loadgen.workload import Body
 
 COORDINATOR = "coordinator"
 _BUSY_SECONDS = 10
-"""How long to wait for a victim with work in hand. Under `Adaptive`, prefill may never get any."""
+"""How long to wait for a worker that has requests. Under `Adaptive`, prefill may never get any."""
 _IDLE_SECONDS = 5
 
 
 @dataclass
 class Scenario:
-    """One harm, and what came of it."""
+    """One fault in one role, and its results."""
 
     fault: Fault
     role: str = ""
     victim: str = ""
     answers: list[Answer] = field(default_factory=list)
     detect_seconds: float | None = None
-    """From the fault until no coordinator would use the worker."""
+    """The time from the fault until no coordinator would use the worker."""
     recover_seconds: float | None = None
-    """From the kill or the thaw, until all workers are ready and a new request has succeeded."""
+    """The time from the kill, or from the end of the freeze, until all workers are ready and a new
+    request has succeeded."""
     leaked_blocks: int | None = None
     wrong_answers: int | None = None
-    """Both are None until they have been counted."""
+    """This and `leaked_blocks` are None until they have been counted."""
     violations: list[str] = field(default_factory=list)
-    """The promises that the fleet broke, or that could not be checked."""
+    """The guarantees that the fleet broke, or that could not be checked."""
 
     @property
     def title(self) -> str:
@@ -72,7 +73,11 @@ class DrillRunner:
     tolerance: float
 
     async def scenarios(self, roles: Sequence[str], faults: Sequence[Fault]) -> list[Scenario]:
-        """What this fleet can be put through. Refuses, before any harm, one that is not fit."""
+        """Lists the scenarios to run on this fleet.
+
+        It raises `RunError`, before any fault, if the fleet is busy, cannot serve, or has processes
+        that cannot be reached.
+        """
         await snapshot.take(self.admins)
         fleet = await snapshot.wait_for(self.admins, lambda now: now.idle, _IDLE_SECONDS)
         if fleet is None:
@@ -111,10 +116,11 @@ class DrillRunner:
             answer = await self.client.stream(body)
             scenario.answers.append(answer)
             if not answer.ok:
-                await asyncio.sleep(0.2)  # or a fleet that refuses at once would be flooded
+                # Without a pause, a fleet that refuses at once would be flooded.
+                await asyncio.sleep(0.2)
             return answer
 
-        # New prompts each time, since cached ones would hardly cross from prefill to decode.
+        # Each scenario uses new prompts, because cached ones would need almost no KV transfer.
         requests = takewhile(lambda _: not stop.is_set(), answer_check.probes(secrets.token_hex(8)))
         load = asyncio.create_task(concurrently(send, requests, self.concurrency))
         try:
@@ -177,7 +183,8 @@ class DrillRunner:
         if scenario.fault is Fault.NONE:
             forbidden = set(scenario.endings) - {OK}
         elif scenario.role == COORDINATOR:
-            forbidden.remove(DISCONNECTED)  # a request belongs to the coordinator that took it
+            # A coordinator's connections are expected to end with it.
+            forbidden.remove(DISCONNECTED)
         for code, count in scenario.endings.items():
             if code in forbidden:
                 first = next(answer for answer in scenario.answers if answer.code == code)
@@ -186,7 +193,7 @@ class DrillRunner:
                 )
 
     async def _check_one_fleet(self, answer: Answer) -> None:
-        """Or the drill would load one local fleet and harm another."""
+        """Checks that both ports belong to one fleet, so that the faults hit the fleet under load."""
         try:
             await self.admins[0].call(request_path(answer.request_id))
         except RunError as error:

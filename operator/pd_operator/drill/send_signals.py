@@ -1,11 +1,11 @@
 """Kills or freezes some of a fleet's processes: `python -c SOURCE FAULT MARKER SECONDS PID...`
 
-It is a program of its own, with only the standard library, for two reasons. Its source can be sent
-into a pod. And it outlives the drill, so that it thaws what it froze however the drill ends: on a
-line or the end of its input, on a signal, or after SECONDS.
+This is a separate program that uses only the standard library, so that its source can be sent into
+a pod, and so that it can resume frozen processes even if the drill dies. It resumes them when its
+input has a line or ends, when it gets a signal, or after SECONDS.
 
-A pid may be stale, or belong to another machine. So it touches nothing unless every process has
-MARKER, a `NAME=value`, in its environment. It prints `ok`, or the reason that it refuses.
+A pid may be stale, or may belong to another machine. So no signal is sent unless every process has
+MARKER, a `NAME=value`, in its environment. The program prints `ok`, or the reason why it refuses.
 """
 
 import os
@@ -27,7 +27,7 @@ def _environment(pid: int) -> list[bytes]:
 
 def _send(pids: list[int], number: signal.Signals) -> None:
     for pid in pids:
-        with suppress(ProcessLookupError):  # ranks exit by themselves once their leader has
+        with suppress(ProcessLookupError):  # Ranks exit by themselves once their leader has died.
             os.kill(pid, number)
 
 

@@ -1,4 +1,4 @@
-"""What the coordinators say of their fleet at one moment, and waiting for that to change."""
+"""Reads every coordinator's view of the fleet at one moment, and waits for that view to change."""
 
 import asyncio
 import time
@@ -41,7 +41,8 @@ class Snapshot:
 
     @property
     def busy_blocks(self) -> int:
-        """Those of living workers that are neither free nor cached, in device and host memory."""
+        """The number of device and host blocks, on workers that are not lost, that are neither free
+        nor cached."""
         by_worker = {
             entry.incarnation: sum(
                 tier.total - tier.free - tier.cached for tier in (entry.blocks, entry.host_blocks)
@@ -80,7 +81,7 @@ async def wait_for(
         try:
             snapshot = await take(admins)
         except RunError:
-            snapshot = None  # a coordinator may be on its way back
+            snapshot = None  # A coordinator may be restarting.
         if snapshot and condition(snapshot):
             return snapshot
         await asyncio.sleep(_POLL_SECONDS)

@@ -1,1 +1,1 @@
-"""The planner's shell on Kubernetes: `build` says what objects look like, the rest reads and acts."""
+"""Runs the planner on Kubernetes. `build` makes the objects, and the other modules read and write."""

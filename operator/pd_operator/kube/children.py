@@ -1,4 +1,4 @@
-"""Keeps everything but the worker pods as it should be, and writes only what differs."""
+"""Creates and updates all of a PDCluster's objects except worker pods, writing only what differs."""
 
 import time
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ RETRY_SECONDS = 10
 
 
 class ChildError(Exception):
-    """A child cannot be made until somebody changes something."""
+    """An object cannot be created until a person changes something."""
 
     def __init__(self, reason: str, message: str) -> None:
         super().__init__(message)
@@ -30,7 +30,7 @@ class ChildError(Exception):
 
 
 def covers(live: object, wanted: object) -> bool:
-    """Whether `live` is `wanted`, but for fields that the server or an administrator has added."""
+    """Whether `live` matches `wanted`, ignoring fields that the server or an administrator added."""
     if isinstance(wanted, dict) and isinstance(live, dict):
         return all(
             live.get(field) == value
@@ -57,10 +57,13 @@ class Children:
         self._written: dict[tuple[Kind, str], tuple[str, Object]] = {}
         self._failed: dict[tuple[Kind, str], tuple[float, Object, Problem]] = {}
         self.problem: Problem | None = None
-        """Why the last `sync` left a child undone."""
+        """Why the last `sync` could not create or update one of the objects."""
 
     def get(self, kind: Kind, name: str) -> Object | None:
-        """Ours, or an orphan to adopt; not one that an earlier PDCluster of this name still owns."""
+        """Returns the object if this PDCluster owns it or nothing does.
+
+        An object that an earlier PDCluster of the same name still owns is not returned.
+        """
         live = self._store.get((self._owner.namespace, self._owner.name), kind, name)
         return live if live and controller_uid(live) in (None, self._owner.uid) else None
 
@@ -83,7 +86,7 @@ class Children:
     async def sync(
         self, writer: Writer, spec: PDClusterSpec, status: PDClusterStatus, key_id: str
     ) -> None:
-        """A child that cannot be made holds up no other."""
+        """Brings every object up to date. One that cannot be written does not block the others."""
         problems = []
         try:
             for kind, wanted in self._wanted(spec, status, key_id):
@@ -103,7 +106,7 @@ class Children:
         yield from self._fixed
         for role in names.ROLES:
             pool = pools.pool(owner, role, status.pool(role).desired_replicas)
-            # Once it exists, its spec is the autoscaler's.
+            # The spec of an existing PDPool is left alone, because an autoscaler may own it.
             yield kinds.POOL, {**pool, "spec": {}} if self.pool(role) else pool
             yield kinds.BUDGET, pools.pool_budget(owner, role, spec, status, time.time())
         live = self.get(kinds.DEPLOYMENT, owner.coordinator)
@@ -146,7 +149,8 @@ class Children:
         self._written[kind, name] = (written["metadata"]["resourceVersion"], wanted)
 
     def _is_current(self, kind: Kind, live: Object, wanted: Object) -> bool:
-        # An admission webhook may alter what is written, and then writing again would never end.
+        # An admission webhook may alter what is written. An object that is unchanged since the last
+        # write counts as current, or it would be rewritten for ever.
         metadata = live["metadata"]
         as_written = self._written.get((kind, metadata["name"])) == (
             metadata["resourceVersion"],
@@ -155,7 +159,11 @@ class Children:
         return as_written or covers(live, wanted)
 
     async def _find(self, kind: Kind, name: str) -> Object | None:
-        """Ours though it lost its labels, or else one to take over from an earlier namesake."""
+        """Asks the API server for an object that the store lacks.
+
+        It may be this PDCluster's and have lost its labels, or be left from an earlier PDCluster of
+        the same name. Any other object is a name conflict.
+        """
         owner = self._owner
         live = await self._client.get(kind, owner.namespace, name)
         if live is None or controller_uid(live) == owner.uid:

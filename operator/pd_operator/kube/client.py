@@ -26,7 +26,7 @@ NAMESPACE_FILE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
 class ApiError(Exception):
-    """The server refused a call, or (with no status) it is unknown whether the call took effect."""
+    """A call failed. If `status` is None, it is unknown whether the call took effect."""
 
     def __init__(self, status: int | None, message: str) -> None:
         super().__init__(message)
@@ -61,7 +61,7 @@ class KubeClient:
     async def pages(
         self, kind: Kind, namespace: str | None, selector: str
     ) -> AsyncIterator[Object]:
-        """One consistent listing, in pieces so that memory stays flat."""
+        """Yields one consistent listing in pages, so that memory use does not grow with its size."""
         query = {"labelSelector": selector, "limit": str(PAGE_OBJECTS)}
         while True:
             page = await self._call("GET", kind.path(namespace), query=query)
@@ -86,8 +86,8 @@ class KubeClient:
         return await self._call("DELETE", kind.path(namespace, name), options)
 
     async def _write(self, method: str, kind: Kind, path: str, body: Object) -> Object:
-        # A misspelt field in a user's template is refused, not dropped. Status is let off, so that
-        # an operator ahead of its CRDs keeps working.
+        # Strict validation refuses a misspelt field in a user's template instead of dropping it.
+        # Status is exempt, so that an operator that is newer than its CRDs keeps working.
         validation = "Warn" if path.endswith("/status") else "Strict"
         query = {"fieldManager": FIELD_OWNER, "fieldValidation": validation}
         typed = {**body, "apiVersion": kind.api_version, "kind": kind.name}
@@ -116,7 +116,7 @@ class KubeClient:
             raise ApiError(None, f"{method} {path}: {str(error) or 'timed out'}") from None
         try:
             answer: Object = json.loads(data)
-        except ValueError:  # from a proxy in between
+        except ValueError:  # A proxy in front of the API server may answer with HTML.
             raise ApiError(None, f"{method} {path}: HTTP {response.status}, not JSON") from None
         if response.status >= HTTPStatus.BAD_REQUEST:
             raise ApiError(response.status, answer.get("message") or f"HTTP {response.status}")
@@ -125,7 +125,7 @@ class KubeClient:
 
 @asynccontextmanager
 async def connect() -> AsyncIterator[KubeClient]:
-    """As the pod's service account, or else as the kubeconfig's current context."""
+    """Connects as the pod's service account, or else with the kubeconfig's current context."""
     configuration = Configuration()
     try:
         if in_cluster():
@@ -133,7 +133,7 @@ async def connect() -> AsyncIterator[KubeClient]:
         else:
             files = os.environ.get("KUBECONFIG") or "~/.kube/config"
             await config.load_kube_config(files, client_configuration=configuration)
-    except Exception as error:  # a malformed kubeconfig raises whatever its shape leads to
+    except Exception as error:  # A malformed kubeconfig can raise almost any exception.
         cause = str(error).partition("\n")[0]
         raise StartError(
             f"no Kubernetes to talk to ({cause}); set KUBECONFIG, or install the Helm chart"

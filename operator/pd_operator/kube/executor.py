@@ -32,10 +32,11 @@ class Executor:
         self._refused = refused
         self._log_fields = {"namespace": owner.namespace, "cluster": owner.name}
         self.refusals: dict[str, str] = {}
-        """By incarnation, why a pod could not be created."""
+        """Why a worker's pod could not be created, by the worker's incarnation."""
 
     async def adopt_pods(self, writer: Writer, pods: list[Object], key_id: str) -> None:
-        """Adopts workers that have lost their owner, and ends those that hold an old key."""
+        """Adopts worker pods that have no owner, and deletes those that use an old key of the
+        Secret."""
         for pod in pods:
             metadata = pod["metadata"]
             if metadata["labels"].get(names.ROLE_LABEL) not in names.ROLES or is_terminating(pod):
@@ -47,7 +48,10 @@ class Executor:
                 await writer.replace(kinds.POD, {**pod, "metadata": adopted})
 
     async def delete_overdue_coordinators(self, writer: Writer, pods: list[Object]) -> None:
-        """An evicted coordinator on a dead node would stay in the workers' DNS until it returned."""
+        """Deletes by force any coordinator pod that has outlived its grace period.
+
+        On a dead node, such a pod would stay in the workers' DNS until the node returned.
+        """
         for pod in pods:
             metadata = pod["metadata"]
             ours = metadata["labels"].get(names.ROLE_LABEL) == labels.COORDINATOR
@@ -57,7 +61,7 @@ class Executor:
     async def carry_out(
         self, writer: Writer, plan: Plan, before: PDClusterStatus, pods: list[Object], key_id: str
     ) -> None:
-        """An action that fails holds up no other, since each is asked for only once."""
+        """A failed action does not block the others, because the planner asks for each only once."""
         if plan.status != before:
             await writer.write_status(plan.status.to_json())
         known = {w.incarnation for role in names.ROLES for w in plan.status.pool(role).workers}
@@ -68,7 +72,8 @@ class Executor:
                 await self._act(writer, action, pods, key_id)
             except ApiError as error:
                 errors.append(error)
-                if error.status is None:  # the server is away, and each try would wait for it
+                # The API server is unreachable, so every further action would time out too.
+                if error.status is None:
                     raise
         for event in plan.events:
             await self._record(writer, event)
@@ -111,7 +116,10 @@ class Executor:
 
 
 def _suspect_nodes(worker: CreateWorker, pods: list[Object]) -> set[str]:
-    """Where its predecessor fell silent. Kubernetes may see nothing wrong with those nodes."""
+    """Returns the nodes on which the worker's predecessor stopped responding.
+
+    Kubernetes may still consider those nodes healthy.
+    """
     if worker.replaces not in ("WorkerLost", "NodeUnresponsive"):
         return set()
     former = (p for p in pods if p["metadata"]["labels"].get(names.WORKER_LABEL) == worker.name)

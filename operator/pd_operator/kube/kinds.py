@@ -42,4 +42,5 @@ POLICY = Kind("networking.k8s.io/v1", "NetworkPolicy", "networkpolicies")
 LEASE = Kind("coordination.k8s.io/v1", "Lease", "leases")
 
 CHILDREN = (POOL, POD, SERVICE, DEPLOYMENT, BUDGET, POLICY)
-"""What is watched beside PDClusters. Secrets are not, so the operator needs no right to list them."""
+"""The kinds that are watched besides PDClusters. Secrets are left out, so that the operator needs
+no permission to list them."""

@@ -5,7 +5,8 @@ from pd_operator.api import names
 MANAGED = {"app.kubernetes.io/managed-by": "pdcluster"}
 OPERATOR = {"app.kubernetes.io/name": "pdcluster", "app.kubernetes.io/component": "operator"}
 ADMIN_ACCESS = {f"{names.GROUP}/admin-access": "true"}
-"""On a namespace, such as Prometheus's, whose pods may reach the coordinators' admin port."""
+"""Pods in a namespace with this label, such as Prometheus's, may reach the coordinators' admin
+port."""
 
 KEY_ID_ANNOTATION = f"{names.GROUP}/key-id"
 COORDINATOR = "coordinator"

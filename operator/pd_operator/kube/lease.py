@@ -35,7 +35,7 @@ class Lease:
 
     @property
     def held(self) -> bool:
-        """False before any other replica can take over, even if this one was paused."""
+        """This turns False before another replica can take over, even if this process was paused."""
         return time.monotonic() < self._held_until
 
     async def acquire(self) -> None:
@@ -43,7 +43,7 @@ class Lease:
             await asyncio.sleep(RETRY_SECONDS)
 
     async def keep_renewing(self) -> None:
-        """Returns once the Lease may be another's."""
+        """Renews the Lease, and returns as soon as another replica may hold it."""
         with contextlib.suppress(TimeoutError):
             while self.held:
                 async with asyncio.timeout(self._held_until - time.monotonic()):
@@ -51,7 +51,7 @@ class Lease:
                     await self._claim()
 
     async def release(self) -> None:
-        """Spares the next replica the wait."""
+        """Gives the Lease up, so that the next replica need not wait for it to expire."""
         self._held_until = 0
         with contextlib.suppress(ApiError, TimeoutError):
             async with asyncio.timeout(RETRY_SECONDS):

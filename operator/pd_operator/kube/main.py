@@ -1,4 +1,4 @@
-"""The operator's process: the watches, the election, the dashboard, and one task a PDCluster.
+"""The operator's process: the watches, leader election, the dashboard, and a task per PDCluster.
 
 Every replica watches and serves the dashboard. Only the one that holds the Lease writes.
 """
@@ -33,15 +33,15 @@ class Options:
     namespaces: Sequence[str]
     engine_images: Mapping[str, str]
     lease: tuple[str, str] | None
-    """Its namespace and name. With none, this is taken to be the only replica."""
+    """The Lease's namespace and name. Without one, this is assumed to be the only replica."""
     host: str
     port: int
 
 
 async def run(options: Options) -> None:
-    """Until SIGINT or SIGTERM. Raises StartError."""
+    """Runs until SIGINT or SIGTERM. It raises StartError if it cannot start."""
     registry = ClusterRegistry()
-    # No limit, or the silent coordinators of one cluster would take the connections of the others.
+    # Connections are unlimited, so that one cluster's hung coordinators cannot use up the pool.
     http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
     async with http, connect() as client, AsyncExitStack() as stack:
         operator = Operator(client, http, registry, options)
@@ -81,7 +81,8 @@ class Operator:
         )
 
     async def list_first(self) -> None:
-        """Fails at once on what waiting would not mend. kopf would only log it."""
+        """Lists everything once, so that missing CRDs or permissions end the process at once. kopf
+        would only log such errors."""
         try:
             await self._watcher.list_all()
         except ApiError as error:
@@ -118,7 +119,8 @@ class Operator:
             log.warning("Lost the Lease; standing by")
 
     async def _catch_up(self) -> None:
-        """The watches may not have shown the last writes of the replica that led before."""
+        """Lists everything before acting, since the watches may lack the previous leader's last
+        writes."""
         await self._watcher.list_with_retries()
         self._activate()
 

@@ -1,4 +1,4 @@
-"""Reads pods and Deployments in the planner's terms."""
+"""Translates the status of pods and Deployments into the planner's types."""
 
 import re
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from pd_operator.kube.kinds import Object
 from pd_operator.plan.observed import Exit, Pod
 
 ACKNOWLEDGE_SECONDS = 20
-"""For a kubelet to notice a pod that was bound to its node."""
+"""How long a kubelet may take to notice a pod that was bound to its node."""
 
 _NORMAL_WAITING_REASONS = ("ContainerCreating", "PodInitializing")
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff")
@@ -20,7 +20,7 @@ _BACK_OFF = re.compile(r'^Back-off pulling image "[^"]*": (ErrImagePull: )?')
 
 
 def worker_pod(body: Object, now: float) -> Pod | None:
-    """None for any other pod, and for one whose labels somebody has spoilt."""
+    """Returns None for a pod that is not a worker's, or whose labels are missing or invalid."""
     metadata = body["metadata"]
     labels = metadata["labels"]
     if labels.get(names.ROLE_LABEL) not in names.ROLES:
@@ -68,7 +68,10 @@ def has_ended(pod: Object) -> bool:
 
 
 def is_overdue(pod: Object, now: float) -> bool:
-    """Its grace period is over. On a dead node, it stays in the API until the node is deleted."""
+    """Whether the pod has outlived its grace period.
+
+    On a dead node, such a pod stays in the API until the node is deleted.
+    """
     deadline = pod["metadata"].get("deletionTimestamp")
     return deadline is not None and now > datetime.fromisoformat(deadline).timestamp()
 
@@ -80,7 +83,10 @@ def is_running(pod: Object) -> bool:
 def coordinators_settled(
     deployment: Object | None, pods: Sequence[Object], replicas: int, revision: str
 ) -> bool:
-    """Old pods count until they have gone, which a Deployment's own status does not wait for."""
+    """Whether the coordinators' rollout is complete.
+
+    Unlike a Deployment's own status, this waits until the old pods have gone.
+    """
     return (
         deployment is not None
         and not coordinators_outdated(deployment, pods, revision)
@@ -123,7 +129,8 @@ def _waiting(pod: Object) -> Problem | None:
     for status in _statuses(pod):
         waiting = status.get("state", {}).get("waiting", {})
         reason, message = waiting.get("reason"), waiting.get("message", "")
-        if reason in _PULL_FAILURES:  # the kubelet alternates between them, and status should not
+        # The kubelet alternates between these two reasons. Reporting one keeps the status steady.
+        if reason in _PULL_FAILURES:
             return Problem(reason="ImagePullBackOff", message=_BACK_OFF.sub("", message))
         if reason and reason not in _NORMAL_WAITING_REASONS:
             return Problem(reason=reason, message=message)
@@ -133,7 +140,8 @@ def _waiting(pod: Object) -> Problem | None:
 def _exit(pod: Object) -> Exit | None:
     status = pod["status"]
     ended = _engine_status(pod).get("state", {}).get("terminated")
-    if status.get("phase") == "Failed" and status.get("reason"):  # the kubelet's doing
+    # The kubelet evicted or refused the pod.
+    if status.get("phase") == "Failed" and status.get("reason"):
         code = ended["exitCode"] if ended else None
         return Exit(code=code, reason=status["reason"], message=status.get("message", ""))
     if ended:
@@ -149,8 +157,11 @@ def _exit(pod: Object) -> Exit | None:
 
 
 def _unresponsive_node(pod: Object, now: float) -> Exit | None:
-    """A dead node looks ready for most of a minute, and its GPUs look free once its worker has been
-    replaced. A pod that is placed there would otherwise wait five minutes for its eviction."""
+    """Treats a pod as failed if its node has not acknowledged it in time.
+
+    A dead node looks ready for most of a minute, and its GPUs look free once its worker has been
+    deleted. A replacement that is scheduled there would otherwise wait for its eviction.
+    """
     node = pod["spec"].get("nodeName")
     if not node or "startTime" in pod["status"]:
         return None

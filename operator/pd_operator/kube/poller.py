@@ -1,6 +1,6 @@
-"""Asks a cluster's coordinators what they see.
+"""Polls /admin/fleet on each of a cluster's coordinators.
 
-It asks in the background, so that a silent coordinator never delays the replacement of a pod.
+It polls in the background, so that a hung coordinator never delays the replacement of a pod.
 """
 
 import asyncio
@@ -66,7 +66,8 @@ class CoordinatorPoller:
             return FleetView.model_validate_json(await response.read())
 
     async def _by_proxy(self, pod: Object) -> FleetView:
-        """From a kubeconfig, pods' addresses mean nothing."""
+        """Asks through the API server, because pod addresses are unreachable from outside the
+        cluster."""
         metadata = pod["metadata"]
         name = f"{metadata['name']}:{ADMIN_PORT}/proxy{FLEET_PATH}"
         return FleetView.model_validate(

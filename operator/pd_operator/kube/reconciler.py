@@ -37,11 +37,12 @@ from pd_operator.plan.observed import Coordinators, Observed
 log = logging.getLogger(__name__)
 
 DEBOUNCE_SECONDS = 0.05
-"""Between rounds, so that a burst of events makes one round."""
+"""The pause between rounds, so that a burst of events causes only one round."""
 IDLE_SECONDS = 30
 MAX_BACKOFF_SECONDS = 15
 UPGRADE_SECONDS = 120
-"""A newer CRD fills in defaults that this operator does not know. Its successor is on its way."""
+"""How long an unedited spec may be unreadable before that is reported. During an upgrade, the new
+CRD fills in defaults that the old operator does not know, until the new operator takes over."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +72,7 @@ class Reconciler:
         self._executor = Executor(owner, self._children, context.registry.metrics, self.wake)
         self._spec_parsed_at = time.monotonic()
         self._needs_relist = False
-        """A call failed, so the store may lack its effect."""
+        """This is set when a call failed, because it may have had an effect that the store lacks."""
 
     def wake(self) -> None:
         self._woken.set()
@@ -87,7 +88,8 @@ class Reconciler:
                     min(DEBOUNCE_SECONDS * 2 ** min(failures, 10), MAX_BACKOFF_SECONDS)
                 )
                 if seconds is not None and not await self._woken_within(seconds):
-                    # Only time has passed, so the next round may as well wait for fresh answers.
+                    # No event has arrived, so the next round waits for fresh answers from the
+                    # coordinators.
                     self._ask_coordinators()
                     await self._woken_within(IDLE_SECONDS)
 
@@ -101,7 +103,7 @@ class Reconciler:
             self._poller.refresh(self._running_coordinators())
 
     async def _guarded_round(self) -> float | None:
-        """Seconds until the next round is due, or None if this one failed."""
+        """Runs one round. Returns the seconds until the next is due, or None if this one failed."""
         try:
             with self._context.registry.metrics.reconciling():
                 try:
@@ -111,11 +113,11 @@ class Reconciler:
                 except ApiError as error:
                     self._needs_relist = True
                     if error.status in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND):
-                        return None  # somebody else wrote first
+                        return None  # Someone else changed the object first.
                     raise
         except ApiError as error:
             log.warning("Reconciliation failed: %s", error, extra=self._log_fields)
-        except Exception:  # one cluster must not stop the others
+        except Exception:  # An error in one cluster must not stop the others.
             self._needs_relist = True
             log.exception("Reconciliation failed", extra=self._log_fields)
         return None
@@ -126,7 +128,9 @@ class Reconciler:
             await context.watcher.list_one(self._key)
             self._needs_relist = False
         if context.leading() and self._poller.age() > IDLE_SECONDS * 2:
-            await self._poller.poll(self._running_coordinators())  # do not begin from silence
+            # The first plan waits for the coordinators' answers, so that they do not count as
+            # silent.
+            await self._poller.poll(self._running_coordinators())
         cluster = context.store.get(self._key, kinds.CLUSTER, self.owner.name)
         if (
             cluster is None
@@ -165,7 +169,8 @@ class Reconciler:
         if self._children.problem != problem:
             self.wake()
         await self._executor.delete_overdue_coordinators(writer, self._pods())
-        if self._poller.age() >= plan.wake_seconds:  # events have kept the timer from firing
+        # Frequent events keep the timer in `run` from firing, so the poll is started here too.
+        if self._poller.age() >= plan.wake_seconds:
             self._ask_coordinators()
         return plan.wake_seconds - self._poller.age()
 

@@ -1,8 +1,8 @@
-"""The Secret that a fleet's processes authenticate each other with.
+"""The Secret with which a fleet's processes authenticate each other.
 
-It is read by name now and then, not watched. If it is deleted, it comes back with the same key. Only
-if the operator restarted or failed over in between is there a new key, and then pods are told apart
-by its id.
+It is not watched, but read by name every `CHECK_SECONDS`. If it is deleted, it is recreated with
+the same key. The key changes only if the operator restarted or failed over in between. Each pod is
+annotated with its key's id, so that pods with the old key can be replaced.
 """
 
 import base64
@@ -28,7 +28,7 @@ class LinkSecret:
         self._checked_at = -math.inf
 
     async def ensure(self, writer: Writer) -> str:
-        """Returns the key's id, which reveals nothing about it."""
+        """Creates the Secret if it is missing. Returns the key's id, which does not reveal the key."""
         if time.monotonic() - self._checked_at > CHECK_SECONDS:
             await self._check(writer)
         return hashlib.sha256(self._encoded.encode()).hexdigest()[:8]
@@ -46,5 +46,7 @@ class LinkSecret:
                 "delete it, or give the PDCluster another name",
             )
         self._encoded = live["data"][SECRET_KEY]
-        if controller_uid(live) in (None, owner.uid):  # or else it is about to be collected
+        # A Secret that an earlier PDCluster owns is about to be deleted, so it is checked every
+        # round.
+        if controller_uid(live) in (None, owner.uid):
             self._checked_at = time.monotonic()

@@ -31,7 +31,7 @@ class Store:
         self._groups: dict[Key, dict[Kind, dict[str, Object]]] = {}
         self._keys: dict[str, Key] = {}
         self._gone: OrderedDict[str, float] = OrderedDict()
-        """By UID, the last version that is known to be out of date."""
+        """For the UID of each removed object, the last version that must not be stored again."""
 
     def all(self, key: Key, kind: Kind) -> list[Object]:
         return list(self._groups.get(key, {}).get(kind, {}).values())
@@ -53,13 +53,16 @@ class Store:
         key = (metadata["namespace"], metadata["name"] if kind is kinds.CLUSTER else owner)
         if former not in (None, key):
             self._drop(kind, uid)
-        metadata.pop("managedFields", None)  # half of a pod's bytes
+        metadata.pop("managedFields", None)  # This field is half of a pod's bytes.
         self._groups.setdefault(key, {}).setdefault(kind, {})[uid] = body
         self._keys[uid] = key
         self._changed(key)
 
     def remove(self, kind: Kind, body: Object, as_of: float | None = None) -> None:
-        """It was deleted, or lost its labels. Only a version after `as_of` can bring it back."""
+        """Forgets an object that was deleted or lost its labels.
+
+        Only a version after `as_of` can bring it back.
+        """
         uid = body["metadata"]["uid"]
         as_of = version(body) if as_of is None else as_of
         if (key := self._keys.get(uid)) and version(self._groups[key][kind][uid]) > as_of:
@@ -72,7 +75,7 @@ class Store:
     def retain(
         self, kind: Kind, uids: Collection[str], as_of: int, covers: Callable[[Key], bool]
     ) -> None:
-        """Removes what a listing at version `as_of` would have held, had it still existed."""
+        """Removes the objects that a listing at version `as_of` covered but did not contain."""
         for body in list(self._within(kind, covers)):
             if body["metadata"]["uid"] not in uids:
                 self.remove(kind, body, as_of)

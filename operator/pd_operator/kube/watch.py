@@ -1,12 +1,12 @@
-"""Keeps the store current: at once through kopf's watches, and for certain through listings.
+"""Keeps the store current, quickly through kopf's watches and reliably through periodic listings.
 
-A watch can go silent without closing, and one that restarts never reports what was deleted in the
-meantime. So everything is also listed every `RELIST_SECONDS`, which bounds how long the operator can
-be wrong, whatever becomes of its watches.
+A watch can hang without closing, and one that restarts never reports what was deleted in the
+meantime. So everything is also listed every `RELIST_SECONDS`, which bounds how stale the store can
+be.
 
 kopf gives up on a watch that is answered with HTTP 410, or with an error event of any other code,
-and then cancels every task in its loop. So it has a thread and a loop of its own, and is run again.
-That leaves a gap of some seconds, whose Events the dashboard misses.
+and then cancels every task in its event loop. So kopf gets its own thread and loop, and is
+restarted. A restart leaves a gap of some seconds, and the dashboard misses the Events of that time.
 """
 
 import asyncio
@@ -33,9 +33,9 @@ WATCH_SECONDS = 60
 WATCHED = (kinds.CLUSTER, *kinds.CHILDREN)
 
 Deliver = Callable[[Kind, str | None, Object], None]
-"""Takes an event's kind, type and object out of kopf's thread."""
+"""A function that passes an event's kind, type and object from kopf's thread to the main loop."""
 
-# kopf warns that it gets no signals in a thread. `Watcher.watch` takes them.
+# kopf warns that it gets no signals in a thread. That is harmless, as `Watcher.watch` handles them.
 logging.getLogger("kopf._core.reactor.running").addFilter(
     lambda record: not record.getMessage().startswith("OS signals are ignored")
 )
@@ -53,14 +53,17 @@ class Watcher:
         namespaces: Sequence[str],
         recorded: Callable[[Object], None],
     ) -> None:
-        """No namespaces means all of them. `recorded` gets each Event that any replica writes."""
+        """An empty `namespaces` means all.
+
+        `recorded` is called with each Event that a replica writes.
+        """
         self._recorded = recorded
         self._client = client
         self._store = store
         self._namespaces = namespaces
 
     async def watch(self, stopping: Callable[[], Awaitable[None]]) -> None:
-        """Until SIGINT or SIGTERM. `stopping` is awaited first, since kopf takes a while to end."""
+        """Watches until SIGINT or SIGTERM. It then awaits `stopping` first, as kopf is slow to end."""
         ours, signalled = asyncio.get_running_loop(), asyncio.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
             ours.add_signal_handler(number, signalled.set)
@@ -151,7 +154,8 @@ def _registry(deliver: Deliver) -> kopf.OperatorRegistry:
     def register(kind: Kind) -> None:
         @kopf.on.event(kind.group, kind.version, kind.plural, id=kind.plural, registry=registry)
         async def record(event: kopf.RawEvent, **_: Any) -> None:
-            body = event["object"]  # kopf goes on reading it, and the store edits its metadata
+            # The metadata is copied, because the store edits it while kopf still reads it.
+            body = event["object"]
             deliver(kind, event["type"], {**body, "metadata": dict(body["metadata"])})
 
     kopf.on.login(registry=registry)(kopf.login_via_client)
@@ -163,7 +167,7 @@ def _registry(deliver: Deliver) -> kopf.OperatorRegistry:
 def _settings() -> kopf.OperatorSettings:
     settings = kopf.OperatorSettings()
     settings.posting.enabled = False
-    settings.scanning.disabled = True  # it would need the right to list CRDs and namespaces
+    settings.scanning.disabled = True  # Scanning needs permission to list CRDs and namespaces.
     settings.queueing.idle_timeout = 1
     settings.watching.chunk_size = PAGE_OBJECTS
     settings.watching.server_timeout = WATCH_SECONDS
@@ -171,9 +175,10 @@ def _settings() -> kopf.OperatorSettings:
     settings.watching.reconnect_backoff = 0.5
     settings.networking.connect_timeout = 10
     settings.networking.request_timeout = 30
-    # Once its retries run out, kopf gives up.
+    # The retries are endless, because kopf gives up once they run out.
     settings.networking.error_backoffs = itertools.repeat(RETRY_SECONDS)
-    settings.process.ultimate_exiting_timeout = None  # or a SIGKILL would follow each failure
+    # By default, kopf would SIGKILL the process some time after each failure.
+    settings.process.ultimate_exiting_timeout = None
     for kind in (*WATCHED, kinds.EVENT):
         if selector := _selector(kind):
             settings.watching.label_selectors[kind.group, kind.version, kind.plural] = selector

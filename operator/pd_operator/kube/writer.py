@@ -1,6 +1,7 @@
-"""Every write on behalf of one PDCluster.
+"""Makes every write to the API server on behalf of one PDCluster.
 
-Each answer goes into the store, so that the next reconciliation sees it without waiting for a watch.
+Each response goes into the store, so that the next reconciliation sees it without waiting for a
+watch.
 """
 
 import math
@@ -20,11 +21,11 @@ EVENT_CHARACTERS = 1024
 
 
 class OutdatedError(Exception):
-    """What the reconciliation was based on no longer holds. It starts again."""
+    """The PDCluster changed or the Lease was lost, so the reconciliation must start again."""
 
 
 class Writer:
-    """For one reconciliation."""
+    """A writer is used for one reconciliation only."""
 
     def __init__(
         self, client: KubeClient, store: Store, cluster: Object, leading: Callable[[], bool]
@@ -37,7 +38,8 @@ class Writer:
         self._confirmed = False
 
     async def write_status(self, status: Object) -> None:
-        self._confirmed = True  # the write itself fails unless our copy is current
+        # No check is needed first, because this write fails if the copy is stale.
+        self._confirmed = True
         await self.replace(kinds.CLUSTER, {**self._cluster, "status": status}, "status")
 
     async def create(self, kind: Kind, body: Object) -> Object:
@@ -54,7 +56,7 @@ class Writer:
         return replaced
 
     async def delete_pod(self, name: str, uid: str | None, *, force: bool) -> None:
-        """With a UID, it deletes that very pod, and never a later one of the same name."""
+        """With a UID, this deletes only that pod, and never a later one of the same name."""
         await self._confirm()
         try:
             pod = await self._client.delete(
@@ -92,8 +94,9 @@ class Writer:
         await self.create(kinds.EVENT, body)
 
     async def _confirm(self) -> None:
-        """Watches are not ordered among themselves: a child's deletion can be seen before that of
-        the PDCluster which caused it. So the first write waits for a fresh look at the PDCluster."""
+        """Reads the PDCluster afresh before the first write, and raises OutdatedError if it
+        changed. Separate watches are not ordered, so the deletion of a child can be seen before the
+        deletion of the PDCluster that caused it."""
         if not self._confirmed:
             owner = self._owner
             fresh = await self._client.get(kinds.CLUSTER, owner.namespace, owner.name)

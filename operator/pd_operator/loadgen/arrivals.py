@@ -1,7 +1,8 @@
 """Decides when each request is sent.
 
-Fixed concurrency finds a server's throughput, but lets a slow server slow its own load. Arrivals on
-a schedule wait for nobody, as independent users do, so queueing shows in the latencies.
+Fixed concurrency measures a server's throughput, but a slow server then also slows its own load.
+Scheduled arrivals do not wait for answers, like independent users, so queueing shows in the
+latencies.
 """
 
 import asyncio
@@ -40,7 +41,7 @@ async def on_schedule(send: Send[Q, A], requests: Iterable[Q], offsets: Iterable
 
 
 def poisson(rate: float, seed: object) -> Iterator[float]:
-    """Endless offsets, `rate` a second on average."""
+    """Yields the offsets of an endless Poisson process with `rate` arrivals a second."""
     rng = random.Random(str(seed))
     offset = 0.0
     while True:

@@ -17,7 +17,7 @@ from pd_operator.loadgen.workload import Body
 
 OK = "ok"
 HANG = "hang"
-"""The server said nothing for longer than the client's patience."""
+"""The server sent nothing for longer than `patience_seconds`."""
 DISCONNECTED = "disconnected"
 """The connection failed, or closed before the answer had an ending."""
 SECOND_ENDING = "second_ending"
@@ -27,7 +27,7 @@ MALFORMED = "malformed"
 
 @dataclass(slots=True)
 class Answer:
-    """Times are those of `time.monotonic`."""
+    """What came back for one request. Its times are those of `time.monotonic`."""
 
     body: Body
     sent_at: float
@@ -40,7 +40,7 @@ class Answer:
     """When each event that carried text or tokens came. One event may carry several tokens."""
     text: str = ""
     tokens: list[int] = field(default_factory=list)
-    """Only if the request set `return_token_ids`."""
+    """The token ids, which the server sends only if the request set `return_token_ids`."""
     usage: Mapping[str, Any] = field(default_factory=dict)
 
     @property
@@ -112,7 +112,7 @@ class Client:
         self.model = name
 
     async def call(self, path: str, body: Body | None = None) -> Any:
-        """A plain JSON exchange: a POST if there is a body, else a GET."""
+        """Sends a POST if there is a body and a GET otherwise, and returns the answer's JSON."""
         url = self.url + path
         try:
             async with self._session.request("POST" if body else "GET", url, json=body) as reply:
@@ -126,7 +126,7 @@ class Client:
             raise RunError(f"{url} did not answer in JSON") from None
 
     async def stream(self, body: Body) -> Answer:
-        """Never raises: whatever goes wrong becomes the answer's code."""
+        """Sends a streamed request. It never raises, since any failure becomes the answer's code."""
         url = self.url + ("/v1/chat/completions" if "messages" in body else "/v1/completions")
         extras = {"model": self.model, "stream": True, "stream_options": {"include_usage": True}}
         answer = Answer(body, sent_at=time.monotonic())

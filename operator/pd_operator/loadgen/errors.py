@@ -1,4 +1,4 @@
-"""The one error of this package."""
+"""The error that ends a run of `pdcluster bench` or `pdcluster drill`."""
 
 
 class RunError(Exception):

@@ -9,7 +9,7 @@ from typing import Any
 Body = Mapping[str, Any]
 
 ORDINARY_TOKENS = range(300, 500)
-"""Ids that every vocabulary has, and that few keep for special tokens or single bytes."""
+"""Token ids that every vocabulary has, and that are seldom special tokens or single bytes."""
 
 _WORDS = (
     *("air", "book", "city", "door", "end", "field", "game", "house", "idea", "job", "king"),
@@ -20,11 +20,11 @@ _WORDS = (
 
 class Form(StrEnum):
     TOKENS = "tokens"
-    """Token ids to /v1/completions: lengths are exact."""
+    """Sends token ids to /v1/completions, so prompt lengths are exact."""
     TEXT = "text"
-    """Common words to /v1/completions, about one token each."""
+    """Sends common words, of about one token each, to /v1/completions."""
     CHAT = "chat"
-    """The same words as one user message."""
+    """Sends the same words as one user message to /v1/chat/completions."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Workload:
     prompt_tokens: range
     output_tokens: range
     prefix_tokens: int = 0
-    """Every prompt starts with the same tokens, this many of them, before its own."""
+    """The length of a prefix that all prompts share, in addition to `prompt_tokens`."""
     form: Form = Form.TOKENS
     ignore_eos: bool = True
 

@@ -1,1 +1,1 @@
-"""The planner's shell for one machine: a process stands in for each pod."""
+"""Runs the planner on one machine for `pdcluster up`, with a process in place of each pod."""

@@ -38,7 +38,7 @@ class _Instance:
     link_port: int
     answered: bool = False
     silent_seconds: float = 0
-    """Counted in questions that timed out, so that our own pause is not held against it."""
+    """The sum of the polls that timed out. A pause of this process therefore does not count."""
     kill_at: float | None = None
 
 
@@ -53,10 +53,11 @@ class LocalCoordinator:
         self._current: _Instance | None = None
         self._former: list[_Instance] = []
         self._environment: Mapping[str, str] = {}
-        """What the next one starts with. It stays behind the spec while the rollout is paused."""
+        """The settings of the next coordinator. They lag behind the spec while the rollout is
+        paused."""
         self._retry_at = 0.0
         self.failures = 0
-        """Of coordinators in a row that never answered."""
+        """The number of coordinators in a row that ended without ever answering."""
         self.problem: Problem | None = None
 
     @property
@@ -68,7 +69,10 @@ class LocalCoordinator:
         return [*self._former, self._current] if self._current else self._former
 
     async def ask(self, session: aiohttp.ClientSession, wanted: Mapping[str, str]) -> Coordinators:
-        """Only the current coordinator's answer counts: a former one is about to forget the fleet."""
+        """Polls /admin/fleet.
+
+        An answer from a former coordinator is ignored, as it is shutting down.
+        """
         current, answer = self._current, None
         if current and current.process.exit is None:
             try:

@@ -1,4 +1,4 @@
-"""Deals this machine's GPUs out to workers, as a device plugin would on Kubernetes."""
+"""Assigns this machine's GPUs to workers, as a device plugin would on Kubernetes."""
 
 import os
 import subprocess
@@ -10,7 +10,7 @@ from pd_operator.api.spec import PDClusterSpec
 from pd_operator.api.status import PDClusterStatus
 
 SHARED_KV_CACHE_TOKENS = 32_768
-"""For workers that share a GPU, where the first would otherwise take all of its free memory."""
+"""The KV cache size when workers share a GPU. Otherwise the first would take all its free memory."""
 
 
 def must_share(gpus: Sequence[str], spec: PDClusterSpec, status: PDClusterStatus) -> bool:
@@ -31,6 +31,9 @@ def visible_gpus() -> list[str]:
 
 
 def least_used(gpus: Sequence[str], in_use: Iterable[str], count: int) -> list[str]:
-    """Workers share GPUs only when there are too few. With fewer than `count`, the engine objects."""
+    """Picks the `count` GPUs with the fewest users, so GPUs are shared only if there are too few.
+
+    If the machine has fewer than `count`, the worker reports that when it starts.
+    """
     users = Counter(in_use)
     return sorted(gpus, key=lambda gpu: users[gpu])[:count]

@@ -30,10 +30,11 @@ _IDLE_WORKER_EXIT_SECONDS = 5
 async def run(
     manifest_file: ManifestFile, host: str, port: int, admin_port: int, dashboard_port: int
 ) -> None:
-    """Raises StartError. However it ends, no child is left."""
+    """Runs the fleet, or raises StartError. However it ends, no child process is left."""
     wake, stop, force_stop = asyncio.Event(), asyncio.Event(), asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+        # SIGHUP stays ignored if it was ignored at start, as under nohup.
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             asyncio.get_running_loop().add_signal_handler(
                 number, lambda: (force_stop if stop.is_set() else stop).set()
             )

@@ -33,7 +33,7 @@ _INSTEAD = {
 
 
 def localize(spec: PDClusterSpec) -> tuple[PDClusterSpec, list[str]]:
-    """The spec without what only Kubernetes can honour, and a note for each field left out."""
+    """Removes the fields that apply only on Kubernetes, and returns a note for each that was set."""
     ignored = []
 
     def strip(section: S, path: str) -> S:
@@ -53,7 +53,7 @@ def localize(spec: PDClusterSpec) -> tuple[PDClusterSpec, list[str]]:
 
 class ManifestFile:
     def __init__(self, path: Path) -> None:
-        """Raises ManifestError."""
+        """Reads the file, or raises ManifestError."""
         self._path = path
         self._seen = self._signature()
         manifest = self._read()
@@ -63,7 +63,7 @@ class ManifestFile:
         _warn_of_ignored(self._ignored)
 
     async def follow(self, changed: Callable[[], None]) -> None:
-        """Reads the file once it has stayed the same between two looks."""
+        """Reloads a changed file once two polls find it the same, so a half-saved one is not read."""
         last = self._seen
         while True:
             await asyncio.sleep(_POLL_SECONDS)
@@ -97,7 +97,7 @@ class ManifestFile:
         return manifests[0]
 
     def _signature(self) -> tuple[int, int, int] | None:
-        """None for a file that is missing, or a pipe, which can be read only once."""
+        """Returns None for a missing file, and for a pipe, which can be read only once."""
         try:
             facts = self._path.stat()
         except OSError:

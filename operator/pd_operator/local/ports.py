@@ -1,5 +1,8 @@
-"""The ports that users connect to, which we hold so that they outlast any one coordinator, and the
-private ones between a fleet's processes."""
+"""Opens the ports of a local fleet.
+
+`pdcluster up` holds the public ports itself, so that they stay open while a coordinator is
+replaced.
+"""
 
 import contextlib
 import errno
@@ -12,7 +15,8 @@ from pd_operator.errors import StartError
 _BACKLOG = 4096
 LOOPBACK = "127.0.0.1"
 _PRIVATE_PORTS = range(20000, 32768)
-"""Below those that the kernel hands out, so that none is taken between our choice and its use."""
+"""These lie below the kernel's ephemeral ports, so no outgoing connection takes one that was
+chosen."""
 
 
 def port_error(host: str, port: int, option: str, error: OSError) -> StartError:

@@ -1,9 +1,9 @@
 """Starts engine processes so that none can outlive `pdcluster up`.
 
-Each inherits the reading end of a pipe that only we can write to, and exits when that closes, which
-even SIGKILL brings about. Each leads its own process group, so Ctrl-C reaches only us, and one signal
-ends a worker's ranks with it. It stays in our session: should we die while it is stopped, the kernel
-then hangs it up.
+Each child inherits the reading end of a pipe whose writing end only `up` holds, and exits when the
+pipe closes. That happens even if `up` gets SIGKILL. Each child leads its own process group, so
+Ctrl-C reaches only `up`, and one signal ends a worker together with its ranks. Children stay in the
+session of `up`, so that the kernel sends SIGHUP to a stopped child if `up` dies.
 """
 
 import asyncio
@@ -47,7 +47,9 @@ class Process:
     async def _reap(self, child: asyncio.subprocess.Process, termination_log: Path) -> None:
         code = await child.wait()
         with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.pid, signal.SIGKILL)  # as a container's end takes all that is in it
+            # The rest of the process group is killed too, as in a container whose main process
+            # exits.
+            os.killpg(self.pid, signal.SIGKILL)
         message = ""
         with contextlib.suppress(OSError):
             message = termination_log.read_text(errors="replace")
@@ -90,7 +92,7 @@ class Launcher:
 
 
 async def stop_all(processes: Sequence[Process], seconds: float, force_stop: asyncio.Event) -> None:
-    """Lets them drain for `seconds`, or until `force_stop`, and returns when all have ended."""
+    """Lets the processes drain for `seconds` or until `force_stop`, and then kills what is left."""
     for process in processes:
         process.terminate()
     ended = asyncio.gather(*(process.ended for process in processes))

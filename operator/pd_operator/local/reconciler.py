@@ -1,4 +1,4 @@
-"""The loop of a local fleet: observe the processes, plan, act, and wait for the next reason to."""
+"""The control loop of a local fleet: it observes the processes, plans, acts and waits."""
 
 import asyncio
 import contextlib
@@ -50,7 +50,7 @@ class LocalReconciler:
 
     async def run(self, wake: asyncio.Event) -> None:
         """Runs until it is cancelled. Raises StartError if the fleet cannot come up at all."""
-        # A new connection each time, or a former coordinator would go on answering.
+        # Connections are not reused, because a kept one would still lead to a former coordinator.
         connector = aiohttp.TCPConnector(force_close=True)
         async with aiohttp.ClientSession(connector=connector) as session:
             while True:
@@ -107,7 +107,8 @@ class LocalReconciler:
             self._refusals[worker.incarnation] = f"cannot start a process: {error}"
 
     def _check_first_start(self, status: PDClusterStatus) -> None:
-        """With nothing to keep serving, an exit tells the user more than endless retries would."""
+        """Gives up on a fleet that has never served, since an error helps more than endless
+        retries."""
         for worker in (worker for role in ROLES for worker in status.pool(role).workers):
             failure = worker.last_failure
             if failure and (
@@ -126,7 +127,7 @@ class LocalReconciler:
             self._registry.event("", name, event.reason, event.message, warning=warning)
             if warning:
                 log.warning("%s (%s)", event.message, event.reason)
-            elif event.reason != "WorkerReady":  # the worker says so itself
+            elif event.reason != "WorkerReady":  # A worker logs that it is ready by itself.
                 log.info("%s", event.message)
         coordinators = {"coordinator": self._coordinator.admin_url}
         self._registry.publish(

@@ -64,7 +64,7 @@ class LocalWorkers:
             (pod.process.kill if action.force else pod.process.terminate)()
 
     def observe(self, fleet: FleetView | None) -> list[Pod]:
-        """The coordinator's word stands in for the readiness probe."""
+        """Lists the processes as pods. One counts as ready once the coordinator has seen it ready."""
         loaded = {m.incarnation for m in fleet.workers if m.state == "Ready"} if fleet else set()
         for name, pod in list(self._pods.items()):
             pod.ready = pod.ready or pod.worker.incarnation in loaded

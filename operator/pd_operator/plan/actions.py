@@ -21,7 +21,7 @@ class CreateWorker:
     incarnation: str
     blueprint: Blueprint
     replaces: str | None = None
-    """The reason why its predecessor went, if it heals one."""
+    """If the worker replaces one that failed or was deleted, this is the reason why that one ended."""
 
     @property
     def pod_names(self) -> list[str]:
@@ -33,9 +33,9 @@ class CreateWorker:
 class DeletePod:
     name: str
     uid: str | None
-    """None for a pod that was asked for but never seen. It may not exist."""
+    """This is None for a pod that was requested but never seen, and so may not exist."""
     force: bool = False
-    """Kill it, without a drain."""
+    """Whether to kill the pod at once instead of letting it drain."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
-"""All that a pool's workers depend on, and the revision that names it.
+"""A blueprint is the part of the spec that one pool's workers depend on, and a revision is its
+hash.
 
-A revision hashes only the spec fields that differ from their defaults, never a built pod or a pin.
-So neither a new operator nor a new field with a default restarts anything.
+The hash covers only the fields that differ from their defaults. It never covers a built pod, or the
+image and commit that the operator pinned. So neither a new operator nor a new field with a default
+restarts any worker.
 """
 
 import hashlib
@@ -25,7 +27,7 @@ from pd_operator.api.spec import (
 from pd_operator.api.status import PDClusterStatus
 
 EXIT_SECONDS = 10
-"""What a draining process is allowed beyond `drainSeconds`, before it is killed."""
+"""How long a draining process may outlive `drainSeconds` before it is killed."""
 
 
 def digest(value: object, length: int) -> str:
@@ -33,11 +35,13 @@ def digest(value: object, length: int) -> str:
 
 
 def model_source(model: Model) -> str:
-    """Names the fields that decide which weights are loaded."""
+    """Returns a hash of the fields that decide which weights are loaded."""
     return digest([model.name, model.revision, model.volume], 8)
 
 
 class Blueprint(Document):
+    """All that is needed to create a worker of one pool, like a Deployment's pod template."""
+
     role: Role
     model: Model
     pool: Pool
@@ -65,9 +69,9 @@ class Blueprint(Document):
         )
 
     @classmethod
-    @lru_cache(maxsize=1024)  # every plan reads the same few
+    @lru_cache(maxsize=1024)  # Every plan parses the same few texts.
     def loads(cls, text: str | None) -> Self | None:
-        """None also for one that a newer operator stored and this one cannot read."""
+        """Returns None if there is no text, or if a newer operator stored one that is unreadable."""
         try:
             return cls.model_validate_json(text) if text else None
         except ValidationError:

@@ -1,4 +1,4 @@
-"""How far a pool may stray from its size during a rollout."""
+"""How far a pool may exceed, or fall short of, its size during a rollout."""
 
 import math
 from collections.abc import Callable
@@ -12,9 +12,9 @@ from pd_operator.api.spec import PoolRollout
 class RolloutBudget:
     surge: int
     min_available: int
-    """Workers that must stay available."""
+    """The number of workers that must stay available."""
     allows_outage: bool
-    """The spec itself allows the whole pool to be down, and so the last pair to go."""
+    """Whether the spec allows the whole pool to be down, so that the last serving pair may go."""
 
     @classmethod
     def of(cls, rollout: PoolRollout, replicas: int, in_place: bool) -> Self:

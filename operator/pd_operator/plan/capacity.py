@@ -1,9 +1,9 @@
-"""What a rollout makes of workers that find no node. The pools may well want the same devices.
+"""Keeps a rollout moving when new workers find no node. Both pools may need the same GPUs.
 
 Invariants:
-- Only a pool with no stated budget turns to replacing in place.
-- A pool's surge gives way to the other pool once that has lost a worker's room, and cannot roll
-  without it. Otherwise each could wait for the other for good.
+- A pool replaces workers in place only if its spec sets neither `maxSurge` nor `maxUnavailable`.
+- A pool gives up its extra workers if the other pool is short of nodes and cannot roll without
+  them. Otherwise each pool could wait for the other for ever.
 """
 
 from collections.abc import Mapping
@@ -29,16 +29,17 @@ def _is_placed(worker: Worker) -> bool:
 
 
 def is_stuck_unscheduled(worker: Worker, now: float) -> bool:
-    """Its lack of a node is more than the wait for a neighbour to exit."""
+    """Whether the worker has lacked a node for longer than another pod would take to exit."""
     gave_up = worker.last_failure is not None and worker.last_failure.reason == "Unschedulable"
     overdue = unschedulable(worker) and now - worker.since >= UNSCHEDULABLE_SECONDS
     return not _is_placed(worker) and (gave_up or overdue)
 
 
 def choose_in_place(pool: PoolPlan, rollout: PoolRollout) -> None:
-    """Turns a rollout with no stated budget to replacing in place, once its surge has found no room."""
+    """Switches a rollout with default limits to replacing in place, if its surge finds no node."""
     stated = rollout.max_surge is not None or rollout.max_unavailable is not None
-    # With no new worker waiting for it, room that turned up would go unnoticed.
+    # The flag is also cleared when the pool has no new worker, so that it tries to surge again and
+    # notices any node that has become free.
     if stated or not pool.rolling or not pool.new:
         pool.in_place = False
     elif not pool.in_place and not pool.leaving and len(pool.active) > pool.desired:
@@ -51,7 +52,11 @@ def choose_in_place(pool: PoolPlan, rollout: PoolRollout) -> None:
 def must_yield_nodes(
     pool: PoolPlan, pairing: Pairing, budgets: Mapping[Role, RolloutBudget]
 ) -> bool:
-    """The other pool is short of nodes and can spare no worker, and this one may wait for it."""
+    """Whether this pool must give up its surge, so that the other pool can have those nodes.
+
+    That is so when the other pool has a worker that is stuck without a node, cannot retire a worker
+    to make room, and either is still rolling or has no worker at all for this pool to pair with.
+    """
     peer = pairing.peer(pool)
     placed = sum(map(_is_placed, peer.remaining))
     stuck = placed <= budgets[peer.role].min_available and placed < peer.desired

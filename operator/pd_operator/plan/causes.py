@@ -7,22 +7,22 @@ from pd_operator.api.status import Problem
 from pd_operator.plan.observed import Exit, Pod
 
 NEEDS_A_NEW_SPEC = frozenset({"InvalidSettings", "InvalidTopology"})
-"""The same spec would fail in the same way, so these are not retried."""
+"""A worker that fails for these reasons is not retried, since the same spec would fail again."""
 NEEDS_INTERVENTION = NEEDS_A_NEW_SPEC | {
     "ModelLoadFailed",
     "NoGpu",
     "OutOfMemory",
     "TransportUnavailable",
 }
-"""Retrying mends these only once somebody has mended the cause."""
+"""A retry after these reasons succeeds only once a person has fixed the cause."""
 
 _SECONDARY_REASONS = ("RankLost", "LeaderLost", "Exited")
-"""What a worker's other pods say when one of them has failed."""
+"""A worker's other pods end with these reasons after one pod has failed, so they are not the cause."""
 _MAX_MESSAGE = 1000
 
 
 def root_cause(pods: list[Pod]) -> Problem | None:
-    """None while all of a worker's pods are alive."""
+    """Returns why a worker ended, or None while all of its pods are alive."""
     problems = [explain(pod.exit) for pod in sorted(pods, key=lambda pod: pod.index) if pod.exit]
     return min(problems, key=lambda problem: problem.reason in _SECONDARY_REASONS, default=None)
 

@@ -45,7 +45,11 @@ def evaluate(
     views: CoordinatorViews,
     idle_seconds: float,
 ) -> dict[ConditionType, ConditionValue]:
-    """`idle_seconds` have passed since the work began, or an up-to-date worker last became ready."""
+    """Computes the four conditions.
+
+    `idle_seconds` is the time since the current rollout or scaling began, or since an up-to-date
+    worker last became ready, whichever is later.
+    """
     problem = next(_problems(observed, pools), None)
     work = _work_left(observed, pools)
     if work and observed.coordinators.ready and not views.answered:
@@ -138,7 +142,9 @@ def _problems(observed: Observed, pools: Sequence[PoolPlan]) -> Iterator[Problem
             for worker in pool.new:
                 if worker.ready and worker.fingerprint not in offered:
                     yield _mismatch(worker, peer.new[0])
-    for pool in pools:  # each may have a peer, and then two models answer under one name
+    # Workers of one pool must match too. If each had a peer, two models would answer under one
+    # name.
+    for pool in pools:
         for worker, other in pairwise(w for w in pool.new if w.ready and w.fingerprint):
             if worker.fingerprint != other.fingerprint:
                 yield _mismatch(worker, other)

@@ -41,7 +41,7 @@ def coordinator_environment(cluster: str, spec: PDClusterSpec) -> dict[str, str]
 
 
 def worker_environment(cluster: str, worker: CreateWorker, index: int) -> dict[str, str]:
-    """For pod `index` of the worker."""
+    """Returns the variables of the worker's pod number `index`."""
     blueprint = worker.blueprint
     model, pool, kv_cache = blueprint.model, blueprint.pool, blueprint.kv_cache
     return _shared(cluster, blueprint.timeouts) | variables(

@@ -1,15 +1,16 @@
-"""What coordinators say at /admin/fleet, and the one view that their answers add up to."""
+"""Combines the /admin/fleet answers of several coordinators into one view."""
 
 from collections.abc import Iterable
 
 from pd_admin.fleet import FleetView, RequestCounts, WaitingCounts, WorkerView
 
 _STATE_PRECEDENCE = ("Draining", "Ready", "Starting", "Lost")
-"""Draining leads because a worker never returns from it, so it is always the later news."""
+"""When coordinators disagree on a worker's state, the earliest in this list wins. Draining is first
+because a worker never returns from it, so it is always the newest information."""
 
 
 def combine(answers: Iterable[FleetView | None]) -> FleetView:
-    """Requests and routes add up. A worker is lost only if no coordinator knows better."""
+    """Adds up requests and routes. A worker is lost only if every coordinator that lists it agrees."""
     fleets = [answer for answer in answers if answer is not None]
     views: dict[tuple[str, str], list[WorkerView]] = {}
     for fleet in fleets:

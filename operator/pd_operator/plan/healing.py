@@ -1,12 +1,14 @@
-"""Follows each worker through its states, and heals those that fail.
+"""Moves each worker through its states, and replaces the workers that fail.
 
 Invariants:
-- A worker lives and dies as a unit: whatever ends one of its pods ends all of them.
-- It is healed at its own revision while that is known, so a paused or broken rollout stays put.
-- Only a coordinator's word makes a worker lost, and workers that are lost but still running are
-  replaced one at a time in each pool. Nobody waits long for a replacement that has no node.
-- A worker that is loading has `startupSeconds`, and no time spent waiting for a node counts.
-- A worker that is only partly scheduled gives its pods back.
+- Whatever ends one of a worker's pods ends all of them.
+- A replacement has the failed worker's revision, if that is the target or the stable one. So a
+  failure does not advance a paused or broken rollout.
+- A worker counts as lost only if the coordinators say so. Lost workers whose pods still run are
+  replaced one at a time in each pool, but a replacement that finds no node delays the next one only
+  briefly.
+- A worker has `startupSeconds` to load, not counting any time that it waits for a node.
+- A worker that stays partly scheduled is deleted, which frees the nodes that it holds.
 """
 
 from pd_operator.api.spec import PDClusterSpec
@@ -20,13 +22,13 @@ from pd_operator.plan.pool import PoolPlan
 from pd_operator.plan.views import CoordinatorViews
 
 CREATE_SECONDS = 30
-"""For pods that were asked for to show up."""
+"""How long requested pods may take to appear."""
 GANG_SECONDS = 90
-"""For the rest of a worker's pods to be scheduled. Each incarnation adds up to a third."""
+"""How long a partly scheduled worker waits for its other pods. Jitter adds up to a third."""
 STARTUP_MARGIN_SECONDS = 10
-"""Lets the engine report its own, more exact, timeout first."""
+"""The operator waits this much longer, so that the engine's more specific timeout is reported."""
 STEADY_SECONDS = 30
-"""A worker that was ready for this long starts its back-off afresh."""
+"""A worker that was ready for this long starts its back-off from the beginning."""
 MAX_BACKOFF_SECONDS = 300
 
 
@@ -55,7 +57,9 @@ class Healer:
     def _follow(self, worker: Worker) -> None:
         pods = self._pool.pods(worker)
         if why := self._reason_for_leaving(worker, pods):
-            if worker.served:  # so the failures before it are over, and not for its successor
+            # The worker has served since its last failure, so its replacement starts with no
+            # back-off.
+            if worker.served:
                 worker = self._pool.update(worker, failures=0, last_failure=None)
             self._pool.retire(worker, why)
             self._replace(worker, "Deleted")
@@ -65,7 +69,8 @@ class Healer:
             self._advance(worker, pods)
 
     def _reason_for_leaving(self, worker: Worker, pods: list[Pod]) -> str | None:
-        """Somebody else has asked it to go, which is no fault of the worker."""
+        """Says why the worker is leaving if someone else ended it, which does not count as a
+        failure."""
         if any(pod.terminating for pod in pods):
             return "a pod of it is being deleted"
         if len(pods) < worker.pods and worker.state is not WorkerState.CREATING:
@@ -87,14 +92,16 @@ class Healer:
         if worker.state is not WorkerState.STARTING or placed > worker.scheduled_pods:
             return None
 
-        # Two half-placed workers must not let go, and come back, at the same moment.
+        # The jitter keeps two partly scheduled workers from being deleted and recreated at the same
+        # moment, which would leave them blocking each other again.
         gang_seconds = GANG_SECONDS * (1 + sum(worker.incarnation.encode()) % 32 / 96)
         if 0 < placed < worker.pods and age >= gang_seconds:
             why = f": {worker.problem.message}" if worker.problem else ""
             message = f"only {placed} of its {worker.pods} pods found a node{why}"
             return Problem(reason="Unschedulable", message=message)
 
-        # The kubelet retries a pod that says what it waits for. A new one would do no better.
+        # A pod that waits for a node or an image is not timed out. Kubernetes keeps retrying it,
+        # and a new pod would wait for the same thing.
         explained = placed < worker.pods or any(pod.waiting for pod in pods)
         began = max(pod.started_at or worker.since for pod in pods)
         blueprint = self._pool.blueprint(worker.revision) or self._pool.target
@@ -148,7 +155,11 @@ class Healer:
         )
 
     def _fail_lost_workers(self) -> None:
-        """If every worker seems lost, the fault may be elsewhere: so see one replacement work first."""
+        """Fails the workers that have been lost for `replaceSeconds`.
+
+        Those whose pods still run are failed one at a time, each after the previous replacement has
+        served. If all workers seem lost, the cause may lie elsewhere, such as in the network.
+        """
         for worker in self._pool.active:
             if not self._lost_too_long(worker):
                 continue
@@ -159,7 +170,11 @@ class Healer:
                 self._fail(worker, Problem(reason="WorkerLost", message=message))
 
     def _awaits_a_replacement(self, worker: Worker) -> bool:
-        """A replacement waits for no other, and one with no node may need this worker's room."""
+        """Whether this lost worker must wait until another lost worker's replacement has served.
+
+        A worker that is itself such a replacement never waits. Nor does one wait for a replacement
+        that is stuck without a node, since that may need this worker's node.
+        """
         return not _replaces_a_lost_worker(worker) and any(
             _replaces_a_lost_worker(other) and not is_stuck_unscheduled(other, self._now)
             for other in self._pool.active
@@ -175,7 +190,10 @@ class Healer:
         return seconds is not None and seconds >= self._spec.timeouts.replace_seconds
 
     def _drain_is_stuck(self, worker: Worker) -> bool:
-        """A pod on a dead node would otherwise stay Terminating for good."""
+        """Whether to delete a draining worker by force.
+
+        On a dead node, it would terminate for ever.
+        """
         grace = max(b.grace_seconds for b in (self._pool.target, self._pool.stable) if b)
         return self._now - worker.since >= grace or self._lost_too_long(worker)
 
@@ -194,7 +212,7 @@ class Healer:
         self._warn(problem.reason, f"{worker.name}: {problem.message}")
 
     def _may_retry(self, worker: Worker) -> bool:
-        """Deleting the pods of a worker that is not retried asks for another try."""
+        """A worker that is never retried by itself is started again once a user deletes its pods."""
         if worker.retry_at is None:
             return not self._pool.pods(worker)
         return self._now >= worker.retry_at
@@ -209,7 +227,7 @@ class Healer:
 
 
 def _backoff_seconds(failures: int, served: bool) -> float:
-    """A worker that has served is known to be able to start, and its capacity is missed."""
+    """The back-off is short for a worker that has served, since it is known to be able to start."""
     if served:
         return min(failures - 1, 5)
     return float(min(2 ** min(failures, 16), MAX_BACKOFF_SECONDS))

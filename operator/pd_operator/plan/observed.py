@@ -1,4 +1,4 @@
-"""What a shell tells the planner. Any of it may be stale, as long as it never goes back in time."""
+"""What a shell tells the planner. It may be stale, but never older than what it last reported."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,16 +13,16 @@ class Exit:
     """How a pod ended."""
 
     code: int | None
-    """None if the container never ran, as after a refusal by the kubelet."""
+    """This is None if the container never ran, as when the kubelet refused the pod."""
     reason: str = ""
-    """The platform's word, such as OOMKilled or Evicted."""
+    """The reason that Kubernetes gives, such as OOMKilled or Evicted."""
     message: str = ""
     """The termination message, which the engine writes as `Cause: message`."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Pod:
-    """One pod of a worker, or the process that stands in for it."""
+    """One pod of a worker or, on a local fleet, the process that takes its place."""
 
     name: str
     uid: str
@@ -38,7 +38,8 @@ class Pod:
     ready: bool = False
     terminating: bool = False
     waiting: Problem | None = None
-    """Why it cannot run: Unschedulable, ImagePullBackOff and the like, but not ContainerCreating."""
+    """Why the pod cannot run, such as Unschedulable or ImagePullBackOff. ContainerCreating is not
+    one."""
     exit: Exit | None = None
 
 
@@ -48,12 +49,12 @@ class Coordinators:
 
     ready: int = 0
     settled: bool = False
-    """All that are wanted are ready and up to date, and no old one is left."""
+    """Whether all wanted coordinators are ready and up to date, and no old one is left."""
     outdated: bool = False
-    """Some run, or would start, with other settings than the spec's."""
+    """Whether any coordinator runs, or would start, with settings other than the spec's."""
     problem: Problem | None = None
     answers: Sequence[FleetView | None] = ()
-    """Each one's /admin/fleet, or None for its silence."""
+    """Each coordinator's /admin/fleet, or None if it did not answer."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -70,4 +71,4 @@ class Observed:
     engine_images: Mapping[str, str] = field(default_factory=dict)
     """The chart's images for Cpu and Cuda. A local fleet has none."""
     refusals: Mapping[str, str] = field(default_factory=dict)
-    """By incarnation, why a pod could not be created: a quota, say, or an invalid template."""
+    """Why a worker's pod could not be created, such as a quota, by the worker's incarnation."""

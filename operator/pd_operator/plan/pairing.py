@@ -1,4 +1,4 @@
-"""Which workers can serve. A ready worker is of use only beside a peer with its fingerprint."""
+"""Decides which workers can serve. A ready worker needs a peer that has the same fingerprint."""
 
 from collections.abc import Iterable, Mapping
 
@@ -27,6 +27,7 @@ class Pairing:
         return self.peer(pool).desired > 0 and not (self.adaptive and pool.role == "decode")
 
     def available(self, pool: PoolPlan, workers: Iterable[Worker]) -> list[Worker]:
+        """Returns those of `workers` that are ready and, if they need a peer, have one."""
         ready = [worker for worker in workers if worker.ready]
         if not self.needs_peer(pool):
             return ready
@@ -40,12 +41,13 @@ class Pairing:
         return bool(offered("decode") if self.adaptive else offered("decode") & offered("prefill"))
 
     def is_last_pair(self, worker: Worker) -> bool:
+        """Whether the fleet can serve now, but could not without this worker."""
         return worker.ready and not self.can_serve(without=worker) and self.can_serve()
 
     def would_unpair_too_many(
         self, pool: PoolPlan, worker: Worker, peer_min_available: int
     ) -> bool:
-        """Whether its going would leave peers unpaired that their pool cannot do without."""
+        """Whether removing the worker would leave the other pool with too few paired workers."""
         peer = self.peer(pool)
         others = fingerprints(other for other in pool.workers if other is not worker)
         if not worker.ready or worker.fingerprint in others or not self.needs_peer(peer):
@@ -55,7 +57,7 @@ class Pairing:
         return left < min(len(available), peer_min_available)
 
     def in_removal_order(self, pool: PoolPlan, workers: list[Worker]) -> list[Worker]:
-        """The unready, then the unpaired, then the least busy. Ties go against the newest."""
+        """Sorts unready workers first, then unpaired ones, then the least busy, then the newest."""
         available = {worker.incarnation for worker in self.available(pool, workers)}
         return sorted(
             workers,

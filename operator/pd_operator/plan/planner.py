@@ -1,7 +1,7 @@
-"""Reconciles one PDCluster: from its spec and what exists, what to do next and what to report.
+"""Reconciles one PDCluster: from its spec and what exists, it decides what to do and to report.
 
-The order is the whole algorithm: heal each pool, retire what a rollout can spare, bring each pool
-to size, and report. Each step's module states what it guarantees.
+Each plan heals both pools, retires the old workers that a rollout can spare, brings both pools to
+size, and builds the status, in that order. The module of each step states its invariants.
 """
 
 from collections.abc import Iterator, Sequence
@@ -24,7 +24,7 @@ _REFUSED: dict[ConditionType, bool] = {"Ready": False, "Progressing": False, "De
 
 
 def plan(spec: PDClusterSpec, observed: Observed, now: float) -> Plan:
-    now = round(now, 3)  # as status stores it, so that a status read back is equal
+    now = round(now, 3)  # Status stores milliseconds, and must compare equal when it is read back.
     views = CoordinatorViews(observed.coordinators)
     pins = _pins(spec, observed, views)
     by_role = {role: PoolPlan(role, spec, observed, pins, now) for role in ROLES}
@@ -46,7 +46,7 @@ def plan(spec: PDClusterSpec, observed: Observed, now: float) -> Plan:
 
 
 def refuse(observed: Observed, message: str, now: float, reason: str = "InvalidSpec") -> Plan:
-    """For a spec that cannot be read or met: says so, and leaves the fleet as it is."""
+    """Reports a spec that cannot be read or applied, and leaves the fleet as it is."""
     before = observed.status
     said = {
         kind: conditions.record(
@@ -63,7 +63,10 @@ def refuse(observed: Observed, message: str, now: float, reason: str = "InvalidS
 
 
 def _pod_list_is_stale(pools: Sequence[PoolPlan], views: CoordinatorViews) -> bool:
-    """A worker serves whose pods we have yet to see, so we cannot tell who may be spared."""
+    """Whether a coordinator reports a ready worker whose pods have not been observed yet.
+
+    The observation is then too old to decide which workers can be spared.
+    """
     return any(
         worker.state is WorkerState.CREATING and views.state(worker) == "Ready"
         for pool in pools
@@ -80,7 +83,9 @@ def _roll_and_resize(
     budgets = {
         r.role: RolloutBudget.of(spec.pool(r.role).rollout, r.desired, r.in_place) for r in pools
     }
-    decode_first = pools[::-1]  # since prefill's last worker waits for it
+    # Decode goes first, because the last old prefill worker may go only after the old decode
+    # workers.
+    decode_first = pools[::-1]
     if spec.rollout.paused:
         for pool in decode_first:
             scaling.resize_paused(pool, pairing, budgets)
@@ -92,7 +97,7 @@ def _roll_and_resize(
 
 
 def _pins(spec: PDClusterSpec, observed: Observed, views: CoordinatorViews) -> PDClusterStatus:
-    """The images and the commit that every worker gets, so that a replacement equals its peers."""
+    """Pins the images and the model's commit, so that a replacement matches the existing workers."""
     before, source = observed.status, model_source(spec.model)
     commits = [before.model_revision] if before.model_source == source else []
     for role in ROLES:
@@ -117,7 +122,10 @@ def _pin_pools(spec: PDClusterSpec, observed: Observed) -> Iterator[ScalePool]:
 
 
 def _wake_seconds(spec: PDClusterSpec, pools: Sequence[PoolPlan], now: float) -> float:
-    """A pod's change wakes the shell anyway. This is for timers, and for news from coordinators."""
+    """Returns when to plan again, for timers and to poll the coordinators.
+
+    A change to a pod wakes the shell sooner.
+    """
     waits = [SETTLED_WAKE_SECONDS, max(spec.timeouts.replace_seconds / 2, 0.5)]
     for worker in (worker for pool in pools for worker in pool.active):
         if worker.state is WorkerState.JOINING:

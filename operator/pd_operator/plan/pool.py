@@ -4,7 +4,7 @@ Invariants:
 - A worker's pods are created only by the plan that records its incarnation, so none is reused.
 - A pod is deleted only once its worker is recorded as leaving or failed.
 
-So a stale list of pods can neither create a worker twice nor choose a second victim.
+So a stale list of pods can neither create a worker twice nor remove a second worker by mistake.
 """
 
 import itertools
@@ -45,7 +45,11 @@ class PoolPlan:
                     self._adopt(pod)
 
     def _adopt(self, pod: Pod) -> None:
-        """Adopts an unrecorded pod if the status was lost. Otherwise its worker has been let go."""
+        """Records a worker for a pod that the status does not list.
+
+        If the status is empty, it was lost, and the worker is kept. Otherwise the worker was
+        removed earlier, and its pod is drained.
+        """
         self._workers[pod.incarnation] = Worker(
             name=pod.worker,
             incarnation=pod.incarnation,
@@ -61,24 +65,27 @@ class PoolPlan:
 
     @property
     def active(self) -> list[Worker]:
+        """The workers that are neither draining nor stopping."""
         return [worker for worker in self._workers.values() if not worker.leaving]
 
     @property
     def new(self) -> list[Worker]:
+        """The active workers of the target revision."""
         return [worker for worker in self.active if worker.revision == self.target.revision]
 
     @property
     def old(self) -> list[Worker]:
+        """The active workers of any other revision."""
         return [worker for worker in self.active if worker.revision != self.target.revision]
 
     @property
     def leaving(self) -> list[Worker]:
-        """Those that may still hold a device."""
+        """The draining or stopping workers that still have pods, and so may still hold a GPU."""
         return [worker for worker in self._workers.values() if worker.leaving and self.pods(worker)]
 
     @property
     def remaining(self) -> list[Worker]:
-        """Those that the next plan must know of."""
+        """The workers to record in status: the active ones, and leaving ones that still have pods."""
         return [
             worker for worker in self._workers.values() if not worker.leaving or self.pods(worker)
         ]
@@ -93,17 +100,18 @@ class PoolPlan:
 
     @property
     def fallback(self) -> Blueprint | None:
-        """The stable revision, while the spec asks for another."""
+        """The stable blueprint, if it differs from the target."""
         return self.stable if self.stable and self.stable.revision != self.target.revision else None
 
     def pods(self, worker: Worker) -> list[Pod]:
         return self._pods.get(worker.incarnation, [])
 
     def blueprint(self, revision: str) -> Blueprint | None:
+        """Returns the blueprint of the target or stable revision, or None for an abandoned one."""
         return next((b for b in (self.target, self.stable) if b and b.revision == revision), None)
 
     def update(self, worker: Worker, **changes: object) -> Worker:
-        """A change of state restarts the worker's clock."""
+        """Returns the changed worker. A change of `state` also sets `since` to now."""
         if changes.get("state", worker.state) != worker.state:
             changes["since"] = self.now
         if any(getattr(worker, field) != value for field, value in changes.items()):
@@ -113,7 +121,11 @@ class PoolPlan:
     def add(
         self, blueprint: Blueprint, heals: Worker | None = None, reason: str | None = None
     ) -> None:
-        """A worker that heals another takes its name if that is free, and its record of failures."""
+        """Creates a worker.
+
+        A replacement for `heals` takes that worker's name if it is free, and its count of failures
+        if the revision is the same.
+        """
         taken = {
             worker.name for worker in self.remaining if worker.state is not WorkerState.STOPPING
         }

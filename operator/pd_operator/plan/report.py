@@ -1,4 +1,4 @@
-"""Writes up a plan: the status to store, and the events that tell what changed."""
+"""Builds a plan's status, and the Events that say what changed."""
 
 from collections.abc import Iterator, Mapping
 
@@ -13,7 +13,7 @@ from pd_operator.plan.pool import PoolPlan
 from pd_operator.plan.views import CoordinatorViews
 
 _CLUSTER_WARNING_REASONS = ("FingerprintMismatch", "ProgressDeadlineExceeded")
-"""The reasons that belong to no one worker, whose own events would have told of them."""
+"""These reasons concern no single worker, so their Events are made from the conditions."""
 
 
 def cluster_status(
@@ -70,12 +70,15 @@ def _pool_status(
 
 
 def _is_stable(pool: PoolPlan, pairing: Pairing, paused: bool) -> bool:
-    """The target has rolled out, or serves beside none but abandoned revisions.
+    """Whether to record the target as the pool's stable revision.
 
-    A stable revision that has no worker left is no help: a new one would find no peer.
+    The target must have an available worker, and any remaining old workers must be of abandoned
+    revisions. A stable revision with no workers left is no use as a fallback, because a new worker
+    of it would find no peer.
     """
     if not pool.rolling and not pool.desired:
-        # An empty pool may grow at any time, and must then pair with what the other one runs.
+        # An empty pool may be scaled up at any time, and its workers must then pair with the other
+        # pool's. So its stable revision advances only once the other pool has rolled out.
         peer = pairing.peer(pool)
         proven = not peer.rolling and (not peer.desired or any(w.ready for w in peer.new))
         return pool.stable is None or (proven and not paused)

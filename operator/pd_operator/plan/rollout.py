@@ -1,12 +1,12 @@
-"""Decides which workers of an old revision may go now. `size` then fills the room that this makes.
+"""Decides which workers of old revisions may be retired now. `scaling` then creates new ones.
 
 Invariants:
-- A worker that serves goes only if its pool, and the other, keep their budget's floor available,
-  and a coordinator is there to confirm it.
-- The last serving pair stays, unless the spec lets a whole pool be unavailable.
-- A worker that never got ready uses up no budget once its revision is abandoned.
-- When the fingerprint changes, the pools give up their old workers in proportion, and the last old
-  prefill worker outlasts the old decode workers, whose admitted requests still need it.
+- A serving worker is retired only if both pools keep their minimum of available workers, and only
+  while a coordinator answers and can confirm that.
+- The last serving pair is kept, unless the spec allows a whole pool to be unavailable.
+- A worker of an abandoned revision that never became ready does not count against the budget.
+- When the fingerprint changes, both pools retire their old workers in proportion. The last old
+  prefill worker outlasts the old decode workers, because their admitted requests still need it.
 """
 
 from collections.abc import Mapping
@@ -21,7 +21,10 @@ from pd_operator.plan.views import CoordinatorViews
 
 
 def retire_abandoned(pool: PoolPlan, paused: bool) -> None:
-    """A pause keeps those that are on their way to being ready."""
+    """Retires the workers of abandoned revisions that never served.
+
+    While the rollout is paused, those that are starting normally are kept.
+    """
     for worker in pool.old:
         held = paused and worker.problem is None and worker.state is not WorkerState.FAILED
         if not worker.served and not held and pool.blueprint(worker.revision) is None:
@@ -31,9 +34,12 @@ def retire_abandoned(pool: PoolPlan, paused: bool) -> None:
 def must_revert_to_stable(
     pool: PoolPlan, pairing: Pairing, budgets: Mapping[Role, RolloutBudget]
 ) -> bool:
-    """A second change of model can find the peer's surge spent on the first, and both old ones needed.
+    """Whether this pool must create workers of the stable revision before it can roll on.
 
-    A new worker here would never get a peer. One of the stable revision frees the abandoned one.
+    Suppose that a rollout from model A to model B is interrupted by a change to model C. The other
+    pool may then have used its whole surge on B, and need both its A and its B workers to stay
+    available. It cannot start a C worker, so a C worker in this pool would never get a peer.
+    Another A worker in this pool lets the B workers go, which frees the other pool's surge for C.
     """
     peer = pairing.peer(pool)
     if peer.new or len(peer.old) < peer.desired + budgets[peer.role].surge:
@@ -53,13 +59,15 @@ def retire_old(
     wanted = pool.desired + budget.surge if reverting else budget.min_available
     why = f"rolling out revision {pool.target.revision}"
     candidates = pairing.in_removal_order(pool, pool.old)
-    # An abandoned revision goes before the stable one, of which more workers can still be made.
+    # Abandoned revisions are retired before the stable one, because only workers of the stable
+    # revision can still be recreated.
     candidates.sort(key=lambda w: (w.ready, w.ready and pool.blueprint(w.revision) is not None))
     for worker in candidates:
         if pool.desired == 0 or (updated and _cannot_serve(worker, pool, pairing)):
             pool.retire(worker, why)
         elif not worker.ready:
-            # It is being healed, and until the new revision works, that is the better hope.
+            # This old worker is starting or lost. Until the new revision has shown that it works,
+            # the old one is the likelier to serve, so the worker is kept while it is needed.
             if len(pool.old) + updated > wanted:
                 pool.retire(worker, why)
         elif views.answered and _can_be_spared(worker, pool, pairing, budgets, updated):
@@ -67,14 +75,17 @@ def retire_old(
 
 
 def _cannot_serve(worker: Worker, pool: PoolPlan, pairing: Pairing) -> bool:
-    """Lost workers, and their peers, may yet come back."""
+    """Whether an old worker is of no more use, because it is not ready or has no peer left.
+
+    A lost worker may still come back, so neither it nor its peers count as such.
+    """
     if not worker.ready:
         return worker.state is not WorkerState.LOST
     return pairing.needs_peer(pool) and not _same_fingerprint(worker, pairing.peer(pool))
 
 
 def _same_fingerprint(worker: Worker, pool: PoolPlan) -> list[Worker]:
-    """The workers of a pool that have this one's fingerprint, and may still be at work."""
+    """Returns the pool's workers that have this worker's fingerprint and may still have requests."""
     return [
         other
         for other in pool.remaining
@@ -90,6 +101,7 @@ def _can_be_spared(
     budgets: Mapping[Role, RolloutBudget],
     updated: int,
 ) -> bool:
+    """Whether a ready old worker can be retired without breaking this module's invariants."""
     budget, peer = budgets[pool.role], pairing.peer(pool)
     if budget.allows_outage:
         return True
@@ -106,7 +118,9 @@ def _can_be_spared(
         return not pairing.would_unpair_too_many(pool, worker, budgets[peer.role].min_available)
 
     superseded = worker.fingerprint not in fingerprints(pool.new) | fingerprints(peer.new)
-    # A pool that waits for a device may need the very one that this worker holds.
+    # When the fingerprint changes, this pool does not get ahead of the other in retiring old
+    # workers. The exception is when the other pool waits for a node, since it may need this
+    # worker's GPU.
     if updated and superseded and not any(map(unschedulable, peer.new)):
         return (ours - 1) * peer.desired >= (theirs - 1) * pool.desired
     return True

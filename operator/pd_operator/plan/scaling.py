@@ -1,11 +1,12 @@
 """Brings a pool to the number of workers that it should have, and decides at which revision.
 
 Invariants:
-- A pool has at least `replicas` workers, and is never made to exceed them by more than its surge.
-- A surge waits for draining workers to go, and gives way as `room` says.
-- Making up a shortfall waits for nothing.
-- Scaling down takes the workers that will be missed least, and never the last serving pair.
-- While a rollout is paused, or its revision is failing, capacity comes from the stable revision.
+- A pool has at least `replicas` workers, and never exceeds that number by more than its surge.
+- Extra workers are created only once draining ones have gone, and are given up when `capacity`
+  finds that the other pool needs their nodes.
+- Missing workers are created at once.
+- Scaling down removes the least useful workers first, and never the last serving pair.
+- While a rollout is paused, or its revision is failing, added workers get the stable revision.
 """
 
 from collections.abc import Mapping
@@ -71,7 +72,7 @@ def resize_paused(pool: PoolPlan, pairing: Pairing, budgets: Mapping[Role, Rollo
         pool.add(pool.fallback or pool.target)
 
     candidates = pairing.in_removal_order(pool, pool.active)
-    # Of those that are not ready, the new go before the old, which are known to work.
+    # Among unready workers, new ones are removed first, because the old revision is known to work.
     candidates.sort(key=lambda worker: (worker.ready, worker.ready or worker in pool.old))
     for worker in candidates:
         surge = budget.surge if len({w.revision for w in pool.active}) > 1 else 0
@@ -85,7 +86,10 @@ def resize_paused(pool: PoolPlan, pairing: Pairing, budgets: Mapping[Role, Rollo
 
 
 def _failing(worker: Worker) -> bool:
-    """A lack of room says nothing against a revision."""
+    """Whether the worker suggests that its revision is broken.
+
+    Lacking a node does not suggest that.
+    """
     troubled = worker.problem is not None or worker.failures > 0
     return troubled and not worker.ready and not unschedulable(worker)
 

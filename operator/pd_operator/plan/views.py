@@ -1,4 +1,7 @@
-"""What the coordinators' answers prove about a worker. Silence proves nothing."""
+"""What the coordinators' answers show about each worker.
+
+A coordinator that does not answer is left out, so its silence never makes a worker count as lost.
+"""
 
 from pd_admin.fleet import FleetView, WorkerView
 from pd_operator.api.status import Worker
@@ -6,7 +9,7 @@ from pd_operator.plan.fleet import combine
 from pd_operator.plan.observed import Coordinators
 
 DISCOVERY_SECONDS = 10
-"""A coordinator this young may simply not have been found by a worker yet."""
+"""A coordinator that is younger than this may not have been discovered by every worker yet."""
 
 
 class CoordinatorViews:
@@ -32,7 +35,10 @@ class CoordinatorViews:
         return self.answered and all(view and view.state == "Ready" for view in seen)
 
     def lost_seconds(self, worker: Worker) -> float | None:
-        """How long every coordinator that answers has been without it. None if one may have it."""
+        """Returns how long the worker has been lost to every coordinator that answers.
+
+        It returns None if any of them may still be in touch with it.
+        """
         if self.state(worker) not in (None, "Lost"):
             return None
         spans = []

@@ -1,7 +1,7 @@
-"""One account of a cluster's pools, from the operator's status and the coordinators' answers.
+"""Merges the operator's status and the coordinators' answers, for the dashboard and the CLI.
 
-The operator knows the workers that no coordinator has met, and why workers failed. Coordinators know
-load and memory, and hear of a loss first. The dashboard and `pdcluster status` both show the sum.
+The operator knows of workers that have not reached a coordinator yet, and why workers failed. The
+coordinators know each worker's load and memory, and are the first to notice a lost worker.
 """
 
 from typing import Literal
@@ -37,11 +37,11 @@ class WorkerRow(Document):
     kernels: str | None = None
     warnings: tuple[WorkerWarning, ...] = ()
     view: WorkerView | None = None
-    """What the coordinators say of it, if they have met it."""
+    """The coordinators' view of the worker, if it has reached one."""
 
 
 def health(status: PDClusterStatus) -> Health:
-    """The worst that the conditions say, with the most specific cause that they give."""
+    """Sums the conditions up as their worst state, with the most specific cause that they give."""
     if not status.conditions:
         return Health(state="Unknown", message="The operator has not reported on it yet.")
     holding = {each.type: each for each in status.conditions if each.status == "True"}
@@ -78,7 +78,11 @@ def health_without_status(fleet: FleetView) -> Health:
 
 
 def rows(role: Role, status: PDClusterStatus | None, fleet: FleetView) -> list[WorkerRow]:
-    """With a status, the operator's list rules: coordinators remember the dead for a while."""
+    """Lists a pool's workers.
+
+    If there is a status, it decides which workers are listed, because coordinators keep listing
+    dead workers for a while.
+    """
     views = {view.incarnation: view for view in fleet.workers if view.role == role}
     if status is None or not status.conditions:
         found = [_from_view(view) for view in views.values()]

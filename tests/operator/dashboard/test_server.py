@@ -109,7 +109,7 @@ def test_a_coordinator_that_answers_nonsense_is_shown_as_silent():
         fetch(registry, "/healthz")
         cluster = document(registry, f"/api/cluster?{CHAT}")["cluster"]
     assert [bool(each["answer"]) for each in cluster["coordinators"]] == [True, False]
-    assert cluster["limit"]["sentence"] == "Nothing can be served: no worker is ready."
+    assert cluster["bottleneck"]["sentence"] == "Nothing can be served: no worker is ready."
 
 
 def test_a_request_is_found_on_whichever_coordinator_has_it_and_its_id_is_only_an_id():

@@ -1,4 +1,4 @@
-// Which charts there are, and the cursor that they share: the pointer or the arrow keys move it.
+// Defines the charts, and the cursor that they share. The pointer or the arrow keys move it.
 
 import { html, patch } from "./dom.js";
 import { age, byteRate, clock, count, duration, percent, rate } from "./format.js";
@@ -127,7 +127,7 @@ export class Charts {
     this.#render();
   }
 
-  // A young history fills the charts, instead of huddling at their right edge.
+  // The time axis covers only the minutes that have data, so a short history fills the chart.
   get #range() {
     const covered = this.#now - (this.#points[0]?.at ?? this.#now);
     return [this.#now - 60 * Math.max(Math.ceil(covered / 60), 1), this.#now];

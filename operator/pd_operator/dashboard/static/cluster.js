@@ -1,4 +1,4 @@
-// One cluster's page: the verdict, the topology, the charts, its events and its requests.
+// One cluster's page: its health and bottleneck, its workers, charts, events and requests.
 
 import { Charts, SPAN_SECONDS } from "./charts.js";
 import { badge, html, patch, toneOf } from "./dom.js";
@@ -66,7 +66,7 @@ function staleness({ heardAt, coordinators }, now) {
   return `No coordinator has answered since ${clock(heardAt)}, so the charts end there.`;
 }
 
-function head({ name, namespace, model, endpoint, transport, health, limit }) {
+function head({ name, namespace, model, endpoint, transport, health, bottleneck }) {
   const facts = [
     ["Namespace", namespace],
     ["Model", model],
@@ -89,8 +89,8 @@ function head({ name, namespace, model, endpoint, transport, health, limit }) {
     ),
     html(
       "div.callout",
-      { "data-tone": SEVERITY_TONES[limit?.severity] ?? "quiet" },
-      html("p.sentence", {}, limit?.sentence ?? "Waiting for a coordinator's figures."),
+      { "data-tone": SEVERITY_TONES[bottleneck?.severity] ?? "quiet" },
+      html("p.sentence", {}, bottleneck?.sentence ?? "Waiting for a coordinator's figures."),
       health.message &&
         html(
           "p.cause",

@@ -9,7 +9,8 @@ function fill(node, attributes, children) {
   return node;
 }
 
-// `html("p.note.quiet", { title }, "text", child)`. Children that are null or false are left out.
+// Makes an element, as in `html("p.note.quiet", { title }, "text", child)`. Children that are null
+// or false are left out.
 export function html(selector, attributes = {}, ...children) {
   const [tag, ...classes] = selector.split(".");
   const node = document.createElement(tag);
@@ -21,8 +22,8 @@ export function svg(tag, attributes = {}, ...children) {
   return fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 }
 
-// Makes `parent` hold `children`, keeping the nodes it can, so that a refresh takes away neither
-// the keyboard's focus nor text that someone has selected.
+// Replaces the children of `parent`. It reuses the existing nodes where it can, so that a refresh
+// keeps the keyboard focus and any selected text.
 export function patch(parent, ...children) {
   const wanted = [...fill(document.createElement("div"), {}, children).childNodes];
   wanted.forEach((next, index) => {
@@ -60,7 +61,7 @@ export function badge(state, tone = toneOf(state)) {
   return html("span.badge", { "data-tone": tone }, state);
 }
 
-// A bar of [class, start, length] parts, each a share of the whole.
+// Draws a bar from [class, start, length] parts, where start and length are fractions of its width.
 export function bar(label, parts) {
   const percent = (share) => `${(100 * share).toFixed(2)}%`;
   return svg(

@@ -1,4 +1,4 @@
-// Figures as people read them: three digits and a unit.
+// Formats numbers with three significant digits and a unit.
 
 const digits = (value) => String(Number(value.toPrecision(3)));
 

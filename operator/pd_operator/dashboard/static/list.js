@@ -1,4 +1,4 @@
-// Every cluster on one line, those in trouble first.
+// Lists the clusters, one on each line, with the unhealthy ones first.
 
 import { badge, html, patch } from "./dom.js";
 import { rate } from "./format.js";
@@ -26,7 +26,7 @@ export class ListView {
 }
 
 function line(cluster) {
-  const { health, pools, limit, requestRate } = cluster;
+  const { health, pools, bottleneck, requestRate } = cluster;
   const figure = (name, value) => html("div.figure", {}, html("span.quiet", {}, name), value);
   const ready = (pool) => `${pool.readyReplicas} of ${pool.desiredReplicas}`;
   return html(
@@ -42,6 +42,6 @@ function line(cluster) {
     figure("Prefill", ready(pools.prefill)),
     figure("Decode", ready(pools.decode)),
     figure("Requests", requestRate == null ? "–" : rate(requestRate)),
-    html("div.verdict", {}, health.message || limit?.sentence),
+    html("div.summary", {}, health.message || bottleneck?.sentence),
   );
 }

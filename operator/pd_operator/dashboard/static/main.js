@@ -1,4 +1,4 @@
-// Chooses the view, keeps it fresh, and says so when it is not.
+// Chooses the view from the URL, refreshes it, and shows a banner when its data is stale.
 //
 // A view has a `node`, an `ask()` for its data, and a `draw(answer)` that returns why that data is
 // stale, if it is.
@@ -35,7 +35,7 @@ async function refresh() {
   const turn = ++latest;
   const answer = await view.ask();
   if (turn !== latest) return;
-  // A hidden tab asks for nothing, which lets the operator slow its scraping.
+  // A hidden tab stops refreshing, which lets the operator slow its scraping.
   if (!document.hidden) timer = setTimeout(refresh, REFRESH_MS);
   answeredAt = answer?.now ?? answeredAt;
   const since = answeredAt ? ` What you see is from ${clock(answeredAt)}.` : "";

@@ -1,4 +1,4 @@
-// One time series chart, as SVG. It knows nothing of what it draws.
+// Draws one time series chart as SVG. charts.js decides what each chart shows.
 
 import { svg } from "./dom.js";
 import { age } from "./format.js";
@@ -34,7 +34,7 @@ export function plot({ title, lines, points, range: [from, to], cursor, width, f
       "g",
       { class: `${color} ${style}` },
       style !== "dashed" && svg("path", { class: "fill", d: runs.map(outline).join("") }),
-      // The empty step at the end makes a lone sample show as a dot.
+      // The zero-length segment `h0` makes a single sample show as a dot.
       svg("path", { class: "stroke", d: runs.map((run) => `M${edge(run, "high")}h0`).join("") }),
     );
   };
@@ -56,7 +56,7 @@ export function plot({ title, lines, points, range: [from, to], cursor, width, f
   );
 }
 
-// For each line, its unbroken runs of samples. Where nothing was measured, nothing is drawn.
+// Splits each line into unbroken runs of samples, so that nothing is drawn across a gap.
 function stack(lines, points) {
   const stacked = points.map(() => 0);
   return lines.map(({ read, style }) => {
@@ -73,7 +73,7 @@ function stack(lines, points) {
   });
 }
 
-// To a number whose half is round too.
+// Rounds up to a number whose half is also round, since the axis is labelled at half its height.
 function roundUp(value) {
   if (value <= 0) return 1;
   const unit = 10 ** Math.floor(Math.log10(value));

@@ -1,4 +1,5 @@
-// The page's addresses, and the operator's. All are relative, so it works behind a proxy's prefix.
+// Builds the page's links and calls the operator's API. All URLs are relative, so the page also
+// works behind a proxy that adds a path prefix.
 
 export function link({ namespace, name }, request) {
   const query = new URLSearchParams({ ...(namespace && { namespace }), name });

@@ -34,9 +34,9 @@ function coordinator({ name, answer }) {
   );
 }
 
-function pool(role, { pools, limit, paused }, now) {
+function pool(role, { pools, bottleneck, paused }, now) {
   const { readyReplicas, desiredReplicas, device, waiting, workers, revision } = pools[role];
-  const limiting = limit?.pool === role && limit.severity !== "ok";
+  const limiting = bottleneck?.pool === role && bottleneck.severity !== "ok";
   const facts = [
     `${readyReplicas} of ${desiredReplicas} ready`,
     device === "Cuda" ? "GPU" : device?.toUpperCase(),
@@ -50,7 +50,7 @@ function pool(role, { pools, limit, paused }, now) {
       {},
       html("h2", {}, role === "prefill" ? "Prefill" : "Decode"),
       html("span.quiet", {}, facts.filter(Boolean).join(" · ")),
-      limiting && badge("Bottleneck", limit.severity === "down" ? "bad" : "busy"),
+      limiting && badge("Bottleneck", bottleneck.severity === "down" ? "bad" : "busy"),
     ),
     rollout(pools[role], paused),
     workers.length
@@ -77,7 +77,7 @@ function rollout({ workers, revision, desiredReplicas }, paused) {
 
 const tone = ({ state, note }) => (note && toneOf(note.kind) === "bad" ? "bad" : toneOf(state));
 
-// In a pool that needs scrolling, the sick come first.
+// If a pool has too many workers to show without scrolling, the unhealthy ones come first.
 function inOrder(workers) {
   const urgency = (row) => ["bad", "busy", "good"].indexOf(tone(row));
   return workers.length > VISIBLE_WORKERS
@@ -158,7 +158,7 @@ function memory(title, blocks) {
   );
 }
 
-// One square a rank, grouped by pipeline stage.
+// Draws one square for each rank, grouped by pipeline stage.
 function ranks({ tensorParallel, pipelineParallel, rankPids }) {
   const square = (rank) =>
     html(

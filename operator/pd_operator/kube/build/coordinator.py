@@ -16,7 +16,7 @@ from pd_operator.plan.blueprint import EXIT_SECONDS, digest
 from pd_operator.plan.environment import coordinator_environment, variables
 
 LINGER_SECONDS = 5
-"""For every node's proxy to stop sending connections to a pod that is leaving."""
+"""How long a terminating coordinator keeps accepting, until every node's proxy has dropped it."""
 
 _HAS_REPLICA_SET = "deployment.kubernetes.io/revision"
 
@@ -50,14 +50,18 @@ def wanted_deployment(
     live: Object | None,
     pods: Sequence[Object],
 ) -> Object:
-    """The fields to lay over the `live` one, which has these `pods`. Raises TemplateError."""
+    """Returns the fields to set on the `live` Deployment, whose pods are `pods`.
+
+    It raises TemplateError for an invalid template.
+    """
     if live:
-        # Coordinators with an old key can reach no new worker, so replacing them is healing.
+        # A pause does not hold coordinators that have an old key, because they cannot talk to any
+        # new worker.
         held = spec.rollout.paused and all(
             pod.has_key(body, key_id) for body in (live["spec"]["template"], *pods)
         )
         if held or deployed_revision(live) == coordinator_revision(spec, key_id):
-            # Paused before it has a ReplicaSet, a Deployment would never start a pod.
+            # A Deployment that is paused before it has a ReplicaSet would never start a pod.
             paused = held and _HAS_REPLICA_SET in live["metadata"].get("annotations", {})
             return {
                 "metadata": owner.metadata(owner.coordinator, labels.COORDINATOR),
@@ -69,7 +73,7 @@ def wanted_deployment(
 def coordinator_deployment(
     owner: Owner, spec: PDClusterSpec, pinned_image: str | None, key_id: str
 ) -> Object:
-    """Raises TemplateError."""
+    """Builds the whole Deployment, or raises TemplateError."""
     metadata = owner.metadata(owner.coordinator, labels.COORDINATOR)
     revision = {names.REVISION_LABEL: coordinator_revision(spec, key_id)}
     template = pod.identify(_pod(owner, spec, pinned_image), metadata["labels"] | revision, key_id)

@@ -25,11 +25,11 @@ MERGE_KEYS = {
 
 
 class TemplateError(Exception):
-    """The template, which the CRD does not check, has the wrong shape."""
+    """A user's pod template has the wrong shape. The CRD's schema does not check templates."""
 
 
 def merge(base: Object, patch: Object, path: str) -> Object:
-    """A new map; neither argument is changed. `path` names the patch in error messages."""
+    """Returns a new map and changes neither argument. `path` names the patch in error messages."""
     merged = {} if patch.get("$patch") == "replace" else dict(base)
     for field, value in patch.items():
         present, where = merged.get(field), f"{path}.{field}"

@@ -7,7 +7,7 @@ from pd_operator.kube.kinds import Object
 
 def services(owner: Owner) -> list[Object]:
     coordinators = labels.matching(owner.name, labels.COORDINATOR)
-    # Readiness follows from finding each other, so these names cannot wait for it.
+    # Pods become ready only after they have found each other, so DNS must list unready pods too.
     headless = {"clusterIP": "None", "publishNotReadyAddresses": True}
     return [
         {
@@ -34,7 +34,7 @@ def _port(name: str, number: int) -> Object:
 
 
 def network_policy(owner: Owner, operator_namespace: str | None) -> Object:
-    """NIXL and the collectives choose their own ports, so the fleet's pods may use any."""
+    """The fleet's own pods may use any port, because NIXL and the collectives choose their own."""
     fleet = {"matchLabels": labels.matching(owner.name)}
     readers: list[Object] = [{"namespaceSelector": {"matchLabels": labels.ADMIN_ACCESS}}]
     if operator_namespace:

@@ -1,4 +1,4 @@
-"""The PDCluster as its children know it: their names, their addresses and their metadata."""
+"""The PDCluster as the owner of other objects, with the names, addresses and metadata they get."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -28,7 +28,7 @@ class Owner:
 
     @property
     def coordinator(self) -> str:
-        """The name of the coordinators' Deployment, headless Service and budget."""
+        """The name of the coordinators' Deployment, headless Service and PodDisruptionBudget."""
         return f"{self.name}-coordinator"
 
     @property
@@ -45,7 +45,7 @@ class Owner:
         return f"http://{self.host(self.name)}:{HTTP_PORT}"
 
     def host(self, service: str) -> str:
-        """The pod's search path supplies the cluster's domain."""
+        """Returns a Service's DNS name. The pod's search path supplies the cluster's domain."""
         return f"{service}.{self.namespace}.svc"
 
     @property

@@ -1,4 +1,4 @@
-"""What workers' and coordinators' pods share: the engine container under the restricted profile."""
+"""The parts that worker and coordinator pods share. They meet the restricted Pod Security profile."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -12,14 +12,15 @@ from pd_operator.plan.environment import variables
 
 CONTAINER = "engine"
 LOST_NODE_SECONDS = 30
-"""In place of five minutes. Nothing else tells a dead node from a slow one while a pod is starting:
-its status stays as it was, and the operator may not read nodes."""
+"""How long a pod tolerates a lost node, in place of Kubernetes's five minutes. For a pod that is
+still starting, eviction is the only sign of a dead node, because the pod's status does not change
+and the operator is not allowed to read nodes."""
 
 _LOST_NODE_TAINTS = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
 
 
 def literals(values: Mapping[str, str]) -> list[Object]:
-    """The kubelet would expand `$(NAME)`, which could copy a secret into a model's name."""
+    """Escapes `$`, because the kubelet expands `$(NAME)` and could copy a secret into a value."""
     return [{"name": name, "value": value.replace("$", "$$")} for name, value in values.items()]
 
 
@@ -65,8 +66,8 @@ def base(
         "automountServiceAccountToken": False,
         # A Service named pdcluster would otherwise set PDCLUSTER_PORT.
         "enableServiceLinks": False,
-        # The sandbox is then process 1. The engine, in that place, would ignore any signal that it
-        # has no handler for yet, and would have to reap orphans.
+        # This makes the pause container process 1. As process 1, the engine would ignore any signal
+        # that it has no handler for yet, and would have to reap orphans.
         "shareProcessNamespace": True,
         "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
     }
@@ -79,7 +80,7 @@ def extend(pod: Object, container: Object, **spec: object) -> Object:
 
 
 def customize(pod: Object, template: Object, resources: Resources, path: str) -> Object:
-    """Applies the user's `template`, and then their `resources`, which win."""
+    """Applies the user's `template`, and then their `resources`, which override it."""
     pod = merge(pod, template, f"{path}.template")
     containers = pod.get("spec", {}).get("containers", [])
     if not any(container["name"] == CONTAINER for container in containers):
@@ -89,24 +90,27 @@ def customize(pod: Object, template: Object, resources: Resources, path: str) ->
 
 
 def _tolerations(pod: Object, path: str) -> list[Object]:
-    """Ours come after the template, whose list would replace them, for the taints that it leaves."""
+    """Adds a short toleration for each lost-node taint that the template does not tolerate itself.
+
+    This happens after the merge, because a template's list of tolerations replaces the built one.
+    """
     given = pod["spec"].get("tolerations", [])
     if not isinstance(given, list) or not all(isinstance(item, dict) for item in given):
         raise TemplateError(f"{path}.template.spec.tolerations: {given!r} must be a list of maps")
     keys = [item.get("key") for item in given if item.get("effect") in (None, "", "NoExecute")]
     brief = {"operator": "Exists", "effect": "NoExecute", "tolerationSeconds": LOST_NODE_SECONDS}
-    # A toleration with no key is for every taint.
+    # A toleration with no key matches every taint.
     taints = [taint for taint in _LOST_NODE_TAINTS if taint not in keys and all(keys)]
     return [*given, *({"key": taint, **brief} for taint in taints)]
 
 
 def identify(pod: Object, own_labels: Mapping[str, str], key_id: str) -> Object:
-    """Sets what the operator finds its pods by, whatever the template said."""
+    """Sets the labels and the annotation that the operator relies on, overriding the template."""
     annotations = {labels.KEY_ID_ANNOTATION: key_id}
     return merge(pod, {"metadata": {"labels": dict(own_labels), "annotations": annotations}}, "")
 
 
 def has_key(pod: Object, key_id: str) -> bool:
-    """One that does not say is taken to have it."""
+    """Whether the pod uses this key of the fleet's Secret. A pod with no annotation is assumed to."""
     annotations = pod["metadata"].get("annotations", {})
     return bool(annotations.get(labels.KEY_ID_ANNOTATION, key_id) == key_id)

@@ -1,4 +1,4 @@
-"""What Kubernetes is told about a pool: a PDPool to scale it by, and a budget to drain it by."""
+"""Builds each pool's PDPool, by which it is scaled, and the PodDisruptionBudgets."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ from pd_operator.kube.kinds import Object
 from pd_operator.kube.object_status import is_terminating, unready_seconds
 
 BLOCK_DRAIN_SECONDS = 300
-"""How long a node's drain is held up for pods that cannot be replaced: time to add a node."""
+"""How long pods that cannot be replaced may block a node's drain. It allows time to add a node."""
 
 
 def pool(owner: Owner, role: Role, replicas: int) -> Object:
@@ -35,7 +35,10 @@ def pool_status(
 def pool_budget(
     owner: Owner, role: Role, spec: PDClusterSpec, status: PDClusterStatus, now: float
 ) -> Object:
-    """One pod may go, which takes its worker along. The next may go when that worker is back."""
+    """Allows one pod to be evicted, which drains its whole worker.
+
+    The next eviction is allowed once that worker's replacement is ready.
+    """
     workers = [worker for worker in status.pool(role).workers if not worker.leaving]
     expected = status.pool(role).desired_replicas
     ready = status.condition("Ready")
@@ -50,7 +53,7 @@ def pool_budget(
 
 
 def coordinator_budget(owner: Owner, pods: Sequence[Object], now: float) -> Object:
-    """One may go, besides those that have long been unable to run."""
+    """Allows one coordinator to be evicted, not counting those that have long been unready."""
     staying = [pod for pod in pods if not is_terminating(pod)]
     stuck = sum(unready_seconds(pod, now) > BLOCK_DRAIN_SECONDS for pod in staying)
     return _budget(owner, owner.coordinator, labels.COORDINATOR, maxUnavailable=1 + stuck)

@@ -1,4 +1,4 @@
-"""A worker's pods, built from its blueprint alone, so that an old revision can still be healed."""
+"""Builds a worker's pods from its blueprint alone, so that an old revision can still be recreated."""
 
 import posixpath
 from collections.abc import Collection
@@ -20,7 +20,7 @@ IMAGE_GROUP = 65532
 def worker_pods(
     owner: Owner, worker: CreateWorker, key_id: str, suspect_nodes: Collection[str] = ()
 ) -> list[Object]:
-    """Raises TemplateError."""
+    """Builds all pods of one worker, or raises TemplateError."""
     pods = (_pod(owner, worker, index, key_id) for index in range(len(worker.pod_names)))
     return [_avoiding(built, suspect_nodes) for built in pods]
 
@@ -43,7 +43,7 @@ def _pod(owner: Owner, worker: CreateWorker, index: int, key_id: str) -> Object:
         names.POD_INDEX_LABEL: str(index),
         names.POD_COUNT_LABEL: str(pool.pods_per_replica),
     }
-    # An incarnation runs once: the operator replaces all of its pods together.
+    # Containers are never restarted, because the operator replaces all of a worker's pods together.
     spec = {"restartPolicy": "Never", "hostname": name, "subdomain": owner.workers}
     return merge(pod.identify(built, own_labels, key_id), {"metadata": metadata, "spec": spec}, "")
 
@@ -53,13 +53,15 @@ def _with_settings(built: Object, owner: Owner, worker: CreateWorker, index: int
         coordinators=f"{owner.host(owner.coordinator)}:{LINK_PORT}", ready_port=READY_PORT
     )
     if len(worker.pod_names) > 1:
-        # The name holds the incarnation, so a pod can only ever find its own leader.
+        # The pod's name contains the incarnation, so a pod can never find another incarnation's
+        # leader.
         leader = f"{worker.pod_names[0]}.{owner.host(owner.workers)}"
         settings |= variables(leader_host=leader, rank_port=RANK_PORT)
     container = {
         "env": [*pod.literals(settings), pod.from_field("PDCLUSTER_NODE_NAME", "spec.nodeName")],
         "volumeMounts": [{"name": "shm", "mountPath": "/dev/shm"}],
-        # No liveness probe: the coordinators judge that, and the operator replaces the whole worker.
+        # There is no liveness probe. The coordinators detect a dead worker, and the operator
+        # replaces all of its pods.
         "readinessProbe": {
             "tcpSocket": {"port": READY_PORT},
             "periodSeconds": 1,
@@ -103,7 +105,10 @@ def _with_device(built: Object, pool: Pool) -> Object:
 
 
 def _resources(pool: Pool) -> Resources:
-    """One GPU a rank, unless the user has named a number. Devices are counted by their limit."""
+    """Requests one GPU for each rank, unless the user gave a number.
+
+    Kubernetes allocates devices by their limit, so the count goes there.
+    """
     resources, gpu = pool.resources, pool.gpu_resource_name
     if pool.kubernetes_device == "Cpu" or not gpu:
         return resources
@@ -116,14 +121,17 @@ def _with_placement(built: Object, owner: Owner, worker: CreateWorker) -> Object
     if key is None:
         return built
     siblings = {names.CLUSTER_LABEL: owner.name, names.INCARNATION_LABEL: worker.incarnation}
-    # The scheduler lets the first pod go anywhere, because it matches its own term.
+    # The scheduler lets the first pod go anywhere, because that pod matches its own affinity term.
     term = {"topologyKey": key, "labelSelector": {"matchLabels": siblings}}
     affinity = {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}
     return pod.extend(built, {}, affinity=affinity)
 
 
 def _avoiding(built: Object, nodes: Collection[str]) -> Object:
-    """A preference, added to any of the user's: the fault may not have been the node's."""
+    """Adds a preference against these nodes to the user's own node affinity.
+
+    It is not a requirement, because the nodes may not have caused the failure.
+    """
     if not nodes:
         return built
     field = "preferredDuringSchedulingIgnoredDuringExecution"
