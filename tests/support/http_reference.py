@@ -7,7 +7,9 @@ import re
 from itertools import pairwise
 from pathlib import Path
 
-from pd_engine.api.dialects.openai import ChatBody, CompletionBody, Generation
+from pd_engine.api.dialects.chat import ChatBody
+from pd_engine.api.dialects.completions import CompletionBody
+from pd_engine.api.dialects.openai import GenerationBody
 from pd_engine.api.http import limits
 
 PAGE = Path(__file__).parents[2] / "docs" / "http.md"
@@ -67,9 +69,9 @@ def _limits():
 
 
 def current_page():
-    shared = {*Generation.model_fields, *Generation.REFUSED}
+    shared = {*GenerationBody.model_fields, *GenerationBody.REFUSED}
     tables = {
-        "shared": _parameters(Generation),
+        "shared": _parameters(GenerationBody),
         "completions": _parameters(CompletionBody, shared),
         "chat": _parameters(ChatBody, shared),
         "limits": _limits(),

@@ -14,7 +14,7 @@ import uvloop
 
 from pd_engine.api.interface import ServedModel
 from pd_engine.api.server import serve
-from pd_engine.api.text.model_info import Model
+from pd_engine.api.text.model_info import ModelInfo
 from pd_engine.protocol.assets import Assets
 from pd_engine.protocol.errors import Code, RequestError
 from pd_engine.protocol.sampling import Logprobs, Sample
@@ -43,34 +43,34 @@ def events(response):
 
 
 class ScriptedCoordinator:
-    """Calls `script(order, sink)` for each order. By default, orders wait for the test."""
+    """Calls `script(request, sink)` for each engine request. By default, they wait for the test."""
 
     def __init__(self, assets):
         self.served = ServedModel("first", assets, checkpoints.CONTEXT_TOKENS)
-        self.script = lambda order, sink: None
-        self.orders, self.sinks, self.cancelled, self.codes = [], [], [], []
+        self.script = lambda request, sink: None
+        self.requests, self.sinks, self.cancelled, self.codes = [], [], [], []
         self.healthy = True
 
     def says(self, text):
-        vocabulary = Model(self.served.assets).vocabulary
-        self.emits([*vocabulary.encode(text, add_special_tokens=False), checkpoints.EOS])
+        tokenizer = ModelInfo(self.served.assets).tokenizer
+        self.emits([*tokenizer.encode(text, add_special_tokens=False), checkpoints.EOS])
 
     def emits(self, tokens, then=None):
-        def script(order, sink):
-            asyncio.get_running_loop().call_soon(step, order, sink, 1)
+        def script(request, sink):
+            asyncio.get_running_loop().call_soon(step, request, sink, 1)
 
-        def step(order, sink, count):
-            if any(order is cancelled for cancelled in self.cancelled):
+        def step(request, sink, count):
+            if any(request is cancelled for cancelled in self.cancelled):
                 return
             if count > len(tokens):
                 if then:
                     sink.end(then)
                 return
-            sink.token(sample(order, tokens[count - 1], first=count == 1), 0)
-            if finish := order.sampling.finish_reason(tokens[count - 1], count):
+            sink.token(sample(request, tokens[count - 1], first=count == 1), 0)
+            if finish := request.sampling.finish_reason(tokens[count - 1], count):
                 sink.end(finish)
             else:
-                asyncio.get_running_loop().call_soon(step, order, sink, count + 1)
+                asyncio.get_running_loop().call_soon(step, request, sink, count + 1)
 
         self.script = script
 
@@ -85,13 +85,13 @@ class ScriptedCoordinator:
             raise RequestError(Code.MODEL_NOT_FOUND, "no such model", "model")
         return self.served
 
-    def submit(self, order, sink):
+    def submit(self, request, sink):
         self.sinks.append(sink)
-        self.orders.append(order)
-        self.script(order, sink)
+        self.requests.append(request)
+        self.script(request, sink)
 
-    def cancel(self, order):
-        self.cancelled.append(order)
+    def cancel(self, request):
+        self.cancelled.append(request)
 
     def answered(self, request_id, code):
         self.codes.append(code)
@@ -103,15 +103,17 @@ class ScriptedCoordinator:
         return self.healthy
 
 
-def sample(order, token, first=False):
+def sample(request, token, first=False):
     def scores(count):
         return Logprobs(-1.5, [(10 + rank, -1.0 - rank) for rank in range(count)])
 
-    wanted, of_prompt = order.sampling.logprobs, order.sampling.prompt_logprobs
+    wanted, of_prompt = request.sampling.logprobs, request.sampling.prompt_logprobs
     return Sample(
         token,
         None if wanted is None else scores(wanted),
-        [scores(of_prompt) for _ in order.prompt[1:]] if first and of_prompt is not None else None,
+        [scores(of_prompt) for _ in request.prompt[1:]]
+        if first and of_prompt is not None
+        else None,
     )
 
 

@@ -4,25 +4,24 @@ import asyncio
 
 from fastapi import FastAPI, Response
 
-from pd_engine.api.dialects import answers
-from pd_engine.api.dialects.chat import ID_PREFIXES
-from pd_engine.api.errors import error_response, excerpt, invalid
-from pd_engine.api.http import app as edge
+from pd_engine.api.dialects import DIALECTS, encode_error
+from pd_engine.api.errors import excerpt, invalid
+from pd_engine.api.http.app import new_app
+from pd_engine.api.http.responses import Health, error_response, json_response
 from pd_engine.api.interface import CoordinatorInterface
-from pd_engine.api.routes import json_response
 from pd_engine.protocol.errors import Code, Failure, RequestError
 
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
 
 def admin_app(coordinator: CoordinatorInterface, stop: asyncio.Event) -> FastAPI:
-    app = edge.new_app(stop)
+    app = new_app(stop, encode_error)
 
     @app.get("/ready")
     async def ready() -> Response:
         if not coordinator.is_ready():
             raise RequestError(Code.NO_CAPACITY, "this coordinator is not ready")
-        return json_response(answers.Health("ok"))
+        return json_response(Health("ok"))
 
     @app.get("/metrics")
     async def metrics() -> Response:
@@ -40,11 +39,11 @@ def admin_app(coordinator: CoordinatorInterface, stop: asyncio.Event) -> FastAPI
 
     @app.get("/admin/requests/{request_id}")
     async def one_request(request_id: str) -> Response:
-        for prefix in ID_PREFIXES:
-            request_id = request_id.removeprefix(prefix)
+        for dialect in DIALECTS.values():
+            request_id = request_id.removeprefix(dialect.id_prefix)
         if timeline := coordinator.timeline(request_id):
             return json_response(timeline.model_dump())
         message = f"this coordinator does not remember a request {excerpt(request_id)!r}"
-        return error_response(Failure(Code.INVALID_REQUEST, message), 404)
+        return error_response(Failure(Code.INVALID_REQUEST, message), encode_error, 404)
 
     return app

@@ -1,4 +1,4 @@
-"""What all requests share: the coordinator, the models, and threads for slow work."""
+"""What all requests share: the coordinator, the models' tokenizers, and threads for slow work."""
 
 import asyncio
 from collections.abc import Callable
@@ -7,37 +7,37 @@ from typing import TypeVar, TypeVarTuple
 
 from starlette.requests import Request
 
-from pd_engine.api.dialects.body import Uploads
-from pd_engine.api.grammar.checker import Grammars
+from pd_engine.api.grammar.checker import GrammarChecker
+from pd_engine.api.http.uploads import Uploads
 from pd_engine.api.interface import CoordinatorInterface, ServedModel
-from pd_engine.api.text.model_info import Catalog, Model
+from pd_engine.api.text.model_info import ModelInfo, ModelInfoCache
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
 _THREADS = 4
-_SMALL_BYTES = 2048
-"""Parsing this much takes less than handing it to a thread."""
+_SMALL_BODY_BYTES = 2048
+"""A body of this size is parsed in less time than it takes to hand it to a thread."""
 
 
 class Backend:
     def __init__(self, coordinator: CoordinatorInterface) -> None:
         self.coordinator = coordinator
-        self.grammars = Grammars()
-        # Not the loop's own pool, where a burst of long prompts would delay the link's work.
+        self.grammars = GrammarChecker()
+        # In the loop's default pool, a burst of long prompts would delay the sessions with workers.
         self._threads = ThreadPoolExecutor(_THREADS, "api")
-        self._catalog = Catalog(self._threads)
+        self._models = ModelInfoCache(self._threads)
         self._uploads = Uploads()
 
-    async def body(self, request: Request, parse: Callable[[bytes], T]) -> T:
-        async with self._uploads.read(request) as raw:
-            return parse(raw) if len(raw) <= _SMALL_BYTES else await self.off_loop(parse, raw)
+    async def read_body(self, http: Request, parse: Callable[[bytes], T]) -> T:
+        async with self._uploads.read(http) as raw:
+            return parse(raw) if len(raw) <= _SMALL_BODY_BYTES else await self.in_thread(parse, raw)
 
-    async def model(self, name: str | None) -> tuple[ServedModel, Model]:
+    async def model(self, name: str | None) -> tuple[ServedModel, ModelInfo]:
         served = await self.coordinator.model(name or None)
-        return served, await self._catalog.get(served)
+        return served, await self._models.get(served)
 
-    async def off_loop(self, work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+    async def in_thread(self, work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)
 
     def close(self) -> None:

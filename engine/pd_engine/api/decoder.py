@@ -1,96 +1,84 @@
-"""One order's tokens, turned into pieces of text. Streamed and whole answers share this routine."""
+"""Turns one choice's tokens into events, in the same way for streamed and whole answers."""
 
-from typing import Protocol
-
-import msgspec
-
-from pd_engine.api.prepare import Job
+from pd_engine.api.events import (
+    EndEvent,
+    EndReason,
+    Event,
+    StartEvent,
+    TextEvent,
+    TokenEvent,
+    UsageEvent,
+)
+from pd_engine.api.prepare import PreparedRequest
 from pd_engine.api.text.stops import StopScanner
 from pd_engine.api.text.tokenizer import Detokenizer
-from pd_engine.protocol.errors import Failure
-from pd_engine.protocol.request import Ending, EngineRequest
+from pd_engine.api.text.tool_calls import ToolCallParser
+from pd_engine.protocol.request import EngineRequest
 from pd_engine.protocol.sampling import FinishReason, Sample
 
 
-class Piece(msgspec.Struct, gc=False):
-    """What one token adds to a choice."""
+class ChoiceDecoder:
+    """Passes each token through the detokenizer, the stop strings and the tool-call parser."""
 
-    index: int
-    sample: Sample | None
-    """None if the choice was ended between tokens."""
-    text: str
-    offset: int
-    """Where the token's own text begins in the answer. `text` may lag, behind a possible stop."""
-    generated: int
-    cached_tokens: int
-    finish: FinishReason | None
-
-    @property
-    def first(self) -> bool:
-        return self.generated == (self.sample is not None)
-
-    @property
-    def scores_prompt(self) -> bool:
-        """A whole prompt's logprobs take too long to lay out on the loop."""
-        return bool(self.sample and self.sample.prompt_logprobs)
-
-
-class Receiver(Protocol):
-    def add(self, piece: Piece) -> None: ...
-
-    def fail(self, failure: Failure) -> None: ...
-
-    def supersede(self) -> None: ...
-
-
-class Choice:
-    """The coordinator's `TokenSink` for one order."""
-
-    def __init__(self, job: Job, order: EngineRequest, receiver: Receiver) -> None:
-        self.order = order
-        self.generated = 0
+    def __init__(self, request: PreparedRequest, choice: EngineRequest) -> None:
+        self.choice = choice
+        self.generated_tokens = 0
         self.cached_tokens = 0
-        self._receiver = receiver
-        self._keep_stop = job.body.include_stop_str_in_output
-        self._detokenizer = Detokenizer(job.vocabulary, job.hidden)
-        self._stops = StopScanner(job.body.stop, keep=self._keep_stop) if job.body.stop else None
+        self.finished = False
+        output = self._output = request.output
+        self._sampling = choice.sampling
+        self._reports_tokens = output.token_ids or choice.sampling.logprobs is not None
+        self._detokenizer = Detokenizer(request.tokenizer, request.hidden_tokens)
+        self._stops = StopScanner(output.stop, keep=output.include_stop) if output.stop else None
+        expected = request.constraint.expected_calls
+        self._calls = ToolCallParser(expected) if expected else None
         self._offset = 0
-        self._finished = False
 
-    def token(self, sample: Sample, cached_tokens: int) -> None:
-        if self._finished:
-            return
-        self.generated += 1
+    def token(self, sample: Sample, cached_tokens: int) -> list[Event]:
+        events: list[Event] = [] if self.generated_tokens else [self._start(sample)]
+        self.generated_tokens += 1
         self.cached_tokens = cached_tokens
-        finish = self.order.sampling.finish_reason(sample.token, self.generated)
-        silent = finish == "stop" and not self._keep_stop
-        self._add(sample, "" if silent else self._detokenizer.feed(sample.token), finish)
+        if self._reports_tokens:
+            events.append(TokenEvent(sample.token, sample.logprobs, self._offset))
+        finish = self._sampling.finish_reason(sample.token, self.generated_tokens)
+        hidden = finish == "stop" and not self._output.include_stop
+        return self._add_text(
+            events, "" if hidden else self._detokenizer.feed(sample.token), finish
+        )
 
-    def end(self, ending: Ending) -> None:
-        if self._finished:
-            return
-        if isinstance(ending, Failure):
-            self._receiver.fail(ending)
-        elif ending == "superseded":
-            self._receiver.supersede()
-        else:
-            self._add(None, "", ending)
+    def end(self, finish: FinishReason) -> list[Event]:
+        """Ends a choice whose last token did not end it."""
+        events: list[Event] = (
+            [] if self.generated_tokens else [StartEvent(self.choice.prompt, None)]
+        )
+        return self._add_text(events, "", finish)
 
-    def _add(self, sample: Sample | None, text: str, finish: FinishReason | None) -> None:
+    def _start(self, sample: Sample) -> StartEvent:
+        wanted = self._sampling.prompt_logprobs is not None
+        return StartEvent(self.choice.prompt, (sample.prompt_logprobs or []) if wanted else None)
+
+    def _add_text(self, events: list[Event], text: str, finish: EndReason | None) -> list[Event]:
         if finish:
             text += self._detokenizer.flush()
-        offset = self._offset
         self._offset += len(text)
         if self._stops:
-            armed = self.generated > self.order.sampling.min_tokens
-            text, stopped = self._stops.feed(text, armed=armed)
+            may_stop = self.generated_tokens > self._sampling.min_tokens
+            text, stopped = self._stops.feed(text, may_stop=may_stop)
             if stopped:
                 finish = "stop"
             elif finish:
                 text += self._stops.flush()
-        self._finished = finish is not None
-        self._receiver.add(
-            Piece(
-                self.order.index, sample, text, offset, self.generated, self.cached_tokens, finish
-            )
-        )
+        if self._calls:
+            text, calls = self._calls.feed(text, last=finish is not None)
+            events += [TextEvent(text), *calls] if text else calls
+            if finish == "stop" and self._calls.count:
+                finish = "tool_calls"
+        elif text:
+            events.append(TextEvent(text))
+        if self._output.running_usage:
+            prompt_tokens = len(self.choice.prompt)
+            events.append(UsageEvent(prompt_tokens, self.cached_tokens, self.generated_tokens))
+        if finish:
+            self.finished = True
+            events.append(EndEvent(finish))
+        return events

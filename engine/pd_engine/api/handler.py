@@ -1,121 +1,126 @@
-"""One completion request, from its first byte to its one ending."""
+"""Serves one generation request in any dialect, from reading its body to its one ending."""
 
 from contextlib import suppress
 from functools import partial
+from typing import Generic
 
-import msgspec
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from pd_engine.api.backend import Backend
-from pd_engine.api.decoder import Piece
-from pd_engine.api.dialects import body as intake
-from pd_engine.api.dialects.chat import Format, format_for
-from pd_engine.api.dialects.openai import ChatBody, CompletionBody
-from pd_engine.api.errors import error_body, error_response, failure_of
+from pd_engine.api.dialects.body import parse
+from pd_engine.api.dialects.interface import BodyT, Dialect, Encoder
+from pd_engine.api.errors import failure_of
+from pd_engine.api.events import Event, has_prompt_logprobs
 from pd_engine.api.http.connection import Connection
-from pd_engine.api.prepare import Job, prepare
-from pd_engine.api.stream import Run, Superseded
+from pd_engine.api.http.responses import error_response
+from pd_engine.api.prepare import PreparedRequest, prepare
+from pd_engine.api.stream import EventStream, Superseded, Update
 from pd_engine.protocol.errors import Code, RequestError
 
-_BEGINNINGS = 3
-"""How often a request may begin: it begins again when a rollout supersedes its model."""
-_DONE = b"data: [DONE]\n\n"
+_MOST_STARTS = 3
+"""A request starts again when a rollout replaces its model, but not without end."""
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-_encode = msgspec.json.Encoder().encode
 
 
-def _event(data: bytes) -> bytes:
-    return b"data: %b\n\n" % data
-
-
-class Exchange(Response):
+class GenerationHandler(Response, Generic[BodyT]):
     """A response that does all of its request's work, so that one `try` sees every way it can end."""
 
-    def __init__(self, backend: Backend, kind: type[CompletionBody | ChatBody]) -> None:
+    def __init__(self, backend: Backend, dialect: Dialect[BodyT]) -> None:
         super().__init__()
         self._backend = backend
-        self._kind = kind
-        self._streaming = False
+        self._dialect = dialect
+        self._stream_encoder: Encoder | None = None
+        """Set once a stream's headers are sent. From then on an error is an event, not a status."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope, receive, send)
-        request_id: str = request.state.request_id
-        code = "cancelled"
+        http = Request(scope, receive, send)
+        request_id: str = http.state.request_id
+        code, failure, rest = "cancelled", None, b""
         try:
             with Connection.of(scope).interruptible():
-                rest = await self._answer(request, send)
-            code, response = "ok", Response(rest, media_type="application/json")
+                rest = await self._answer(http, request_id, send)
+            code = "ok"
         except ClientDisconnect:
             return
         except Exception as error:
             failure = failure_of(error, request_id)
-            code, response = failure.code, error_response(failure)
-            rest = _event(error_body(failure))
+            code = failure.code
         finally:
             self._backend.coordinator.answered(request_id, code)
-        if self._streaming:
-            await send({"type": "http.response.body", "body": rest + _DONE})
+        if self._stream_encoder:
+            rest = self._stream_encoder.fail_stream(failure) if failure else rest
+            await send({"type": "http.response.body", "body": rest})
+        elif failure:
+            await error_response(failure, self._dialect.encode_error)(scope, receive, send)
         else:
-            await response(scope, receive, send)
+            await Response(rest, media_type="application/json")(scope, receive, send)
 
-    async def _answer(self, request: Request, send: Send) -> bytes:
-        """Returns what is left to send: a whole answer, or a stream's last event."""
+    async def _answer(self, http: Request, request_id: str, send: Send) -> bytes:
+        """Returns what is left to send: a whole answer, or the end of a stream."""
         backend = self._backend
         backend.coordinator.require_room()
-        body = await backend.body(request, partial(intake.parse, self._kind))
-        assert isinstance(body, CompletionBody | ChatBody)
-        for _ in range(_BEGINNINGS):
-            served, model = await backend.model(body.model)
-            job = await backend.off_loop(prepare, body, request.state.request_id, served, model)
-            if job.constraint.grammar:
-                await backend.grammars.check(job.constraint.grammar, job.constraint.param)
-            layout = format_for(
-                job, body.model or next(iter(backend.coordinator.model_names()), "")
-            )
+        body = await backend.read_body(http, partial(parse, self._dialect.body_type))
+        for _ in range(_MOST_STARTS):
+            request, encoder = await self._prepare(body, request_id)
             with suppress(Superseded):
-                if body.stream:
-                    return await self._stream(job, layout, Connection.of(request.scope), send)
-                return await self._whole(job, layout)
+                if request.output.stream:
+                    return await self._streamed(request, encoder, Connection.of(http.scope), send)
+                return await self._whole(request, encoder)
         raise RequestError(Code.NO_CAPACITY, "the model keeps being replaced; try again")
 
-    async def _whole(self, job: Job, layout: Format) -> bytes:
-        choices: list[list[Piece]] = [[] for _ in job.orders]
+    async def _prepare(self, body: BodyT, request_id: str) -> tuple[PreparedRequest, Encoder]:
+        backend, dialect = self._backend, self._dialect
+        served, model = await backend.model(body.model)
+        model_name = body.model or next(iter(backend.coordinator.model_names()), "")
 
-        def keep(piece: Piece) -> None:
-            choices[piece.index].append(piece)
+        def work() -> tuple[PreparedRequest, Encoder]:
+            request = prepare(dialect.to_request(body), request_id, served, model)
+            answer_id = dialect.id_prefix + request_id
+            return request, dialect.encoder(body, answer_id, model_name, model.tokenizer)
 
-        with Run(job, self._backend.coordinator) as run:
-            while pieces := await run.take():
-                for piece in pieces:
-                    keep(piece)
-                run.open(keep)
-        return await self._backend.off_loop(lambda: _encode(layout.whole(choices)))
+        request, encoder = await backend.in_thread(work)
+        if request.constraint.grammar:
+            await backend.grammars.check(request.constraint.grammar, request.constraint.param)
+        return request, encoder
 
-    async def _stream(self, job: Job, layout: Format, connection: Connection, send: Send) -> bytes:
-        """This task sends the headers and the first pieces. The rest go straight to the socket."""
+    async def _whole(self, request: PreparedRequest, encoder: Encoder) -> bytes:
+        choices: list[list[Event]] = [[] for _ in request.choices]
 
-        def write(piece: Piece) -> None:
-            connection.write_chunk(_event(_encode(layout.event(piece))))
+        def keep(choice: int, events: list[Event]) -> None:
+            choices[choice] += events
 
-        def events(pieces: list[Piece]) -> bytes:
-            return b"".join(_event(_encode(layout.event(piece))) for piece in pieces)
+        with EventStream(request, self._backend.coordinator) as stream:
+            while updates := await stream.take():
+                for update in updates:
+                    keep(*update)
+                stream.forward_to(keep)
+        return await self._backend.in_thread(encoder.whole, choices, stream.usage())
 
-        with Run(job, self._backend.coordinator) as run:
-            while pieces := await run.take():
-                if not self._streaming:
+    async def _streamed(
+        self, request: PreparedRequest, encoder: Encoder, connection: Connection, send: Send
+    ) -> bytes:
+        """This task sends the headers and the first events. The rest go straight to the socket."""
+
+        def write(choice: int, events: list[Event]) -> None:
+            connection.write_chunk(encoder.chunk(choice, events))
+
+        def encode(updates: list[Update]) -> bytes:
+            return b"".join(encoder.chunk(*update) for update in updates)
+
+        with EventStream(request, self._backend.coordinator) as stream:
+            while updates := await stream.take():
+                if not self._stream_encoder:
                     start = {"type": "http.response.start", "status": 200}
                     await send(start | {"headers": _STREAM_HEADERS})
-                    self._streaming = True
-                slow = any(piece.scores_prompt for piece in pieces)
-                data = await self._backend.off_loop(events, pieces) if slow else events(pieces)
+                    self._stream_encoder = encoder
+                slow = any(has_prompt_logprobs(events) for _, events in updates)
+                data = await self._backend.in_thread(encode, updates) if slow else encode(updates)
                 await send({"type": "http.response.body", "body": data, "more_body": True})
-                run.open(write)
-        if job.body.stream_options and job.body.stream_options.include_usage:
-            return _event(_encode(layout.usage_event(run.last_pieces)))
-        return b""
+                stream.forward_to(write)
+        return encoder.end_stream(stream.usage())

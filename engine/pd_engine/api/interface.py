@@ -1,4 +1,4 @@
-"""What the HTTP layer needs from the coordinator behind it. Call it on the event loop only."""
+"""What the API needs from the coordinator behind it. Call it on the event loop only."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -17,11 +17,11 @@ class ServedModel:
     fingerprint: str
     assets: Assets
     context_tokens: int
-    """The most that prompt and answer may add up to: the model's limit, or a worker's pool."""
+    """The most tokens that prompt and answer may add up to, given the model and the KV caches."""
 
 
 class TokenSink(Protocol):
-    """Takes one order's tokens, then exactly one ending. It must not block, nor call back."""
+    """Takes one choice's tokens, then exactly one ending. It must not block or call the coordinator."""
 
     def token(self, sample: Sample, cached_tokens: int) -> None:
         """A stop token is delivered too. `cached_tokens` is how much of the prompt a cache had."""
@@ -34,19 +34,22 @@ class CoordinatorInterface(Protocol):
     def model_names(self) -> list[str]: ...
 
     def require_room(self) -> None:
-        """Raises `overloaded` if the queue is full. Asked first, so that a refusal costs little."""
+        """Raises `overloaded` if the queue is full. It comes first, so that a refusal costs little."""
 
     async def model(self, name: str | None) -> ServedModel:
-        """Raises `RequestError`: `model_not_found`, or `no_capacity` after waiting in vain."""
+        """Raises `model_not_found`, or `no_capacity` if no worker became ready in time."""
 
-    def submit(self, order: EngineRequest, sink: TokenSink) -> None:
+    def submit(self, request: EngineRequest, sink: TokenSink) -> None:
         """Never raises. A refusal goes to the sink, perhaps before this returns."""
 
-    def cancel(self, order: EngineRequest) -> None:
-        """The sink hears nothing more. Harmless if the order has ended."""
+    def cancel(self, request: EngineRequest) -> None:
+        """The sink is not called again. It is harmless if the request has already ended."""
 
     def answered(self, request_id: str, code: str) -> None:
-        """Once for each completion request, refused ones too: `ok`, `cancelled` or an error code."""
+        """Records how a generation request ended: `ok`, `cancelled` or an error code.
+
+        It is called exactly once for each such request, including one that was refused.
+        """
 
     def can_serve(self) -> bool:
         """For `/health` on the API port."""

@@ -1,31 +1,41 @@
 """The API port's OpenAPI document.
 
-FastAPI cannot derive it, because bodies are read under limits before pydantic sees them, and
-answers are msgspec's. It is built from those same types.
+FastAPI cannot derive it, because we read and validate bodies ourselves, and answers are msgspec's
+types. It is built from those same types.
 """
 
 from functools import cache
 from importlib.metadata import version
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from pydantic.json_schema import models_json_schema
 
-from pd_engine.api.dialects import answers
-from pd_engine.api.dialects import openai as bodies
+from pd_engine.api.dialects import DIALECTS, ERROR_TYPE, models, tokenize
+from pd_engine.api.dialects.body import Body
 from pd_engine.api.errors import STATUS
+from pd_engine.api.http.responses import Health
 
 _REFERENCE = "#/components/schemas/"
-_POSTS: dict[str, tuple[list[type[bodies.Body]], type]] = {
-    "/v1/completions": ([bodies.CompletionBody], answers.Completion),
-    "/v1/chat/completions": ([bodies.ChatBody], answers.ChatCompletion),
-    "/tokenize": ([bodies.TokenizeTextBody, bodies.TokenizeChatBody], answers.Tokenized),
-    "/detokenize": ([bodies.DetokenizeBody], answers.Detokenized),
-}
-_GETS = {
-    "/v1/models": answers.ModelList,
-    "/v1/models/{name}": answers.ModelCard,
-    "/health": answers.Health,
+
+
+class _Route(NamedTuple):
+    answer: type
+    bodies: tuple[type[Body], ...] = ()
+    """A route with a body takes POST, and one without takes GET."""
+    error: type = ERROR_TYPE
+
+
+_ROUTES = {
+    "/v1/models": _Route(models.ModelList),
+    "/v1/models/{name}": _Route(models.ModelCard),
+    "/health": _Route(Health),
+    **{
+        path: _Route(dialect.answer_type, (dialect.body_type,), dialect.error_type)
+        for path, dialect in DIALECTS.items()
+    },
+    "/tokenize": _Route(tokenize.Tokenized, (tokenize.TokenizeTextBody, tokenize.TokenizeChatBody)),
+    "/detokenize": _Route(tokenize.Detokenized, (tokenize.DetokenizeBody,)),
 }
 
 
@@ -34,35 +44,32 @@ def _json(*kinds: type) -> dict[str, Any]:
     return {"application/json": {"schema": options[0] if len(kinds) == 1 else {"anyOf": options}}}
 
 
-def _responses(answer: type) -> dict[str, Any]:
-    responses = {"200": {"description": "The answer", "content": _json(answer)}}
+def _path_item(path: str, route: _Route) -> dict[str, Any]:
+    content = _json(route.answer)
+    if path in DIALECTS:
+        content["text/event-stream"] = {}
+    responses = {"200": {"description": "The answer", "content": content}}
     for status in sorted(set(STATUS.values())):
         codes = ", ".join(code for code in STATUS if STATUS[code] == status)
-        responses[str(status)] = {"description": codes, "content": _json(answers.ErrorAnswer)}
-    return responses
+        responses[str(status)] = {"description": codes, "content": _json(route.error)}
+    if not route.bodies:
+        return {"get": {"responses": responses}}
+    body = {"required": True, "content": _json(*route.bodies)}
+    return {"post": {"requestBody": body, "responses": responses}}
 
 
 @cache
 def document() -> dict[str, Any]:
-    paths: dict[str, Any] = {
-        path: {"get": {"responses": _responses(answer)}} for path, answer in _GETS.items()
-    }
+    paths = {path: _path_item(path, route) for path, route in _ROUTES.items()}
     paths["/v1/models/{name}"]["parameters"] = [
         {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}
     ]
-    for path, (kinds, answer) in _POSTS.items():
-        responses = _responses(answer)
-        if issubclass(kinds[0], bodies.Generation):
-            responses["200"]["content"]["text/event-stream"] = {}
-        body = {"required": True, "content": _json(*kinds)}
-        paths[path] = {"post": {"requestBody": body, "responses": responses}}
-
     _, of_bodies = models_json_schema(
-        [(kind, "validation") for kinds, _ in _POSTS.values() for kind in kinds],
+        [(body, "validation") for route in _ROUTES.values() for body in route.bodies],
         ref_template=_REFERENCE + "{model}",
     )
     _, of_answers = msgspec.json.schema_components(
-        [answers.ErrorAnswer, *_GETS.values(), *(answer for _, answer in _POSTS.values())],
+        [kind for route in _ROUTES.values() for kind in (route.error, route.answer)],
         ref_template=_REFERENCE + "{name}",
     )
     return {

@@ -1,97 +1,138 @@
-"""One job's orders in flight, from submission until all have finished or one has failed."""
+"""Submits a request's choices to the coordinator, and delivers their events until all have ended."""
 
 import asyncio
 from collections.abc import Callable
 
-from pd_engine.api.decoder import Choice, Piece
-from pd_engine.api.errors import failure_of
+from pd_engine.api.decoder import ChoiceDecoder
+from pd_engine.api.events import Event, UsageEvent
 from pd_engine.api.interface import CoordinatorInterface
-from pd_engine.api.prepare import Job
+from pd_engine.api.prepare import PreparedRequest
 from pd_engine.protocol.errors import Code, Failure, RequestError
+from pd_engine.protocol.request import Ending
+from pd_engine.protocol.sampling import Sample
+
+Update = tuple[int, list[Event]]
+"""A choice's index, and the events that one of its tokens gave."""
+Consumer = Callable[[int, list[Event]], None]
 
 
 class Superseded(Exception):
-    """The job's model went away before the client saw a token. The request may begin again."""
+    """A rollout replaced the model before the client saw a token, so the request may start again."""
 
 
-class Run:
-    """Collects pieces for the request's task, or hands them to an outlet without waking that task."""
+class EventStream:
+    """Entering it submits the choices, and leaving it cancels those that are still running.
 
-    def __init__(self, job: Job, coordinator: CoordinatorInterface) -> None:
-        self._outlet: Callable[[Piece], None] | None = None
-        self._job = job
+    Events are queued for the request's task at first. Waking that task for every token would be
+    costly, so it then names a consumer, which is called as each token arrives.
+    """
+
+    def __init__(self, request: PreparedRequest, coordinator: CoordinatorInterface) -> None:
+        self._request = request
         self._coordinator = coordinator
-        self._pieces: list[Piece] = []
-        self._last: dict[int, Piece] = {}
+        self._decoders = [ChoiceDecoder(request, choice) for choice in request.choices]
+        self._running = len(self._decoders)
+        self._consumer: Consumer | None = None
+        self._queue: list[Update] = []
         self._error: Exception | None = None
         self._started = False
-        self._news = asyncio.Event()
+        self._changed = asyncio.Event()
 
-    def __enter__(self) -> "Run":
-        for order in self._job.orders:
+    def __enter__(self) -> "EventStream":
+        for decoder in self._decoders:
             if not self._error:
-                self._coordinator.submit(order, Choice(self._job, order, self))
+                self._coordinator.submit(decoder.choice, _ChoiceSink(self, decoder))
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._outlet = None
-        for order in self._job.orders:
-            self._coordinator.cancel(order)
+        self._consumer = None
+        for choice in self._request.choices:
+            self._coordinator.cancel(choice)
 
-    @property
-    def over(self) -> bool:
-        return self._error is not None or len(self._last) == len(self._job.orders)
-
-    @property
-    def last_pieces(self) -> list[Piece]:
-        return [piece for _, piece in sorted(self._last.items())]
-
-    async def take(self) -> list[Piece]:
-        """The pieces that no outlet took, once there are any. None are left when the run is over."""
-        while not (self._pieces or self.over):
-            self._news.clear()
-            await self._news.wait()
-        if self._error and not self._pieces:
+    async def take(self) -> list[Update]:
+        """Waits for queued events. At the end it returns none, or raises the first error."""
+        while self._running and not (self._queue or self._error):
+            self._changed.clear()
+            await self._changed.wait()
+        if self._error and not self._queue:
             raise self._error
-        pieces, self._pieces = self._pieces, []
-        return pieces
+        updates, self._queue = self._queue, []
+        return updates
 
-    def open(self, outlet: Callable[[Piece], None]) -> None:
-        """Has no effect while earlier pieces wait to be taken, since they must go first."""
-        if not self._pieces:
-            self._outlet = outlet
+    def forward_to(self, consumer: Consumer) -> None:
+        """Does nothing while events are queued, because those must be delivered first."""
+        if not self._queue:
+            self._consumer = consumer
 
-    def add(self, piece: Piece) -> None:
+    def usage(self) -> UsageEvent:
+        """Counts each prompt once, however many choices it has."""
+        one_per_prompt = self._decoders[:: self._request.n]
+        return UsageEvent(
+            sum(len(decoder.choice.prompt) for decoder in one_per_prompt),
+            sum(decoder.cached_tokens for decoder in one_per_prompt),
+            sum(decoder.generated_tokens for decoder in self._decoders),
+        )
+
+    # What the choices' sinks call.
+
+    def add(self, decoder: ChoiceDecoder, events: list[Event], may_forward: bool) -> None:
         if self._error:
             return
-        if self._outlet and not piece.scores_prompt:
-            try:
-                self._outlet(piece)
-            except Exception as error:  # The caller is the coordinator, which must go on.
-                self.fail(failure_of(error, self._job.orders[0].request_id))
+        if self._consumer and may_forward:
+            self._consumer(decoder.choice.index, events)
         else:
-            self._outlet = None
+            self._consumer = None
             self._started = True
-            self._pieces.append(piece)
-            self._news.set()
-        if piece.finish:
-            self._last[piece.index] = piece
-            if self.over:
-                self._news.set()
+            self._queue.append((decoder.choice.index, events))
+            self._changed.set()
+        if decoder.finished:
+            self._running -= 1
+            if self._running:
+                # The coordinator knows nothing of stop strings, and would go on with this choice.
+                asyncio.get_running_loop().call_soon(self._coordinator.cancel, decoder.choice)
             else:
-                # A stop string ends a choice that the coordinator would go on with.
-                order = self._job.orders[piece.index]
-                asyncio.get_running_loop().call_soon(self._coordinator.cancel, order)
-
-    def fail(self, failure: Failure) -> None:
-        self._end(RequestError(failure.code, failure.message, failure.param))
+                self._changed.set()
 
     def supersede(self) -> None:
-        if self._started and self._job.body.stream:
-            self.fail(Failure(Code.NO_CAPACITY, "the model was replaced while this request ran"))
+        if self._started and self._request.output.stream:
+            self.fail(
+                RequestError(Code.NO_CAPACITY, "the model was replaced while this request ran")
+            )
         else:
-            self._end(Superseded())
+            self.fail(Superseded())
 
-    def _end(self, error: Exception) -> None:
+    def fail(self, error: Exception) -> None:
         self._error = self._error or error
-        self._news.set()
+        self._changed.set()
+
+
+class _ChoiceSink:
+    """The `TokenSink` of one choice. A bug here must fail this request, not the calling coordinator."""
+
+    def __init__(self, stream: EventStream, decoder: ChoiceDecoder) -> None:
+        self._stream = stream
+        self._decoder = decoder
+
+    def token(self, sample: Sample, cached_tokens: int) -> None:
+        decoder = self._decoder
+        if decoder.finished:
+            return
+        try:
+            # A prompt's logprobs go to the task, which encodes them in a thread.
+            may_forward = not sample.prompt_logprobs
+            self._stream.add(decoder, decoder.token(sample, cached_tokens), may_forward)
+        except Exception as error:
+            self._stream.fail(error)
+
+    def end(self, ending: Ending) -> None:
+        if self._decoder.finished:
+            return
+        if isinstance(ending, Failure):
+            self._stream.fail(RequestError(ending.code, ending.message, ending.param))
+        elif ending == "superseded":
+            self._stream.supersede()
+        else:
+            try:
+                self._stream.add(self._decoder, self._decoder.end(ending), may_forward=True)
+            except Exception as error:
+                self._stream.fail(error)

@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from pd_engine.api.errors import STATUS
-from pd_engine.api.text.tokenizer import Vocabulary
+from pd_engine.api.text.tokenizer import Tokenizer
 from pd_engine.protocol.errors import Code, Failure
 from pd_engine.protocol.sampling import Logprobs, Sample
 from tests.support.checkpoints import BOS, CONTEXT_TOKENS, EOS
@@ -52,10 +52,10 @@ def test_what_was_held_back_is_shown_when_the_answer_ends_without_a_stop(api):
 def test_a_stop_string_cancels_its_own_choice_while_the_others_go_on(api):
     with ThreadPoolExecutor() as threads:
         response = threads.submit(api.complete, n=2, stop="!", max_tokens=2)
-        until(lambda: len(api.coordinator.orders) == 2)
+        until(lambda: len(api.coordinator.requests) == 2)
         exclamation, quote = 3, 4
         api.on_loop(api.coordinator.sinks[0].token, Sample(exclamation), 0)
-        assert until(lambda: api.coordinator.cancelled) == api.coordinator.orders[:1]
+        assert until(lambda: api.coordinator.cancelled) == api.coordinator.requests[:1]
         for _ in range(2):
             api.on_loop(api.coordinator.sinks[1].token, Sample(quote), 0)
         choices = response.result().json()["choices"]
@@ -80,14 +80,14 @@ def test_a_stop_string_cancels_its_own_choice_while_the_others_go_on(api):
 def test_work_that_grows_with_the_text_leaves_the_loop_free(api, monkeypatch, method, path, body):
     api.coordinator.says("")
     api.complete()
-    begun, may_end, work = threading.Event(), threading.Event(), getattr(Vocabulary, method)
+    begun, may_end, work = threading.Event(), threading.Event(), getattr(Tokenizer, method)
 
     def endless(*arguments, **options):
         begun.set()
         may_end.wait(2 * PATIENCE)
         return work(*arguments, **options)
 
-    monkeypatch.setattr(Vocabulary, method, endless)
+    monkeypatch.setattr(Tokenizer, method, endless)
     with ThreadPoolExecutor() as threads:
         slow = threads.submit(api.client.post, path, json=body)
         assert begun.wait(PATIENCE)
@@ -112,9 +112,9 @@ def test_every_failure_before_the_first_token_is_an_http_status(api, stream):
         assert response.status_code == STATUS[code]
         assert (error["code"], error["message"], error["param"]) == (code, "why", "what")
         assert ("retry-after" in response.headers) == (code == Code.OVERLOADED)
-        assert response.headers["x-request-id"] == api.coordinator.orders[-1].request_id
+        assert response.headers["x-request-id"] == api.coordinator.requests[-1].request_id
     assert api.coordinator.codes == list(Code)
-    assert len(api.coordinator.orders) == len(Code)
+    assert len(api.coordinator.requests) == len(Code)
 
 
 def test_a_later_failure_is_the_last_event_of_a_stream_and_the_status_of_a_whole_answer(api):
@@ -138,22 +138,22 @@ def test_a_bug_while_streaming_fails_that_request_and_not_the_caller(api):
 
 
 @pytest.mark.parametrize(("stream", "tokens"), [(False, 0), (False, 2), (True, 0), (True, 2)])
-def test_a_client_that_leaves_cancels_its_orders(api, stream, tokens):
+def test_a_client_that_leaves_cancels_its_choices(api, stream, tokens):
     api.coordinator.emits([3] * tokens)
     with api.connect() as client:
         client.sendall(raw_post("/v1/completions", {"prompt": "a", "n": 2, "stream": stream}))
-        until(lambda: len(api.coordinator.orders) == 2)
+        until(lambda: len(api.coordinator.requests) == 2)
         if stream and tokens:
             assert client.recv(12) == b"HTTP/1.1 200"
     assert until(lambda: api.coordinator.codes) == ["cancelled"]
-    assert api.coordinator.cancelled == api.coordinator.orders
+    assert api.coordinator.cancelled == api.coordinator.requests
 
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_superseded_request_is_tokenized_again_for_the_new_model(api, stream):
     coordinator = api.coordinator
 
-    def roll_out(order, sink):
+    def roll_out(request, sink):
         coordinator.served = replace(
             coordinator.served, fingerprint="next", assets=tiny_assets(chat_template="!")
         )
@@ -162,22 +162,22 @@ def test_a_superseded_request_is_tokenized_again_for_the_new_model(api, stream):
 
     coordinator.script = roll_out
     assert api.chat(stream=stream).status_code == 200
-    assert [order.fingerprint for order in coordinator.orders] == ["first", "next"]
-    assert coordinator.orders[1].prompt == [3]
+    assert [request.fingerprint for request in coordinator.requests] == ["first", "next"]
+    assert coordinator.requests[1].prompt == [3]
     assert coordinator.codes == ["ok"]
 
 
 def test_a_stream_that_has_had_a_token_never_changes_model(api):
-    api.coordinator.script = lambda order, sink: (
-        sink.end("superseded") if order.index else sink.token(Sample(3), 0)
+    api.coordinator.script = lambda request, sink: (
+        sink.end("superseded") if request.index else sink.token(Sample(3), 0)
     )
     assert '"code":"no_capacity"' in api.complete(n=2, stream=True).text
-    assert len(api.coordinator.orders) == 2
+    assert len(api.coordinator.requests) == 2
 
 
 def test_an_unstreamed_request_begins_again_even_if_one_choice_had_tokens(api):
-    def roll_out(order, sink):
-        if order.index:
+    def roll_out(request, sink):
+        if request.index:
             api.coordinator.says("new")
             sink.end("superseded")
         else:
@@ -197,15 +197,15 @@ def test_unset_lengths_default_to_what_the_context_leaves(api):
     api.coordinator.says("")
     api.chat(), api.complete(), api.complete(prompt=[3] * (CONTEXT_TOKENS - 5))
     api.chat(max_tokens=9, max_completion_tokens=7)
-    lengths = [order.sampling.max_tokens for order in api.coordinator.orders]
-    assert lengths == [CONTEXT_TOKENS - len(api.coordinator.orders[0].prompt), 16, 5, 7]
+    lengths = [request.sampling.max_tokens for request in api.coordinator.requests]
+    assert lengths == [CONTEXT_TOKENS - len(api.coordinator.requests[0].prompt), 16, 5, 7]
 
 
 def test_choices_share_a_seed_and_unseeded_prompts_do_not(api):
     api.coordinator.says("")
     api.complete(prompt=["a", "a"], n=2), api.complete(seed=-1)
     seeds, choices = zip(
-        *((o.sampling.seed, o.sampling.choice) for o in api.coordinator.orders), strict=True
+        *((r.sampling.seed, r.sampling.choice) for r in api.coordinator.requests), strict=True
     )
     assert seeds[0] == seeds[1] != seeds[2] == seeds[3]
     assert (seeds[4], choices) == (2**63 - 1, (0, 1, 0, 1, 0))
@@ -215,7 +215,7 @@ def test_the_request_overrides_the_models_defaults():
     with ScriptedApi(tiny_assets(generation_config={"temperature": 0.6, "top_k": 20})) as api:
         api.coordinator.says("")
         api.complete(), api.complete(temperature=0.1, top_k=-1, ignore_eos=True, max_tokens=1)
-    samplings = [order.sampling for order in api.coordinator.orders]
+    samplings = [request.sampling for request in api.coordinator.requests]
     assert [(s.temperature, s.top_k, s.stop_tokens) for s in samplings] == [
         (0.6, 20, (EOS,)),
         (0.1, 0, ()),
@@ -237,10 +237,10 @@ def test_the_request_overrides_the_models_defaults():
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
     ],
 )
-def test_what_no_worker_could_run_never_becomes_an_order(api, body, param):
+def test_what_no_worker_could_run_never_reaches_the_coordinator(api, body, param):
     response = api.complete(**body)
     assert (response.status_code, response.json()["error"]["param"]) == (400, param)
-    assert (api.coordinator.orders, len(api.coordinator.codes)) == ([], 1)
+    assert (api.coordinator.requests, len(api.coordinator.codes)) == ([], 1)
 
 
 def test_echoed_logprobs_line_up_with_the_text_streamed_or_not(api):

@@ -1,69 +1,68 @@
-"""From a request's bytes to a validated body. Each check is cheaper than the work it guards."""
+"""Parses and validates a JSON body, for any dialect. Cheap checks come before costly work."""
 
-import asyncio
 import codecs
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from itertools import accumulate
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import msgspec
-from pydantic import ValidationError
-from starlette.requests import Request
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from pd_engine.api.dialects.openai import Body
 from pd_engine.api.errors import excerpt, invalid, too_large
 from pd_engine.api.http import limits
-from pd_engine.protocol.errors import Code, RequestError
 
-B = TypeVar("B", bound=Body)
-
-_ALWAYS_READ_BYTES = 64 * limits.KIB
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_CHANGE = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 
 
-class Uploads:
-    """Reads bodies, and bounds the memory that those not yet parsed take together."""
+class Body(BaseModel):
+    """A JSON object that a client sends. Null means unset, and an unknown parameter is ignored.
 
-    def __init__(self) -> None:
-        self._held = 0
+    The OpenAPI document shows the names, docstrings and field descriptions of its subclasses, and
+    the tables of docs/http.md are generated from them.
+    """
 
-    @asynccontextmanager
-    async def read(self, request: Request) -> AsyncIterator[bytes]:
-        _check_size(int(request.headers.get("content-length", 0)))
-        if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
-            raise invalid(None, f"Content-Encoding {excerpt(encoding)!r} is not supported")
-        parts: list[bytes] = []
-        try:
-            await self._gather(request, parts)
-            parts = [b"".join(parts)]
-            yield parts[0]
-        finally:
-            self._held -= sum(map(len, parts))
+    model_config = ConfigDict(allow_inf_nan=False)
 
-    async def _gather(self, request: Request, parts: list[bytes]) -> None:
-        size = 0
-        try:
-            async with asyncio.timeout(limits.BODY_SECONDS):
-                async for part in request.stream():
-                    parts.append(part)
-                    size += len(part)
-                    self._held += len(part)
-                    _check_size(size)
-                    if size > _ALWAYS_READ_BYTES and self._held > limits.ARRIVING_BYTES:
-                        raise RequestError(Code.OVERLOADED, "too many large bodies are arriving")
-        except TimeoutError:
-            raise invalid(None, f"the body did not arrive within {limits.BODY_SECONDS} s") from None
+    REFUSED: ClassVar[dict[str, tuple[object, ...]]] = {}
+    """Parameters of other servers that we cannot honour, with the values that ask for nothing."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_and_drop_nulls(cls, given: object) -> object:
+        if not isinstance(given, dict):
+            return given
+        for name, harmless in cls.REFUSED.items():
+            if given.get(name) is not None and given[name] not in harmless:
+                raise invalid(name, "this parameter is not supported; leave it out")
+        return {name: value for name, value in given.items() if value is not None}
 
 
-def _check_size(size: int) -> None:
-    if size > limits.BODY_BYTES:
-        raise too_large(None, f"the body is larger than {limits.BODY_BYTES} bytes")
+class ModelBody(Body):
+    model: str | None = Field(
+        None, max_length=1024, description="A name from `/v1/models`. If unset, the served model."
+    )
+
+
+B = TypeVar("B", bound=Body)
+
+
+def at_most(limit: int) -> BeforeValidator:
+    """Checks a length first. pydantic's `max_length` validates every entry before it does."""
+
+    def check(entries: object) -> object:
+        if isinstance(entries, list | dict) and len(entries) > limit:
+            raise ValueError(f"should have at most {limit} entries (got {len(entries)})")
+        return entries
+
+    return BeforeValidator(check)
+
+
+def parse(kind: type[B], raw: bytes) -> B:
+    return validate(kind, decode(raw))
 
 
 def decode(raw: bytes) -> dict[str, Any]:
-    """The body is JSON whatever its Content-Type says, as `curl -d` sends it."""
+    """Reads the body as JSON whatever its Content-Type, because `curl -d` calls it a form."""
     check_structure(raw)
     try:
         given = msgspec.json.decode(raw.removeprefix(codecs.BOM_UTF8))
@@ -75,18 +74,18 @@ def decode(raw: bytes) -> dict[str, Any]:
 
 
 def check_structure(raw: bytes) -> None:
-    """Measures JSON without parsing it: parsed, a body can take fifty times its size."""
+    """Measures JSON without parsing it, because a parsed body can take fifty times its size."""
     marks = raw.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
-    crowded = f"the body has more than {limits.JSON_NODES} strings, arrays and objects"
+    too_many = f"the body has more than {limits.JSON_NODES} strings, arrays and objects"
     strings = marks.count(b'"') // 2
     if strings > limits.JSON_NODES:
-        raise too_large(None, crowded)
+        raise too_large(None, too_many)
     outside_strings = b"".join(marks.split(b'"')[::2])
     if outside_strings.count(b",") >= limits.JSON_VALUES:
         raise too_large(None, f"the body has more than {limits.JSON_VALUES} values")
     brackets = outside_strings.replace(b",", b"")
     if strings + len(brackets) // 2 > limits.JSON_NODES:
-        raise too_large(None, crowded)
+        raise too_large(None, too_many)
     if max(accumulate(map(_DEPTH_CHANGE.__getitem__, brackets)), default=0) > limits.NESTING:
         raise invalid(None, f"the body is nested more than {limits.NESTING} levels deep")
 
@@ -106,7 +105,3 @@ def validate(kind: type[B], given: dict[str, Any]) -> B:
     if isinstance(fault["input"], str | int | float):
         message += f" (got {excerpt(msgspec.json.encode(fault['input']).decode())})"
     raise invalid(param, message[0].lower() + message[1:])
-
-
-def parse(kind: type[B], raw: bytes) -> B:
-    return validate(kind, decode(raw))

@@ -1,212 +1,274 @@
-"""Lays pieces out as a completion or a chat completion, event by event or whole."""
+"""OpenAI's `/v1/chat/completions`."""
 
 import secrets
-import time
-from abc import ABC, abstractmethod
+from typing import Annotated, Literal
 
 from msgspec import Struct
+from pydantic import Field, PlainValidator
 
-from pd_engine.api.decoder import Piece
-from pd_engine.api.dialects import answers
-from pd_engine.api.dialects.openai import ChatBody
-from pd_engine.api.prepare import Job
-from pd_engine.api.text.tokenizer import Detokenizer
-from pd_engine.api.text.tool_calls import CallParser, CallPart
-from pd_engine.protocol.sampling import Logprobs
-
-ID_PREFIXES = COMPLETION_PREFIX, CHAT_PREFIX = "cmpl-", "chatcmpl-"
-
-_IMPOSSIBLE = -9999.0
-"""OpenAI's stand-in for minus infinity, which JSON lacks."""
-
-
-def _finite(logprob: float) -> float:
-    return logprob if logprob > _IMPOSSIBLE else _IMPOSSIBLE
+from pd_engine.api.dialects import openai
+from pd_engine.api.dialects.body import Body
+from pd_engine.api.dialects.chat_messages import ConversationBody, FunctionName, to_conversation
+from pd_engine.api.dialects.interface import Dialect
+from pd_engine.api.dialects.openai import Finish, GenerationBody, OpenAiEncoder, Usage, finite
+from pd_engine.api.errors import excerpt, invalid
+from pd_engine.api.events import EndEvent, Event, StartEvent, TextEvent, TokenEvent, ToolCallEvent
+from pd_engine.api.http import limits
+from pd_engine.api.request import ChatTool, GenerationRequest, ToolUse
+from pd_engine.api.text.tokenizer import Tokenizer
 
 
-def _token_ids(pieces: list[Piece]) -> list[int]:
-    return [piece.sample.token for piece in pieces if piece.sample]
+class NamedTool(Body):
+    type: Literal["function"] = "function"
+    function: FunctionName
 
 
-class Format(ABC):
-    def __init__(self, job: Job, id_prefix: str, model_name: str) -> None:
-        self._job = job
-        self._head = id_prefix + job.orders[0].request_id, int(time.time()), model_name
-        self._with_ids = job.body.return_token_ids
-        self._with_logprobs = job.orders[0].sampling.logprobs is not None
-        self._only_scores = job.body.max_tokens == 0
-        options = job.body.stream_options
-        self._running_usage = bool(options and options.continuous_usage_stats)
-
-    @abstractmethod
-    def event(self, piece: Piece) -> Struct:
-        """Called for each piece of each choice, in order."""
-
-    @abstractmethod
-    def usage_event(self, last_pieces: list[Piece]) -> Struct: ...
-
-    @abstractmethod
-    def whole(self, choices: list[list[Piece]]) -> Struct: ...
-
-    def _usage(self, last_pieces: list[Piece], choices_per_prompt: int) -> answers.Usage:
-        one_per_prompt = last_pieces[::choices_per_prompt]
-        prompt = sum(len(self._job.orders[piece.index].prompt) for piece in one_per_prompt)
-        cached = sum(piece.cached_tokens for piece in one_per_prompt)
-        generated = 0 if self._only_scores else sum(piece.generated for piece in last_pieces)
-        details = answers.PromptTokensDetails(cached)
-        return answers.Usage(prompt, generated, prompt + generated, details)
+ToolChoice = Literal["none", "auto", "required"] | NamedTool
 
 
-class CompletionFormat(Format):
-    def event(self, piece: Piece) -> answers.Completion:
-        usage = self._usage([piece], 1) if self._running_usage else None
-        return answers.Completion(*self._head, [self._choice([piece], piece.text)], usage)
+def _tool_choice(value: object) -> object:
+    match value:
+        case "none" | "auto" | "required":
+            return value
+        case {"function": {"name": str(name)}}:
+            return NamedTool(function=FunctionName(name=name))
+    raise ValueError('should be "none", "auto", "required" or {"function": {"name": "..."}}')
 
-    def usage_event(self, last_pieces: list[Piece]) -> answers.Completion:
-        return answers.Completion(*self._head, [], self._usage(last_pieces, self._job.body.n))
 
-    def whole(self, choices: list[list[Piece]]) -> answers.Completion:
-        return answers.Completion(
-            *self._head,
-            [self._choice(pieces, "".join(piece.text for piece in pieces)) for pieces in choices],
-            self._usage([pieces[-1] for pieces in choices], self._job.body.n),
-        )
+class ChatBody(ConversationBody, GenerationBody):
+    REFUSED = GenerationBody.REFUSED | {
+        "audio": (),
+        "chat_template": (),
+        "documents": ([],),
+        "echo": (False,),
+        "function_call": ("none",),
+        "functions": ([],),
+        "modalities": (["text"],),
+        "web_search_options": (),
+    }
 
-    def _choice(self, pieces: list[Piece], text: str) -> answers.CompletionChoice:
-        job, start = self._job, pieces[0]
-        choice = answers.CompletionChoice(start.index, text, None, pieces[-1].finish)
-        if self._only_scores:
-            choice.text, choice.finish_reason, pieces = "", "length", []
-        echo = job.echoes[start.index // job.body.n] if job.echoes else ""
-        if echo and start.first:
-            choice.text = echo + choice.text
-        if self._with_ids:
-            choice.token_ids = _token_ids(pieces)
-            choice.prompt_token_ids = job.orders[start.index].prompt if start.first else None
+    max_completion_tokens: int | None = Field(
+        None, ge=1, description="If unset, `max_tokens`, or what is left of the context."
+    )
+    max_tokens: int | None = Field(None, ge=1, description="The older name for the same.")
+    logprobs: bool = Field(False, description="Report each token's log-probability.")
+    top_logprobs: int = Field(
+        0, ge=0, le=limits.TOP_LOGPROBS, description="And this many of the likeliest."
+    )
+    tool_choice: Annotated[
+        ToolChoice, PlainValidator(_tool_choice, json_schema_input_type=ToolChoice)
+    ] = Field("auto", description="`none`, `auto`, `required`, or one function by name.")
+    parallel_tool_calls: bool = Field(True, description="Allow more than one call in an answer.")
+
+
+def _to_request(body: ChatBody) -> GenerationRequest:
+    if body.top_logprobs and not body.logprobs:
+        raise invalid("top_logprobs", "needs logprobs to be true")
+    conversation = to_conversation(body)
+    return openai.common_request(
+        body,
+        conversation,
+        add_special_tokens=body.add_special_tokens,
+        max_tokens=body.max_completion_tokens or body.max_tokens,
+        logprobs=body.top_logprobs if body.logprobs else None,
+        tool_use=_tool_use(body, conversation.tools),
+    )
+
+
+def _tool_use(body: ChatBody, tools: list[ChatTool]) -> ToolUse | None:
+    if isinstance(body.tool_choice, NamedTool):
+        name = body.tool_choice.function.name
+        named = [tool for tool in tools if tool.name == name]
+        if not named:
+            raise invalid("tool_choice", f"{excerpt(name)!r} is not among the tools")
+        return ToolUse(allowed=named, required=True, parallel=False)
+    required = body.tool_choice == "required"
+    if required and not tools:
+        raise invalid("tool_choice", '"required" needs tools')
+    if body.tool_choice == "none" or not tools:
+        return None
+    return ToolUse(allowed=tools, required=required, parallel=body.parallel_tool_calls)
+
+
+class TokenLogprob(Struct):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class ChosenLogprob(TokenLogprob):
+    top_logprobs: list[TokenLogprob]
+
+
+class ChatLogprobs(Struct):
+    content: list[ChosenLogprob]
+    refusal: None = None
+
+
+class Function(Struct):
+    name: str
+    arguments: str
+
+
+class ToolCall(Struct, tag_field="type", tag="function"):
+    id: str
+    function: Function
+
+
+class AssistantMessage(Struct, omit_defaults=True, tag_field="role", tag="assistant"):
+    content: str | None
+    refusal: None
+    tool_calls: list[ToolCall] = []
+
+
+class ChatChoice(Struct, omit_defaults=True):
+    index: int
+    message: AssistantMessage
+    logprobs: ChatLogprobs | None
+    finish_reason: Finish | None
+    token_ids: list[int] | None = None
+
+
+class ChatCompletion(Struct, omit_defaults=True, tag_field="object", tag="chat.completion"):
+    id: str
+    created: int
+    model: str
+    choices: list[ChatChoice]
+    usage: Usage
+    prompt_token_ids: list[int] | None = None
+
+
+class FunctionDelta(Struct, omit_defaults=True):
+    arguments: str
+    name: str | None = None
+
+
+class ToolCallDelta(Struct, omit_defaults=True):
+    index: int
+    function: FunctionDelta
+    id: str | None = None
+    type: Literal["function"] | None = None
+
+
+class Delta(Struct, omit_defaults=True):
+    role: Literal["assistant"] | None = None
+    content: str | None = None
+    tool_calls: list[ToolCallDelta] | None = None
+
+
+class ChunkChoice(Struct, omit_defaults=True):
+    index: int
+    delta: Delta
+    logprobs: ChatLogprobs | None
+    finish_reason: Finish | None
+    token_ids: list[int] | None = None
+
+
+class ChatChunk(Struct, omit_defaults=True, tag_field="object", tag="chat.completion.chunk"):
+    id: str
+    created: int
+    model: str
+    choices: list[ChunkChoice]
+    usage: Usage | None = None
+    prompt_token_ids: list[int] | None = None
+
+
+class _ChatEncoder(OpenAiEncoder):
+    def __init__(
+        self, body: ChatBody, answer_id: str, model_name: str, tokenizer: Tokenizer
+    ) -> None:
+        super().__init__(body, answer_id, model_name, tokenizer)
+        self._with_logprobs = body.logprobs
+        self._may_call = bool(body.tools) and body.tool_choice != "none"
+
+    def _chunk(self, index: int, events: list[Event], usage: Usage | None) -> ChatChunk:
+        prompt = _prompt(events) if self._with_ids else None
+        return ChatChunk(*self._head, [self._choice(index, events)], usage, prompt)
+
+    def _usage_chunk(self, usage: Usage) -> ChatChunk:
+        return ChatChunk(*self._head, [], usage)
+
+    def _whole(self, choices: list[list[Event]], usage: Usage) -> ChatCompletion:
+        whole = [_as_whole(self._choice(*each)) for each in enumerate(choices)]
+        prompt = _prompt(choices[0]) if self._with_ids else None
+        return ChatCompletion(*self._head, whole, usage, prompt)
+
+    def _choice(self, index: int, events: list[Event]) -> ChunkChoice:
+        """Lays out some of a choice's events for a chunk, or all of them for a whole answer."""
+        delta, text, finish = Delta(), "", None
+        tokens: list[TokenEvent] = []
+        for event in events:
+            if isinstance(event, TextEvent):
+                text += event.text
+            elif isinstance(event, TokenEvent):
+                tokens.append(event)
+            elif isinstance(event, ToolCallEvent):
+                _add_call(delta, event)
+            elif isinstance(event, StartEvent):
+                delta.role = "assistant"
+            elif isinstance(event, EndEvent):
+                finish = event.reason
+        # An answer that may turn out to be only calls has no content until it has some text.
+        if text or not self._may_call:
+            delta.content = text
+        choice = ChunkChoice(index, delta, None, finish)
         if self._with_logprobs:
-            table = choice.logprobs = answers.CompletionLogprobs([], [], [], [])
-            if job.echoes and start.first and start.sample:
-                self._add_prompt(table, start.index, echo, start.sample.prompt_logprobs or [])
-            for piece in pieces:
-                if sample := piece.sample:
-                    self._add(table, sample.token, sample.logprobs, len(echo) + piece.offset)
+            choice.logprobs = self._logprobs(tokens)
+        if self._with_ids:
+            choice.token_ids = [event.token for event in tokens]
         return choice
 
-    def _add_prompt(
-        self, table: answers.CompletionLogprobs, index: int, echo: str, scores: list[Logprobs]
-    ) -> None:
-        detokenizer, offset = Detokenizer(self._job.vocabulary), 0
-        for token, logprobs in zip(self._job.orders[index].prompt, [None, *scores], strict=True):
-            self._add(table, token, logprobs, offset)
-            text = detokenizer.feed(token)
-            # The tokenizer may have added what the echo lacks: a BOS token, or a leading space.
-            if echo.startswith(text, offset):
-                offset += len(text)
-            elif token not in self._job.vocabulary.special:
-                offset = min(len(echo), offset + len(text.removeprefix(" ")))
-
-    def _add(
-        self, table: answers.CompletionLogprobs, token: int, logprobs: Logprobs | None, offset: int
-    ) -> None:
-        label = self._job.vocabulary.label
-        top: dict[str, float] = {}
-        for candidate, logprob in [*logprobs.top, (token, logprobs.chosen)] if logprobs else ():
-            top.setdefault(label(candidate), _finite(logprob))
-        table.tokens.append(label(token))
-        table.token_logprobs.append(_finite(logprobs.chosen) if logprobs else None)
-        table.top_logprobs.append(top or None)
-        table.text_offset.append(offset)
-
-
-class ChatFormat(Format):
-    def __init__(self, job: Job, id_prefix: str, model_name: str) -> None:
-        super().__init__(job, id_prefix, model_name)
-        calling = job.constraint.calling
-        self._parsers = [CallParser(calling) for _ in job.orders] if calling else []
-
-    def event(self, piece: Piece) -> answers.ChatChunk:
-        delta = answers.Delta(None, piece.text)
-        choice = answers.ChunkChoice(piece.index, delta, None, piece.finish)
-        chunk = answers.ChatChunk(*self._head, [choice])
-        if self._parsers:
-            content, parts, choice.finish_reason = self._split(piece, piece.text)
-            delta.content = content or None
-            delta.tool_calls = [_call_delta(part) for part in parts] or None
-        if piece.first:
-            delta.role = "assistant"
-            chunk.prompt_token_ids = self._job.orders[0].prompt if self._with_ids else None
-        if self._with_ids:
-            choice.token_ids = _token_ids([piece])
-        if self._with_logprobs:
-            choice.logprobs = self._logprobs([piece])
-        if self._running_usage:
-            chunk.usage = self._usage([piece], 1)
-        return chunk
-
-    def usage_event(self, last_pieces: list[Piece]) -> answers.ChatChunk:
-        return answers.ChatChunk(*self._head, [], self._usage(last_pieces, self._job.body.n))
-
-    def whole(self, choices: list[list[Piece]]) -> answers.ChatCompletion:
-        return answers.ChatCompletion(
-            *self._head,
-            [self._choice(pieces) for pieces in choices],
-            self._usage([pieces[-1] for pieces in choices], self._job.body.n),
-            self._job.orders[0].prompt if self._with_ids else None,
-        )
-
-    def _choice(self, pieces: list[Piece]) -> answers.ChatChoice:
-        last, text = pieces[-1], "".join(piece.text for piece in pieces)
-        content, parts, finish = (
-            self._split(last, text) if self._parsers else (text, [], last.finish)
-        )
-        calls = [
-            answers.ToolCall(_call_id(), answers.Function(part.name or "", part.arguments))
-            for part in parts
-        ]
-        return answers.ChatChoice(
-            last.index,
-            answers.AssistantMessage(None if calls and not content else content, None, calls),
-            self._logprobs(pieces) if self._with_logprobs else None,
-            finish,
-            _token_ids(pieces) if self._with_ids else None,
-        )
-
-    def _split(self, piece: Piece, text: str) -> tuple[str, list[CallPart], answers.Finish | None]:
-        parser = self._parsers[piece.index]
-        content, parts = parser.feed(text, last=piece.finish is not None)
-        called = piece.finish == "stop" and parser.calls
-        return content, parts, "tool_calls" if called else piece.finish
-
-    def _logprobs(self, pieces: list[Piece]) -> answers.ChatLogprobs:
-        vocabulary = self._job.vocabulary
+    def _logprobs(self, tokens: list[TokenEvent]) -> ChatLogprobs:
+        tokenizer = self._tokenizer
 
         def entry(token: int, logprob: float) -> tuple[str, float, list[int]]:
-            return vocabulary.label(token), _finite(logprob), list(vocabulary.bytes_of(token))
+            return tokenizer.label(token), finite(logprob), list(tokenizer.bytes_of(token))
 
-        return answers.ChatLogprobs(
+        return ChatLogprobs(
             [
-                answers.ChosenLogprob(
-                    *entry(sample.token, sample.logprobs.chosen),
-                    [answers.TokenLogprob(*entry(*other)) for other in sample.logprobs.top],
+                ChosenLogprob(
+                    *entry(event.token, event.logprobs.chosen),
+                    [TokenLogprob(*entry(*other)) for other in event.logprobs.top],
                 )
-                for piece in pieces
-                if (sample := piece.sample) and sample.logprobs
+                for event in tokens
+                if event.logprobs
             ]
         )
 
 
-def _call_id() -> str:
-    return "call_" + secrets.token_hex(12)
+def _prompt(events: list[Event]) -> list[int] | None:
+    return events[0].prompt if events and isinstance(events[0], StartEvent) else None
 
 
-def _call_delta(part: CallPart) -> answers.ToolCallDelta:
-    function = answers.FunctionDelta(part.arguments, part.name)
-    if part.name is None:
-        return answers.ToolCallDelta(part.index, function)
-    return answers.ToolCallDelta(part.index, function, _call_id(), "function")
+def _add_call(delta: Delta, event: ToolCallEvent) -> None:
+    calls = delta.tool_calls = delta.tool_calls or []
+    function = FunctionDelta(event.arguments, event.name)
+    if event.name is not None:
+        call_id = "call_" + secrets.token_hex(12)
+        calls.append(ToolCallDelta(event.index, function, call_id, "function"))
+    elif calls:
+        calls[-1].function.arguments += event.arguments
+    else:
+        calls.append(ToolCallDelta(event.index, function))
 
 
-def format_for(job: Job, model_name: str) -> Format:
-    if isinstance(job.body, ChatBody):
-        return ChatFormat(job, CHAT_PREFIX, model_name)
-    return CompletionFormat(job, COMPLETION_PREFIX, model_name)
+def _as_whole(choice: ChunkChoice) -> ChatChoice:
+    calls = [
+        ToolCall(call.id or "", Function(call.function.name or "", call.function.arguments))
+        for call in choice.delta.tool_calls or ()
+    ]
+    message = AssistantMessage(choice.delta.content or (None if calls else ""), None, calls)
+    return ChatChoice(
+        choice.index, message, choice.logprobs, choice.finish_reason, choice.token_ids
+    )
+
+
+DIALECT = Dialect(
+    body_type=ChatBody,
+    to_request=_to_request,
+    encoder=_ChatEncoder,
+    encode_error=openai.encode_error,
+    id_prefix="chatcmpl-",
+    answer_type=ChatCompletion,
+    error_type=openai.ErrorAnswer,
+)

@@ -1,92 +1,45 @@
-"""The JSON that clients send. The OpenAPI document and docs/http.md are generated from it."""
+"""What OpenAI's completions and chat APIs share: parameters, errors, usage and stream framing."""
 
-from typing import Annotated, Any, ClassVar, Literal
+import time
+from abc import ABC, abstractmethod
+from typing import Annotated, Any, Literal
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    FailFast,
-    Field,
-    PlainValidator,
-    model_validator,
-)
+import msgspec
+from msgspec import Struct
+from pydantic import BeforeValidator, Field
 
-from pd_engine.api.errors import excerpt, invalid
+from pd_engine.api.dialects.body import Body, ModelBody, at_most
+from pd_engine.api.errors import STATUS, invalid
+from pd_engine.api.events import Event, UsageEvent
 from pd_engine.api.http import limits
+from pd_engine.api.request import (
+    Conversation,
+    GenerationRequest,
+    JsonObject,
+    OutputOptions,
+    Probability,
+    Prompt,
+    RepetitionPenalty,
+    Temperature,
+    ToolUse,
+    TopK,
+)
+from pd_engine.api.text.tokenizer import Tokenizer
+from pd_engine.protocol.errors import Code, Failure
 
-Prompt = str | list[int]
+Finish = Literal["stop", "length", "tool_calls"]
+Stop = Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]
 
-
-def _at_most(limit: int) -> BeforeValidator:
-    """pydantic's own `max_length` looks at the entries first, and may keep an error for each."""
-
-    def check(entries: object) -> object:
-        if isinstance(entries, list | dict) and len(entries) > limit:
-            raise ValueError(f"should have at most {limit} entries (got {len(entries)})")
-        return entries
-
-    return BeforeValidator(check)
-
-
-def _prompts(value: object) -> list[Prompt]:
-    def is_prompt(item: object) -> bool:
-        return isinstance(item, str) or (isinstance(item, list) and set(map(type, item)) == {int})
-
-    batch: Any = [value] if is_prompt(value) else value
-    if not (isinstance(batch, list) and batch and all(map(is_prompt, batch))):
-        raise ValueError("should be a string, a list of token ids, or a list of either, not empty")
-    return batch
-
-
-def _text(content: object) -> str:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list):
-        raise ValueError("should be a string or a list of text parts")
-    texts = []
-    for part in content:
-        match part:
-            case str(text) | {"type": "text", "text": str(text)} | {"refusal": str(text)}:
-                texts.append(text)
-            case {"type": str(kind)} if kind != "text":
-                raise ValueError(f"{excerpt(kind)!r} parts are not supported, only text")
-            case _:
-                raise ValueError('each part should be {"type": "text", "text": "..."}')
-    return "\n".join(texts)
+_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_LEAST_LOGPROB = -9999.0
+_EVENT = b"data: %b\n\n"
+_DONE = _EVENT % b"[DONE]"
+_encode = msgspec.json.Encoder().encode
 
 
 def _stops(value: object) -> object:
     stops = [value] if isinstance(value, str) else value
     return [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops
-
-
-def _tool_choice(value: object) -> object:
-    match value:
-        case "none" | "auto" | "required":
-            return value
-        case {"function": {"name": str(name)}}:
-            return NamedTool(function=FunctionName(name=name))
-    raise ValueError('should be "none", "auto", "required" or {"function": {"name": "..."}}')
-
-
-class Body(BaseModel):
-    """Null means unset, and an unknown parameter is ignored."""
-
-    model_config = ConfigDict(allow_inf_nan=False)
-
-    REFUSED: ClassVar[dict[str, tuple[object, ...]]] = {}
-    """Parameters of other servers that we cannot honour, with the values that ask for nothing."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _screen(cls, given: object) -> object:
-        if not isinstance(given, dict):
-            return given
-        for name, harmless in cls.REFUSED.items():
-            if given.get(name) is not None and given[name] not in harmless:
-                raise invalid(name, "this parameter is not supported; leave it out")
-        return {name: value for name, value in given.items() if value is not None}
 
 
 class StreamOptions(Body):
@@ -103,61 +56,8 @@ class ResponseFormat(Body):
     json_schema: JsonSchema | None = None
 
 
-class TextPart(Body):
-    type: Literal["text"]
-    text: str
-
-
-class FunctionName(Body):
-    name: str = Field(min_length=1, max_length=256)
-
-
-class CalledFunction(FunctionName):
-    arguments: str | dict[str, Any] = ""
-
-
-class PastCall(Body):
-    id: str = ""
-    function: CalledFunction
-
-
-class Message(Body):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str, PlainValidator(_text, json_schema_input_type=str | list[TextPart])] = ""
-    name: str | None = None
-    tool_calls: list[PastCall] = Field([], fail_fast=True)
-    tool_call_id: str | None = None
-    reasoning_content: str | None = None
-
-
-class FunctionDefinition(FunctionName):
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool = False
-
-
-class Tool(Body):
-    type: Literal["function"] = "function"
-    function: FunctionDefinition
-
-
-class NamedTool(Body):
-    type: Literal["function"] = "function"
-    function: FunctionName
-
-
-ToolChoice = Literal["none", "auto", "required"] | NamedTool
-Stop = Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]
-
-
-class ForModel(Body):
-    model: str | None = Field(
-        None, max_length=1024, description="A name from `/v1/models`. If unset, the served model."
-    )
-
-
-class Generation(ForModel):
-    """What completions and chat share."""
+class GenerationBody(ModelBody):
+    """The parameters that completions and chat share."""
 
     REFUSED = {
         "allowed_token_ids": (),
@@ -183,32 +83,30 @@ class Generation(ForModel):
         description="`include_usage` adds a last event with the usage. "
         "`continuous_usage_stats` puts the choice's usage so far in every event.",
     )
-    temperature: float | None = Field(
-        None, ge=0, le=100, description="0 is greedy. If unset, the model's, or 1."
+    temperature: Temperature | None = Field(
+        None, description="0 is greedy. If unset, the model's, or 1."
     )
-    top_p: float | None = Field(None, ge=0, le=1, description="If unset, the model's, or 1.")
-    top_k: int | None = Field(
-        None, ge=-1, description="0 and -1 keep every token. If unset, the model's, or 0."
+    top_p: Probability | None = Field(None, description="If unset, the model's, or 1.")
+    top_k: TopK | None = Field(
+        None, description="0 and -1 keep every token. If unset, the model's, or 0."
     )
-    min_p: float | None = Field(None, ge=0, le=1, description="If unset, the model's, or 0.")
+    min_p: Probability | None = Field(None, description="If unset, the model's, or 0.")
     seed: int | None = Field(None, description="The same seed draws the same tokens.")
     presence_penalty: float = Field(0, ge=-2, le=2, description="On tokens generated so far.")
     frequency_penalty: float = Field(0, ge=-2, le=2, description="For each time one was generated.")
-    repetition_penalty: float | None = Field(
+    repetition_penalty: RepetitionPenalty | None = Field(
         None,
-        ge=0.01,
-        le=100,
         description="On tokens of the prompt and the answer. If unset, the model's, or 1.",
     )
     logit_bias: Annotated[
-        dict[int, Annotated[float, Field(ge=-100, le=100)]], _at_most(limits.BIASED_TOKENS)
+        dict[int, Annotated[float, Field(ge=-100, le=100)]], at_most(limits.BIASED_TOKENS)
     ] = Field({}, description="Token id to a bias from -100 to 100.")
     stop: Annotated[
         list[Stop],
-        _at_most(limits.STOP_STRINGS),
+        at_most(limits.STOP_STRINGS),
         BeforeValidator(_stops, json_schema_input_type=Stop | list[Stop]),
     ] = Field([], description="Text that ends the answer, and is left out of it.")
-    stop_token_ids: Annotated[list[int], _at_most(limits.STOP_TOKENS)] = Field(
+    stop_token_ids: Annotated[list[int], at_most(limits.STOP_TOKENS)] = Field(
         [], description="Tokens that do the same."
     )
     include_stop_str_in_output: bool = Field(False, description="Keep what ended the answer.")
@@ -226,85 +124,141 @@ class Generation(ForModel):
     )
 
 
-class CompletionBody(Generation):
-    REFUSED = Generation.REFUSED | {"prompt_embeds": (), "suffix": ("",)}
-
-    prompt: Annotated[
-        list[Prompt], PlainValidator(_prompts, json_schema_input_type=Prompt | list[Prompt])
-    ] = Field(description="Text, token ids, or a batch of either.")
-    max_tokens: int | None = Field(
-        None, ge=0, description="If unset, 16, or what is left of the context. 0 needs `echo`."
+def common_request(
+    body: GenerationBody,
+    prompt: list[Prompt] | Conversation,
+    *,
+    add_special_tokens: bool,
+    max_tokens: int | None,
+    logprobs: int | None,
+    default_max_tokens: int | None = None,
+    prompt_logprobs: int | None = None,
+    tool_use: ToolUse | None = None,
+) -> GenerationRequest:
+    """Joins the shared parameters to those that each of the two APIs works out in its own way."""
+    options = body.stream_options
+    must_call = tool_use and tool_use.required
+    return GenerationRequest(
+        prompt=prompt,
+        add_special_tokens=add_special_tokens,
+        n=body.n,
+        max_tokens=max_tokens,
+        default_max_tokens=default_max_tokens,
+        min_tokens=body.min_tokens,
+        temperature=body.temperature,
+        top_p=body.top_p,
+        top_k=body.top_k,
+        min_p=body.min_p,
+        repetition_penalty=body.repetition_penalty,
+        seed=body.seed,
+        presence_penalty=body.presence_penalty,
+        frequency_penalty=body.frequency_penalty,
+        logit_bias=body.logit_bias,
+        stop_token_ids=body.stop_token_ids,
+        ignore_eos=body.ignore_eos,
+        logprobs=logprobs,
+        prompt_logprobs=prompt_logprobs,
+        response_schema=None if must_call else _schema(body.response_format),
+        tool_use=tool_use,
+        cache_salt=body.cache_salt,
+        output=OutputOptions(
+            stream=body.stream,
+            stop=body.stop,
+            include_stop=body.include_stop_str_in_output,
+            skip_special_tokens=body.skip_special_tokens,
+            token_ids=body.return_token_ids,
+            running_usage=bool(body.stream and options and options.continuous_usage_stats),
+        ),
     )
-    logprobs: int | None = Field(
-        None,
-        ge=0,
-        le=limits.TOP_LOGPROBS,
-        description="Report each token's log-probability, and this many of the likeliest.",
-    )
-    echo: bool = Field(False, description="Begin the text, and any logprobs, with the prompt's.")
-    add_special_tokens: bool = Field(
-        True, description="Let the tokenizer add its own, such as BOS."
-    )
 
 
-class Conversation(Body):
-    """What a chat template is given."""
-
-    messages: Annotated[list[Message], FailFast(), _at_most(limits.MESSAGES)] = Field(
-        min_length=1,
-        description="Content is text, or text parts, which are joined by newlines.",
-    )
-    tools: Annotated[list[Tool], FailFast(), _at_most(limits.TOOLS)] = Field(
-        [], description="Functions the model may call."
-    )
-    add_generation_prompt: bool | None = Field(
-        None, description="Open the assistant's turn. True, unless the last message is continued."
-    )
-    continue_final_message: bool = Field(False, description="Leave the last message open.")
-    reasoning_effort: str | None = Field(None, description="Passed to the chat template.")
-    chat_template_kwargs: dict[str, Any] = Field({}, description="More variables for the template.")
-    add_special_tokens: bool = Field(
-        False, description="Let the tokenizer add its own to those of the template."
-    )
+def _schema(response_format: ResponseFormat | None) -> JsonObject | None:
+    if response_format is None or response_format.type == "text":
+        return None
+    if response_format.type == "json_object":
+        return {"type": "object"}
+    if response_format.json_schema is None:
+        raise invalid("response_format.json_schema", 'is required when type is "json_schema"')
+    return response_format.json_schema.schema_
 
 
-class ChatBody(Conversation, Generation):
-    REFUSED = Generation.REFUSED | {
-        "audio": (),
-        "chat_template": (),
-        "documents": ([],),
-        "echo": (False,),
-        "function_call": ("none",),
-        "functions": ([],),
-        "modalities": (["text"],),
-        "web_search_options": (),
-    }
-
-    max_completion_tokens: int | None = Field(
-        None, ge=1, description="If unset, `max_tokens`, or what is left of the context."
-    )
-    max_tokens: int | None = Field(None, ge=1, description="The older name for the same.")
-    logprobs: bool = Field(False, description="Report each token's log-probability.")
-    top_logprobs: int = Field(
-        0, ge=0, le=limits.TOP_LOGPROBS, description="And this many of the likeliest."
-    )
-    tool_choice: Annotated[
-        ToolChoice, PlainValidator(_tool_choice, json_schema_input_type=ToolChoice)
-    ] = Field("auto", description="`none`, `auto`, `required`, or one function by name.")
-    parallel_tool_calls: bool = Field(True, description="Allow more than one call in an answer.")
+# Answers are msgspec's types rather than pydantic's, because one is built for every token.
 
 
-class TokenizeTextBody(ForModel):
-    prompt: str
-    add_special_tokens: bool = True
-    return_token_strs: bool = False
+class Error(Struct):
+    message: str
+    type: str
+    param: str | None
+    code: Code
 
 
-class TokenizeChatBody(Conversation, ForModel):
-    REFUSED = {"chat_template": ()}
-
-    return_token_strs: bool = False
+class ErrorAnswer(Struct):
+    error: Error
 
 
-class DetokenizeBody(ForModel):
-    tokens: list[int] = Field(fail_fast=True)
+class PromptTokensDetails(Struct):
+    cached_tokens: int
+
+
+class Usage(Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptTokensDetails
+
+
+def encode_error(failure: Failure) -> bytes:
+    status = STATUS[failure.code]
+    kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+    return _encode(ErrorAnswer(Error(failure.message, kind, failure.param, failure.code)))
+
+
+def finite(logprob: float) -> float:
+    """JSON has no minus infinity, so OpenAI's API gives an impossible token a large negative number."""
+    return logprob if logprob > _LEAST_LOGPROB else _LEAST_LOGPROB
+
+
+class OpenAiEncoder(ABC):
+    """An `Encoder` that leaves the shape of a chunk and of a whole answer to its subclass."""
+
+    def __init__(
+        self, body: GenerationBody, answer_id: str, model_name: str, tokenizer: Tokenizer
+    ) -> None:
+        self._head = answer_id, int(time.time()), model_name
+        self._tokenizer = tokenizer
+        self._with_ids = body.return_token_ids
+        options = body.stream_options
+        self._final_usage = bool(options and options.include_usage)
+        self._running_usage = bool(options and options.continuous_usage_stats)
+
+    def chunk(self, choice: int, events: list[Event]) -> bytes:
+        usage = None
+        if self._running_usage:
+            usage = next(self._usage(event) for event in events if isinstance(event, UsageEvent))
+        return _EVENT % _encode(self._chunk(choice, events, usage))
+
+    def end_stream(self, usage: UsageEvent) -> bytes:
+        if not self._final_usage:
+            return _DONE
+        return _EVENT % _encode(self._usage_chunk(self._usage(usage))) + _DONE
+
+    def fail_stream(self, failure: Failure) -> bytes:
+        return _EVENT % encode_error(failure) + _DONE
+
+    def whole(self, choices: list[list[Event]], usage: UsageEvent) -> bytes:
+        return _encode(self._whole(choices, self._usage(usage)))
+
+    def _usage(self, usage: UsageEvent) -> Usage:
+        prompt, generated = usage.prompt_tokens, usage.generated_tokens
+        return Usage(
+            prompt, generated, prompt + generated, PromptTokensDetails(usage.cached_tokens)
+        )
+
+    @abstractmethod
+    def _chunk(self, index: int, events: list[Event], usage: Usage | None) -> Struct: ...
+
+    @abstractmethod
+    def _usage_chunk(self, usage: Usage) -> Struct: ...
+
+    @abstractmethod
+    def _whole(self, choices: list[list[Event]], usage: Usage) -> Struct: ...

@@ -1,7 +1,7 @@
 """A short-lived process that compiles the grammar on its stdin, and prints what is wrong with it.
 
-A schema can take any time or memory to compile, or overflow the stack. A thread could not be
-stopped, and a rank would take every stream down with it. What passes here is safe to send to one.
+A schema can take any time or memory to compile, or overflow the stack. A thread that compiles
+it could not be stopped, and a rank that crashed on it would end every stream on its worker.
 """
 
 import resource
@@ -20,7 +20,8 @@ def main() -> None:
         _, hard = resource.getrlimit(resource.RLIMIT_AS)
         if hard == resource.RLIM_INFINITY or hard > limits.SCHEMA_MEMORY_BYTES:
             resource.setrlimit(resource.RLIMIT_AS, (limits.SCHEMA_MEMORY_BYTES, hard))
-    # CPU time, so that a busy machine refuses nothing that an idle one accepts. SIGPROF kills.
+    # The limit is on CPU time, so that a busy machine refuses nothing that an idle one accepts.
+    # When it is reached, SIGPROF ends the process.
     signal.setitimer(signal.ITIMER_PROF, limits.SCHEMA_CPU_SECONDS)
     failed, messages = LLMatcher.validate_grammar_with_warnings(
         grammar, limits=LLParserLimits(verbose_errors=False)

@@ -1,44 +1,59 @@
-"""One client's connection: uvicorn's HTTP protocol, with what ASGI cannot express.
+"""One client's connection, with the things that ASGI has no way to express.
 
-That is deadlines and bounds on a client that sends or reads slowly, word of its leaving without a
-task to listen for it, and a way to stream a token without waking one.
+Those are deadlines and bounds for a client that sends or reads slowly, noticing that a client has
+left without a task that waits for it, and streaming a token without waking a task.
 """
 
 import asyncio
-import secrets
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from http import HTTPStatus
+from typing import Any, cast
 
-import httptools
 from starlette.requests import ClientDisconnect
 from starlette.types import Scope
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
-from pd_engine.api.errors import STATUS, error_body
+from pd_engine.api.errors import STATUS, ErrorEncoder
 from pd_engine.api.http import limits
-from pd_engine.protocol.errors import Code, Failure
+from pd_engine.api.http.request_filter import RequestFilter
+from pd_engine.api.http.responses import new_request_id
+from pd_engine.protocol.errors import Failure, RequestError
 
 _SEND_BUFFER_BYTES = 256 * limits.KIB
-"""Left to itself, the kernel keeps megabytes for each client that has stopped reading."""
+"""Without this bound, the kernel keeps megabytes for each client that has stopped reading."""
 
 
-def new_request_id() -> str:
-    return secrets.token_hex(12)
+class Connection(asyncio.Protocol):
+    """Stands between the socket and uvicorn's protocol, which it treats as any `asyncio.Protocol`."""
 
+    _transport: asyncio.Transport
 
-class Connection(HttpToolsProtocol):
-    _quiet_timer: asyncio.TimerHandle | None = None
-    _unread_timer: asyncio.TimerHandle | None = None
-    _unread_bytes = 0
-    _header_bytes = 0
-    """Given to the parser since it last passed anything on."""
-    _in_head = False
-    _open_requests = 0
-    _parting = False
-    _task: asyncio.Task[Any] | None = None
-    _interruption: Exception | None = None
+    def __init__(
+        self,
+        new_protocol: Callable[[dict[str, object]], asyncio.Protocol],
+        open_connections: set["Connection"],
+        encode_error: ErrorEncoder,
+    ) -> None:
+        """`new_protocol` is given what each request's scope should have as its `state`."""
+        self._uvicorn = new_protocol({"connection": self})
+        self._filter = RequestFilter(
+            self._head_started, self._head_ended, self._uvicorn.data_received
+        )
+        self._open_connections = open_connections
+        self._encode_error = encode_error
+        self._loop = asyncio.get_running_loop()
+        self._close_timer: asyncio.TimerHandle | None = None
+        self._unread_timer: asyncio.TimerHandle | None = None
+        self._unread_bytes = 0
+        self._in_head = False
+        self._open_requests = 0
+        self._responding = False
+        self._draining = False
+        self._task: asyncio.Task[Any] | None = None
+        self._interruption: Exception | None = None
+
+    # What a request's handler calls.
 
     @staticmethod
     def of(scope: Scope) -> "Connection":
@@ -61,132 +76,127 @@ class Connection(HttpToolsProtocol):
         finally:
             self._task = None
 
+    def write_chunk(self, data: bytes) -> None:
+        """Adds to a chunked response that has started. The loop joins the writes of one turn."""
+        if not data or self._transport.is_closing():  # An empty chunk would end the response.
+            return
+        self._transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+        if self._unread_timer:
+            self._unread_bytes += len(data)
+            if self._unread_bytes > limits.UNREAD_BYTES:
+                self.abort()
+
+    # What the port calls.
+
+    def response_started(self) -> None:
+        self._responding = True
+
+    def response_ended(self) -> None:
+        self._responding = False
+        self._open_requests -= 1
+        if not self._open_requests and self in self._open_connections:
+            self._close_after(
+                limits.DRAINING_IDLE_SECONDS if self._draining else limits.IDLE_SECONDS
+            )
+
+    def drain(self) -> None:
+        """Closes the connection once it has been idle for a moment.
+
+        Closing it at once could reset a client that is just sending its next request. Such a client
+        gets an answer instead, whose `Connection: close` tells it to go elsewhere.
+        """
+        self._draining = True
+        if not self._open_requests and not self._in_head:
+            self._close_after(limits.DRAINING_IDLE_SECONDS)
+
     def interrupt(self, error: Exception) -> None:
+        """Raises `error` in the `interruptible` block that is running, and in any later one."""
         if not self._interruption:
             self._interruption = error
             if self._task:
                 self._task.cancel()
 
-    def write_chunk(self, data: bytes) -> None:
-        """Adds to a chunked response that has begun. The loop joins the writes of one turn."""
-        if self.transport.is_closing():
-            return
-        self.transport.write(b"%x\r\n%b\r\n" % (len(data), data))
-        if self._unread_timer:
-            self._unread_bytes += len(data)
-            if self._unread_bytes > limits.UNREAD_BYTES:
-                self.transport.abort()
+    def abort(self) -> None:
+        self._transport.abort()
 
-    def part(self) -> None:
-        """Closes once quiet, and not at once: the client may be about to send another request, and
-        only an answer can tell it safely to go elsewhere."""
-        self._parting = True
-        if not self._open_requests and not self._in_head:
-            self._close_if_quiet_for(limits.PARTING_SECONDS)
+    # What the event loop calls.
 
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._open_connections.add(self)
+        self._uvicorn.connection_made(transport)
         with suppress(OSError):  # The client may have gone already.
             connected = transport.get_extra_info("socket")
             connected.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
-        self._close_if_quiet_for(limits.HEAD_SECONDS)
+        self._close_after(limits.HEAD_SECONDS)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        super().connection_lost(exc)
-        self._close_if_quiet_for(None)
-        self.resume_writing()
+        self._open_connections.discard(self)
+        self._uvicorn.connection_lost(exc)
+        self._cancel_close()
+        self._cancel_unread_timer()
         self.interrupt(ClientDisconnect())
+        # Both refer back to this object, and would otherwise wait for the garbage collector.
+        del self._uvicorn, self._filter
 
     def data_received(self, data: bytes) -> None:
-        self._unset_keepalive_if_required()
-        # The parser would buffer headers or trailers of any length, so it is fed up to their limit.
-        while data and not self.transport.is_closing():
-            room = limits.HEAD_BYTES - self._header_bytes
-            part, data = data[:room], data[room:]
-            self._header_bytes += len(part)
-            self._parse(part)
-            if self._header_bytes == limits.HEAD_BYTES:
-                message = f"the headers are larger than {limits.HEAD_BYTES} bytes"
-                self._refuse(Failure(Code.REQUEST_TOO_LARGE, message))
+        try:
+            self._filter.feed(data)
+        except RequestError as error:
+            self._refuse(error.failure)
 
-    def on_message_begin(self) -> None:
-        super().on_message_begin()
-        self.scope["state"]["connection"] = self
-        self._in_head = True
-        if not self._open_requests:
-            self._close_if_quiet_for(limits.HEAD_SECONDS)
-
-    def on_headers_complete(self) -> None:
-        if self.parser.should_upgrade():
-            return
-        super().on_headers_complete()
-        self._in_head, self._header_bytes = False, 0
-        self._open_requests += 1
-        self._close_if_quiet_for(None)
-
-    def on_body(self, body: bytes) -> None:
-        super().on_body(body)
-        self._header_bytes = 0
-
-    def on_message_complete(self) -> None:
-        if not self.parser.should_upgrade():
-            super().on_message_complete()
-
-    def on_response_complete(self) -> None:
-        self._open_requests -= 1
-        if not self._open_requests:
-            self._close_if_quiet_for(
-                limits.PARTING_SECONDS if self._parting else limits.IDLE_SECONDS
-            )
-        super().on_response_complete()
+    def eof_received(self) -> bool | None:
+        return self._uvicorn.eof_received()
 
     def pause_writing(self) -> None:
-        super().pause_writing()
+        self._uvicorn.pause_writing()
         self._unread_bytes = 0
-        self._unread_timer = self.loop.call_later(limits.UNREAD_SECONDS, self.transport.abort)
+        self._unread_timer = self._loop.call_later(limits.UNREAD_SECONDS, self.abort)
 
     def resume_writing(self) -> None:
-        super().resume_writing()
-        if self._unread_timer:
-            self._unread_timer.cancel()
-            self._unread_timer = None
+        self._uvicorn.resume_writing()
+        self._cancel_unread_timer()
 
-    def _parse(self, data: bytes) -> None:
-        try:
-            try:
-                self.parser.feed_data(data)
-            except httptools.HttpParserUpgrade as upgrade:
-                self._parse_again_without_upgrade(data[upgrade.args[0] :])
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            self._refuse(Failure(Code.INVALID_REQUEST, "the request is not valid HTTP/1.1"))
+    def _head_started(self) -> None:
+        self._in_head = True
+        if not self._open_requests:
+            self._close_after(limits.HEAD_SECONDS)
 
-    def _parse_again_without_upgrade(self, rest: bytes) -> None:
-        """The parser drops the body of a request that offers HTTP/2, as all from Java's client do."""
-        lines = [b"%b %b HTTP/1.1" % (self.parser.get_method(), self.url)]
-        lines += [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
-        self.parser = httptools.HttpRequestParser(self)
-        self.parser.feed_data(b"\r\n".join([*lines, b"", rest]))
+    def _head_ended(self) -> None:
+        self._in_head = False
+        self._open_requests += 1
+        self._cancel_close()
 
     def _refuse(self, failure: Failure) -> None:
-        if self.transport.is_closing():
+        """Answers bytes that cannot be passed on to the app, and closes the connection."""
+        if self._transport.is_closing():
             return
-        if not (self._open_requests and self.cycle.response_started):
-            body = error_body(failure)
-            self.transport.write(
-                STATUS_LINE[STATUS[failure.code]]
+        if not self._responding:
+            status, body = HTTPStatus(STATUS[failure.code]), self._encode_error(failure)
+            self._transport.write(
+                b"HTTP/1.1 %d %b\r\n" % (status, status.phrase.encode())
                 + b"content-type: application/json\r\nconnection: close\r\n"
                 + b"x-request-id: %b\r\n" % new_request_id().encode()
                 + b"content-length: %d\r\n\r\n%b" % (len(body), body)
             )
         self._close()
 
-    def _close_if_quiet_for(self, seconds: float | None) -> None:
-        if self._quiet_timer:
-            self._quiet_timer.cancel()
-        self._quiet_timer = None if seconds is None else self.loop.call_later(seconds, self._close)
+    def _close_after(self, seconds: float) -> None:
+        self._cancel_close()
+        self._close_timer = self._loop.call_later(seconds, self._close)
 
     def _close(self) -> None:
-        """Closing waits for what is buffered to be sent, which a client can put off for ever."""
-        self._close_if_quiet_for(None)
-        self._quiet_timer = self.loop.call_later(limits.UNREAD_SECONDS, self.transport.abort)
-        self.transport.close()
+        """A transport closes only once its buffer is sent, so a deadline for that follows."""
+        self._cancel_close()
+        self._close_timer = self._loop.call_later(limits.UNREAD_SECONDS, self.abort)
+        self._transport.close()
+
+    def _cancel_close(self) -> None:
+        if self._close_timer:
+            self._close_timer.cancel()
+            self._close_timer = None
+
+    def _cancel_unread_timer(self) -> None:
+        if self._unread_timer:
+            self._unread_timer.cancel()
+            self._unread_timer = None

@@ -1,4 +1,7 @@
-"""Every bound on what a client may send or make us keep. docs/http.md lists them from here."""
+"""Every bound on what a client may send or make us keep.
+
+The table in docs/http.md is generated from these values and their docstrings.
+"""
 
 KIB = 1024
 MIB = 1024 * KIB
@@ -8,9 +11,9 @@ HEAD_BYTES = 64 * KIB
 BODY_BYTES = 8 * MIB
 """A request's body."""
 ARRIVING_BYTES = 256 * MIB
-"""All the bodies that are arriving at one time. Past it, large ones get `overloaded`."""
+"""All the bodies that are arriving at one time. Beyond this, large ones get `overloaded`."""
 NESTING = 64
-"""Arrays and objects inside one another."""
+"""Levels of nested arrays and objects in a body."""
 JSON_VALUES = 1_100_000
 """Values in a body, such as token ids."""
 JSON_NODES = 200_000
@@ -18,7 +21,7 @@ JSON_NODES = 200_000
 MESSAGES = 8192
 """Messages in a chat."""
 CHOICES = 128
-"""`n`."""
+"""Choices for each prompt, `n`."""
 TOTAL_CHOICES = 512
 """`n` times the number of prompts."""
 TOP_LOGPROBS = 20
@@ -34,24 +37,24 @@ BIASED_TOKENS = 1024
 TOOLS = 256
 """Entries in `tools`."""
 SCHEMA_BYTES = 256 * KIB
-"""The JSON schemas that one answer must follow, together."""
+"""The total size of the JSON schemas that one answer must follow."""
 SCHEMA_CPU_SECONDS = 0.75
-"""Compiling those schemas."""
+"""The CPU time to compile those schemas."""
 SCHEMA_MEMORY_BYTES = 1024 * MIB
 """The address space of the process that compiles them, on Linux."""
 RENDERED_CHARACTERS = 16 * MIB
-"""What a chat template may produce."""
+"""The text that a chat template produces."""
 TOKENIZE_CHARACTERS = 1 * MIB
 """The text given to `/tokenize`, which need not fit the context."""
 HEAD_SECONDS = 20
-"""Sending the request line and headers."""
+"""The time to send the request line and headers."""
 BODY_SECONDS = 60
-"""Sending the body."""
+"""The time to send the body."""
 IDLE_SECONDS = 75
-"""A kept-alive connection between requests. Longer than load balancers keep theirs."""
-PARTING_SECONDS = 1
-"""The same, while the server drains."""
+"""The idle time of a kept-alive connection. Set a load balancer's own idle time below it."""
+DRAINING_IDLE_SECONDS = 1
+"""The idle time of a kept-alive connection while the server drains."""
 UNREAD_BYTES = 1 * MIB
-"""What a stream may hold for a client that has fallen behind, beyond the socket's buffers."""
+"""What a stream holds for a client that has stopped reading, beyond the socket's buffers."""
 UNREAD_SECONDS = 60
-"""How long a client may stay behind."""
+"""The time for which a client may stop reading."""

@@ -1,4 +1,4 @@
-"""What the API knows of each model: its vocabulary, chat template, stop tokens and defaults."""
+"""What the API knows of each model: its tokenizer, chat template, stop tokens and defaults."""
 
 import asyncio
 import json
@@ -7,25 +7,35 @@ from concurrent.futures import Executor
 from typing import Any
 
 import jinja2
+from pydantic import BaseModel, ConfigDict, ValidationError
 
-from pd_engine.api.dialects.body import validate
-from pd_engine.api.dialects.openai import Conversation, Generation
 from pd_engine.api.errors import invalid
 from pd_engine.api.interface import ServedModel
+from pd_engine.api.request import Conversation, Probability, RepetitionPenalty, Temperature, TopK
 from pd_engine.api.text.template import ChatTemplate
-from pd_engine.api.text.tokenizer import Vocabulary
+from pd_engine.api.text.tokenizer import Tokenizer
 from pd_engine.protocol.assets import Assets
 from pd_engine.protocol.errors import Code, RequestError
 
 log = logging.getLogger(__name__)
 
 KEPT_MODELS = 3
-"""Two are served during a change of model, and a third if that change is itself changed."""
-
-_NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+"""Two models are served during a rollout, and a third if another rollout interrupts that one."""
 
 
-def _settings(assets: Assets, name: str) -> dict[str, Any]:
+class _SamplingDefaults(BaseModel):
+    """What generation_config.json may set. The values here leave the distribution unchanged."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    temperature: Temperature = 1.0
+    top_p: Probability = 1.0
+    top_k: TopK = 0
+    min_p: Probability = 0.0
+    repetition_penalty: RepetitionPenalty = 1.0
+
+
+def _json_file(assets: Assets, name: str) -> dict[str, Any]:
     try:
         settings = json.loads(assets.files.get(name, b"{}"))
     except ValueError as error:
@@ -54,34 +64,34 @@ def _template_sources(assets: Assets, tokenizer_config: dict[str, Any]) -> dict[
 
 
 def _defaults(generation_config: dict[str, Any]) -> dict[str, Any]:
-    defaults = dict(_NEUTRAL)
-    for name in _NEUTRAL:
-        try:
-            value = getattr(validate(Generation, {name: generation_config.get(name)}), name)
-        except RequestError as error:
-            log.warning("ignoring a default in generation_config.json: %s", error)
-        else:
-            defaults[name] = _NEUTRAL[name] if value is None else value
-    return defaults
+    given = {name: value for name, value in generation_config.items() if value is not None}
+    try:
+        return _SamplingDefaults.model_validate(given).model_dump()
+    except ValidationError as error:
+        for fault in error.errors():
+            name = str(fault["loc"][0])
+            reason = f"{name}: {fault['msg']} (got {given.pop(name)!r})"
+            log.warning("ignoring a default in generation_config.json: %s", reason)
+    return _SamplingDefaults.model_validate(given).model_dump()
 
 
-class Model:
-    """Slow to build, and never changed afterwards."""
+class ModelInfo:
+    """Is slow to build and never changes afterwards, so threads can share it."""
 
     def __init__(self, assets: Assets) -> None:
         if "tokenizer.json" not in assets.files:
             raise ValueError("it has no tokenizer.json")
         self.vocab_size = assets.vocab_size
-        self.vocabulary = Vocabulary(assets.files["tokenizer.json"])
-        tokenizer_config = _settings(assets, "tokenizer_config.json")
-        generation_config = _settings(assets, "generation_config.json")
-        special = _special_tokens(_settings(assets, "special_tokens_map.json"))
+        self.tokenizer = Tokenizer(assets.files["tokenizer.json"])
+        tokenizer_config = _json_file(assets, "tokenizer_config.json")
+        generation_config = _json_file(assets, "generation_config.json")
+        special = _special_tokens(_json_file(assets, "special_tokens_map.json"))
         special |= _special_tokens(tokenizer_config)
         self.defaults = _defaults(generation_config)
 
-        named = (generation_config or _settings(assets, "config.json")).get("eos_token_id")
+        named = (generation_config or _json_file(assets, "config.json")).get("eos_token_id")
         ends = named if isinstance(named, list) else [named]
-        ends = [*ends, self.vocabulary.find(special.get("eos_token", ""))]
+        ends = [*ends, self.tokenizer.find(special.get("eos_token", ""))]
         self.stop_tokens = {end for end in ends if type(end) is int and 0 <= end < self.vocab_size}
 
         self._templates: dict[str, ChatTemplate] = {}
@@ -104,22 +114,23 @@ class Model:
                 raise invalid(param, f"token id {token} is not from 0 to {self.vocab_size - 1}")
 
 
-def _build(assets: Assets) -> Model | str:
+def _build(assets: Assets) -> ModelInfo | str:
+    """Returns the reason if the model's files cannot be used."""
     try:
-        return Model(assets)
-    except Exception as error:  # tokenizers raises plain Exception
+        return ModelInfo(assets)
+    except Exception as error:  # The tokenizers library raises a plain Exception.
         log.error("the model cannot be served: %s", error)
         return f"the model cannot be served: {error}"
 
 
-class Catalog:
-    """Builds each fingerprint's `Model` once, off the loop, however many requests wait for it."""
+class ModelInfoCache:
+    """Builds each fingerprint's `ModelInfo` once, in a thread, however many requests wait for it."""
 
     def __init__(self, threads: Executor) -> None:
         self._threads = threads
-        self._models: dict[str, asyncio.Future[Model | str]] = {}
+        self._models: dict[str, asyncio.Future[ModelInfo | str]] = {}
 
-    async def get(self, served: ServedModel) -> Model:
+    async def get(self, served: ServedModel) -> ModelInfo:
         build = self._models.pop(served.fingerprint, None)
         if build is None:
             build = asyncio.wrap_future(self._threads.submit(_build, served.assets))

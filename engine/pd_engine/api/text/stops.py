@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 
 def undecided_from(text: str, markers: Sequence[str]) -> int:
-    """Where the longest tail of `text` begins that more text could turn into one of `markers`."""
+    """Returns where the longest end of `text` begins that could still grow into one of `markers`."""
     earliest = len(text)
     for marker in markers:
         at = text.find(marker[0], max(0, len(text) - len(marker) + 1), earliest)
@@ -23,13 +23,13 @@ class StopScanner:
         self._keep = keep
         self._held = ""
 
-    def feed(self, piece: str, *, armed: bool = True) -> tuple[str, bool]:
-        """The text that is now safe to show, and whether a stop string has ended the answer.
+    def feed(self, piece: str, *, may_stop: bool = True) -> tuple[str, bool]:
+        """Returns the text that is now safe to show, and whether a stop string has ended the answer.
 
-        A stop string that is completed while not `armed` is ordinary text.
+        A stop string that is completed while `may_stop` is false is ordinary text.
         """
         seen, text = len(self._held), self._held + piece
-        if armed:
+        if may_stop:
             matches = [
                 (at, at + len(stop))
                 for stop in self._stops

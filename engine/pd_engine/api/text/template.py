@@ -1,6 +1,7 @@
 """Renders a model's chat template as transformers does, in Jinja's sandbox.
 
-A template comes with the model, and is as little trusted as a request. It sees plain JSON values.
+A template comes with the model, so it is trusted no more than a request is. It is given only plain
+JSON values, in the layout that transformers defines for messages and tools.
 """
 
 import json
@@ -8,19 +9,18 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
-import msgspec
 from jinja2 import meta, nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from msgspec.structs import asdict
 
-from pd_engine.api.dialects import body as intake
-from pd_engine.api.dialects.openai import Conversation, Message, PastCall, Tool
 from pd_engine.api.errors import excerpt, invalid, too_large
 from pd_engine.api.http import limits
-from pd_engine.protocol.errors import RequestError
+from pd_engine.api.request import ChatMessage, ChatTool, ChatToolCall, Conversation
 
-_OPEN_END = "PDCLUSTER0CONTINUES0HERE"
+_CUT_MARK = "PDCLUSTER0CONTINUES0HERE"
+"""Is added to a message that is to be continued, to show where to cut the rendered text."""
 
 
 class _GenerationTag(Extension):
@@ -52,29 +52,13 @@ def _sandbox() -> jinja2.Environment:
     return sandbox
 
 
-def _check_arguments_together(chat: Conversation) -> None:
-    """JSON inside strings has escaped the limit on the body's."""
-    given = (call.function.arguments for message in chat.messages for call in message.tool_calls)
-    text = "".join(arguments for arguments in given if isinstance(arguments, str))
-    if sum(map(text.count, "{[,")) > limits.JSON_VALUES:
-        raise too_large("messages", f"their tool calls have more than {limits.JSON_VALUES} values")
-
-
-def _past_call(call: PastCall) -> dict[str, Any]:
-    """OpenAI's clients send arguments as JSON text, and templates expect them parsed."""
-    arguments = call.function.arguments
-    if isinstance(arguments, str):
-        try:
-            intake.check_structure(arguments.encode())
-            arguments = msgspec.json.decode(arguments or "{}")
-        except (msgspec.DecodeError, RequestError):
-            pass  # A model's own broken call, sent back to it as history, stays text.
-    function = {"name": call.function.name, "arguments": arguments}
+def _call(call: ChatToolCall) -> dict[str, Any]:
+    function = {"name": call.name, "arguments": call.arguments}
     return {"id": call.id, "type": "function", "function": function}
 
 
-def _tool(tool: Tool) -> dict[str, Any]:
-    function = tool.function.model_dump(exclude={"strict"}, exclude_none=True)
+def _tool(tool: ChatTool) -> dict[str, Any]:
+    function = {name: value for name, value in asdict(tool).items() if value is not None}
     return {"type": "function", "function": function}
 
 
@@ -92,14 +76,13 @@ class ChatTemplate:
     def render(self, chat: Conversation) -> str:
         if chat.continue_final_message and chat.add_generation_prompt:
             raise invalid("continue_final_message", "cannot be set with add_generation_prompt")
-        _check_arguments_together(chat)
         messages = [self._message(message) for message in chat.messages]
         if chat.continue_final_message:
-            messages[-1]["content"] += _OPEN_END
+            messages[-1]["content"] += _CUT_MARK
         opens_turn = not chat.continue_final_message and chat.add_generation_prompt is not False
         effort = {"reasoning_effort": chat.reasoning_effort} if chat.reasoning_effort else {}
         text = self._run(
-            {"documents": None, **self._special_tokens, **effort, **chat.chat_template_kwargs}
+            {"documents": None, **self._special_tokens, **effort, **chat.template_variables}
             | {
                 "messages": messages,
                 "tools": [_tool(tool) for tool in chat.tools] or None,
@@ -108,15 +91,15 @@ class ChatTemplate:
         )
         if not chat.continue_final_message:
             return text
-        if _OPEN_END not in text:
+        if _CUT_MARK not in text:
             raise invalid("continue_final_message", "the chat template drops the last message")
-        return text[: text.rindex(_OPEN_END)]
+        return text[: text.rindex(_CUT_MARK)]
 
-    def _message(self, message: Message) -> dict[str, Any]:
-        plain = {name: value for name, value in message if isinstance(value, str)}
+    def _message(self, message: ChatMessage) -> dict[str, Any]:
+        plain = {name: value for name, value in asdict(message).items() if isinstance(value, str)}
         if message.role == "developer" and not self._knows_developer:
             plain["role"] = "system"
-        calls = [_past_call(call) for call in message.tool_calls]
+        calls = [_call(call) for call in message.tool_calls]
         return {**plain, "tool_calls": calls} if calls else plain
 
     def _run(self, variables: dict[str, Any]) -> str:

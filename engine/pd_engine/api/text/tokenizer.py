@@ -1,19 +1,20 @@
 """Text to tokens and back.
 
-Decoding goes through each token's bytes rather than the tokenizer's `decode`, which needs the
-tokens around one to know its text. So a streamed token costs one lookup, at any length of answer.
+Decoding goes through each token's bytes rather than the library's `decode`, which needs a token's
+neighbours to know its text. So a streamed token costs one lookup, however long the answer is.
 """
 
 import codecs
 import re
 from collections.abc import Container
 
-from tokenizers import Tokenizer, decoders
+import tokenizers
 
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _SLICE_CHARACTERS = 32 * 1024
 _PLAUSIBLE_CHARACTERS_PER_TOKEN = 6
 _TOKENS_ADDED_BY_A_CUT = 32
+"""Text cut in the middle of a word can take more tokens than it would whole, but not this many."""
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -26,18 +27,18 @@ def _byte_level_alphabet() -> dict[str, int]:
 _BYTE_OF = _byte_level_alphabet()
 
 
-class Vocabulary:
-    """Safe to share between threads. `encode` releases the GIL, and belongs off the loop."""
+class Tokenizer:
+    """Is safe to share between threads. Call `encode` in one: it is slow, and releases the GIL."""
 
     def __init__(self, tokenizer_json: bytes) -> None:
-        self._tokenizer = Tokenizer.from_buffer(tokenizer_json)
+        self._tokenizer = tokenizers.Tokenizer.from_buffer(tokenizer_json)
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         added = self._tokenizer.get_added_tokens_decoder()
         self.special = frozenset(token for token, entry in added.items() if entry.special)
-        self._byte_level = isinstance(self._tokenizer.decoder, decoders.ByteLevel)
+        self._byte_level = isinstance(self._tokenizer.decoder, tokenizers.decoders.ByteLevel)
         self._bytes: dict[int, bytes] = {}
-        # Decoders treat a text's first token differently, so each is decoded behind this one.
+        # Decoders treat a text's first token differently, so each token is decoded after this one.
         self._anchor = self.encode("a", add_special_tokens=False)[-1:]
         self._anchor_length = len(self.decode(self._anchor))
 
@@ -46,7 +47,7 @@ class Vocabulary:
         return list(batch[0].ids)
 
     def surely_exceeds(self, text: str, tokens: int) -> bool:
-        """Spots a text far too long, at a cost that `tokens` bounds, and the text does not."""
+        """Detects a text that is far too long. It tokenizes only until it has counted `tokens`."""
         if len(text) <= max(_SLICE_CHARACTERS, tokens * _PLAUSIBLE_CHARACTERS_PER_TOKEN):
             return False
         at_least = 0
@@ -65,18 +66,18 @@ class Vocabulary:
         return token
 
     def spelling(self, token: int) -> str:
-        """As tokenizer.json has it. Empty for the rows that only pad the embedding."""
+        """The token as tokenizer.json writes it. It is empty for ids that only pad the embedding."""
         return self._tokenizer.id_to_token(token) or ""
 
     def bytes_of(self, token: int) -> bytes:
-        """What the token adds in the middle of a text. It may be part of a character."""
+        """The bytes that the token adds in the middle of a text, which may be part of a character."""
         try:
             return self._bytes[token]
         except KeyError:
             return self._bytes.setdefault(token, self._work_out_bytes(token))
 
     def label(self, token: int) -> str:
-        """The token as logprobs name it, distinct even if it is only part of a character."""
+        """The token's name in logprobs. Tokens that are only part of a character get distinct names."""
         raw = self.bytes_of(token)
         try:
             return raw.decode()
@@ -96,19 +97,19 @@ class Vocabulary:
 
 
 class Detokenizer:
-    """One answer's text, token by token. It holds back a character until all its bytes have come."""
+    """Decodes an answer token by token, and holds back a character until all its bytes have come."""
 
-    __slots__ = ("_hidden", "_partial", "_vocabulary")
+    __slots__ = ("_hidden", "_partial", "_tokenizer")
 
-    def __init__(self, vocabulary: Vocabulary, hidden: Container[int] = ()) -> None:
-        self._vocabulary = vocabulary
+    def __init__(self, tokenizer: Tokenizer, hidden: Container[int] = ()) -> None:
+        self._tokenizer = tokenizer
         self._hidden = hidden
         self._partial = b""
 
     def feed(self, token: int) -> str:
         if token in self._hidden:
             return ""
-        raw = self._partial + self._vocabulary.bytes_of(token)
+        raw = self._partial + self._tokenizer.bytes_of(token)
         text, used = codecs.utf_8_decode(raw, "replace", False)
         self._partial = raw[used:]
         return text

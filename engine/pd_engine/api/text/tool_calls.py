@@ -1,8 +1,9 @@
 """Picks tool calls out of an answer's text as it arrives.
 
 Every format writes a call as `{"name": ..., "arguments": {...}}`. Hermes and Qwen put it between
-`<tool_call>` tags, anywhere in the text. Llama 3 calls the second key `parameters`, and begins the
-answer with it, as our grammars do. What turns out not to be a call of a known tool is content.
+`<tool_call>` tags, anywhere in the text. Llama 3 names the second key `parameters`, and uses no
+tags: the answer begins with the call, as it does under our grammars. Text that turns out not to be
+a call of a known tool is ordinary content.
 """
 
 import json
@@ -12,6 +13,7 @@ from dataclasses import dataclass
 
 import msgspec
 
+from pd_engine.api.events import ToolCallEvent
 from pd_engine.api.text.stops import undecided_from
 
 OPENING_TAG = "<tool_call>"
@@ -25,24 +27,17 @@ _HEAD = re.compile(
 
 
 @dataclass(frozen=True, slots=True)
-class Calling:
+class ExpectedCalls:
     """Which calls to look for."""
 
     names: frozenset[str]
     tagged: bool
+    """Whether calls stand between `<tool_call>` tags, rather than at the start of the answer."""
     parallel: bool
 
 
-@dataclass(slots=True)
-class CallPart:
-    index: int
-    name: str | None
-    """In a call's first part only."""
-    arguments: str
-
-
-class _Depth:
-    """How deep in a JSON value the characters so far have led."""
+class _JsonDepth:
+    """Tracks how deeply nested a JSON value is, one character at a time."""
 
     def __init__(self) -> None:
         self.depth = 0
@@ -63,36 +58,39 @@ class _Depth:
         return change
 
 
-class CallParser:
+class ToolCallParser:
     """Reads a character at a time, so its result cannot depend on where tokens end.
 
-    Each state is a method. `_held` is text whose meaning is not yet known.
+    Each state is a method. `_held` is text that may yet turn out to belong to a call, and `_object`
+    is the beginning of a JSON object that may turn out to be one.
     """
 
-    def __init__(self, calling: Calling) -> None:
-        self.calls = 0
-        self._calling = calling
-        self._state: Callable[[str], None] = self._text if calling.tagged else self._before_call
+    def __init__(self, expected: ExpectedCalls) -> None:
+        self.count = 0
+        """How many calls have been reported."""
+        self._expected = expected
+        self._state: Callable[[str], None] = self._text if expected.tagged else self._before_call
         self._held = ""
         self._object = ""
-        self._json = _Depth()
-        self._wanted = True
+        self._json = _JsonDepth()
+        self._reporting = True
         self._content: list[str] = []
-        self._parts: list[CallPart] = []
+        self._events: list[ToolCallEvent] = []
 
-    def feed(self, text: str, *, last: bool) -> tuple[str, list[CallPart]]:
+    def feed(self, text: str, *, last: bool) -> tuple[str, list[ToolCallEvent]]:
+        """Returns the content and the calls that are now certain. `last` ends the answer."""
         for character in text:
             self._state(character)
         if last:
             unread = self._held + self._object
-            if not (self.calls and CLOSING_TAG.startswith(unread.strip("; \t\r\n"))):
+            if not (self.count and CLOSING_TAG.startswith(unread.strip("; \t\r\n"))):
                 self._content.append(unread)
-        content, parts = "".join(self._content), self._parts
-        self._content, self._parts = [], []
-        return content, parts
+        content, events = "".join(self._content), self._events
+        self._content, self._events = [], []
+        return content, events
 
     def _text(self, character: str) -> None:
-        if not self._calling.tagged:
+        if not self._expected.tagged:
             self._content.append(character)
             return
         self._held += character
@@ -108,7 +106,7 @@ class CallParser:
         if character == "{":
             self._state = self._head
             self._head(character)
-        elif character.isspace() or (character == ";" and self.calls):
+        elif character.isspace() or (character == ";" and self.count):
             self._held += character
         else:
             self._not_a_call()
@@ -118,7 +116,7 @@ class CallParser:
         self._object += character
         change = self._json.step(character)
         if change > 0 and self._json.depth == 2 and (head := _HEAD.fullmatch(self._object)):
-            if (name := _parsed(head[1])) in self._calling.names:
+            if (name := _parsed(head[1])) in self._expected.names:
                 self._begin_call(str(name), "{")
                 self._state = self._arguments
         elif self._json.depth == 0:
@@ -127,7 +125,7 @@ class CallParser:
     def _whole_object(self) -> None:
         """A call with its keys in another order, or without arguments, is known only at its end."""
         match _parsed(self._object):
-            case {"name": str(name), **rest} if name in self._calling.names and set(rest) <= _KEYS:
+            case {"name": str(name), **rest} if name in self._expected.names and set(rest) <= _KEYS:
                 arguments = rest.get("arguments", rest.get("parameters")) or {}
                 if not isinstance(arguments, str):
                     arguments = json.dumps(arguments, ensure_ascii=False)
@@ -138,10 +136,10 @@ class CallParser:
 
     def _arguments(self, character: str) -> None:
         self._json.step(character)
-        if self._wanted:
-            if not self._parts:
-                self._parts.append(CallPart(self.calls - 1, None, ""))
-            self._parts[-1].arguments += character
+        if self._reporting:
+            if not self._events:
+                self._events.append(ToolCallEvent(self.count - 1, None, ""))
+            self._events[-1].arguments += character
         if self._json.depth == 1:
             self._state = self._tail
 
@@ -162,13 +160,13 @@ class CallParser:
 
     def _begin_call(self, name: str, arguments: str) -> None:
         self._held = self._object = ""
-        self._wanted = self._calling.parallel or not self.calls
-        if self._wanted:
-            self._parts.append(CallPart(self.calls, name, arguments))
-            self.calls += 1
+        self._reporting = self._expected.parallel or not self.count
+        if self._reporting:
+            self._events.append(ToolCallEvent(self.count, name, arguments))
+            self.count += 1
 
     def _end_call(self) -> None:
-        self._state = self._closing_tag if self._calling.tagged else self._before_call
+        self._state = self._closing_tag if self._expected.tagged else self._before_call
 
     def _not_a_call(self) -> None:
         self._content.append(self._held + self._object)

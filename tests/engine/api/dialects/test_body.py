@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pd_engine.api.dialects import body as intake
-from pd_engine.api.dialects.openai import ChatBody, CompletionBody
+from pd_engine.api.dialects.body import check_structure, decode, parse, validate
+from pd_engine.api.dialects.chat import ChatBody
+from pd_engine.api.dialects.completions import CompletionBody
 from pd_engine.api.http import limits
 from pd_engine.protocol.errors import Code, RequestError
 
@@ -14,16 +15,14 @@ MINIMAL = {CompletionBody: {"prompt": "a"}, ChatBody: {"messages": [{"role": "us
 
 def refusal(kind, raw):
     with pytest.raises(RequestError) as caught:
-        intake.parse(
-            kind, raw if isinstance(raw, bytes) else json.dumps(MINIMAL[kind] | raw).encode()
-        )
+        parse(kind, raw if isinstance(raw, bytes) else json.dumps(MINIMAL[kind] | raw).encode())
     return caught.value.failure
 
 
 @pytest.mark.parametrize("kind", MINIMAL)
 def test_null_means_unset_and_the_unknown_is_ignored(kind):
     nulls = dict.fromkeys([*kind.model_fields, *kind.REFUSED]) | {"user": "u", "novelty": {"a": 1}}
-    assert intake.validate(kind, nulls | MINIMAL[kind]) == intake.validate(kind, MINIMAL[kind])
+    assert validate(kind, nulls | MINIMAL[kind]) == validate(kind, MINIMAL[kind])
 
 
 @pytest.mark.parametrize("kind", MINIMAL)
@@ -31,7 +30,7 @@ def test_what_cannot_be_honoured_is_refused_by_name_unless_it_asks_for_nothing(k
     for name, harmless in kind.REFUSED.items():
         assert refusal(kind, {name: 3}).param == name
         for value in harmless:
-            intake.validate(kind, MINIMAL[kind] | {name: value})
+            validate(kind, MINIMAL[kind] | {name: value})
 
 
 @pytest.mark.parametrize(
@@ -39,7 +38,7 @@ def test_what_cannot_be_honoured_is_refused_by_name_unless_it_asks_for_nothing(k
     [("", [""]), ([1, 2], [[1, 2]]), (["a", "b"], ["a", "b"]), ([[1], [2, 3]], [[1], [2, 3]])],
 )
 def test_every_form_of_prompt_is_a_batch(prompt, prompts):
-    assert intake.validate(CompletionBody, {"prompt": prompt}).prompt == prompts
+    assert validate(CompletionBody, {"prompt": prompt}).prompt == prompts
 
 
 @pytest.mark.parametrize(
@@ -80,7 +79,7 @@ def test_an_error_does_not_repeat_much_of_the_input():
 
 
 def test_a_byte_order_mark_is_skipped():
-    assert intake.decode(b'\xef\xbb\xbf{"a": 1}') == {"a": 1}
+    assert decode(b'\xef\xbb\xbf{"a": 1}') == {"a": 1}
 
 
 @settings(derandomize=True, deadline=None)
@@ -89,12 +88,12 @@ def test_nesting_is_measured_exactly_whatever_the_strings_hold(text):
     value = text
     for level in range(limits.NESTING):
         value = {text: value} if level % 2 else [text, value]
-    intake.check_structure(json.dumps(value).encode())
+    check_structure(json.dumps(value).encode())
     with pytest.raises(RequestError, match="nested"):
-        intake.check_structure(json.dumps([value]).encode())
+        check_structure(json.dumps([value]).encode())
 
 
 def test_a_million_token_ids_are_within_the_limits():
     raw = json.dumps({"prompt": [123_456] * 2**20}, separators=(",", ":")).encode()
     assert len(raw) < limits.BODY_BYTES
-    assert len(intake.parse(CompletionBody, raw).prompt[0]) == 2**20
+    assert len(parse(CompletionBody, raw).prompt[0]) == 2**20

@@ -46,15 +46,15 @@ def follow_grammars(coordinator):
     """Makes the coordinator a model that picks at random among the tokens that a grammar allows."""
     draws = random.Random(0)
 
-    def script(order, sink):
-        matcher, tokens = LLMatcher(TOKENIZER, order.sampling.grammar), []
+    def script(request, sink):
+        matcher, tokens = LLMatcher(TOKENIZER, request.sampling.grammar), []
         while EOS not in tokens:
             allowed = [token for token, bias in enumerate(matcher.compute_logit_bias()) if bias]
             tokens.append(draws.choice(allowed))
             assert matcher.consume_token(tokens[-1])
         coordinator.emits(tokens)
         emit, coordinator.script = coordinator.script, script
-        emit(order, sink)
+        emit(request, sink)
 
     coordinator.script = script
 
@@ -175,4 +175,4 @@ def test_a_bad_schema_fails_its_own_request_alone(api, schema, reason):
         error = bad.result().json()["error"]
     assert error["param"] == "response_format"
     assert reason in error["message"]
-    assert len(api.coordinator.orders) == 1
+    assert len(api.coordinator.requests) == 1

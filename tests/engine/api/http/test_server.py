@@ -95,6 +95,8 @@ def test_every_answer_has_an_id_of_our_own_and_every_error_openais_shape(api):
     ("sent", "code"),
     [
         (b"\x16\x03\x01 a TLS handshake", "invalid_request"),
+        (b"GET http://host HTTP/1.1\r\n\r\n", "invalid_request"),
+        (CHUNKED + b"not a length\r\n", "invalid_request"),
         (b"GET /health HTTP/1.1\r\nx: ".ljust(limits.HEAD_BYTES, b"a"), "request_too_large"),
         (b"POST /tokenize HTTP/1.1\r\ncontent-length: 99999999999\r\n\r\n", "request_too_large"),
         (
@@ -102,7 +104,14 @@ def test_every_answer_has_an_id_of_our_own_and_every_error_openais_shape(api):
             "request_too_large",
         ),
     ],
-    ids=["not HTTP", "endless header", "declared too long", "endless trailers"],
+    ids=[
+        "not HTTP",
+        "no path",
+        "bad chunk",
+        "endless header",
+        "declared too long",
+        "endless trailers",
+    ],
 )
 def test_bad_http_is_refused_at_once(api, sent, code):
     with api.connect() as client:
@@ -143,6 +152,42 @@ def test_an_offer_to_upgrade_to_http2_is_passed_over(api):
         assert response.json()["choices"][0]["text"] == "Hi"
 
 
+def test_a_chunked_body_is_read_in_any_pieces_and_its_trailers_are_not_headers(api):
+    sent = CHUNKED + b'4;a=b\r\n{"pr\r\nA\r\nompt":"!"}\r\n0\r\ncontent-encoding: gzip\r\n\r\n'
+    with api.connect() as client:
+        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        for size in (1, 7, len(sent)):
+            for start in range(0, len(sent), size):
+                client.sendall(sent[start : start + size])
+            assert json.loads(answer_on(client)[1])["tokens"][-1] == 3
+
+
+def test_a_client_that_waits_to_send_its_body_is_told_to_continue(api):
+    head, body = raw_post("/tokenize", {"prompt": "!"}).split(b"\r\n\r\n")
+    with api.connect() as client:
+        client.sendall(head + b"\r\nexpect: 100-continue\r\n\r\n")
+        assert client.recv(100) == b"HTTP/1.1 100 Continue\r\n\r\n"
+        client.sendall(body)
+        assert answer_on(client)[0].status == 200
+
+
+def test_bad_http_during_a_stream_closes_it_without_a_second_response(api):
+    api.coordinator.emits([3])
+    with api.connect() as client:
+        client.sendall(raw_post("/v1/completions", {"prompt": "a", "stream": True}))
+        assert client.recv(12) == b"HTTP/1.1 200"
+        client.sendall(b"GET /health HTTP/1.1\r\n\r\n\x16\x03\x01")
+        assert b"HTTP/1.1" not in client.makefile("rb").read()
+    assert until(lambda: api.coordinator.codes) == ["cancelled"]
+
+
+def test_a_connection_that_stays_idle_after_an_answer_is_closed(api, monkeypatch):
+    monkeypatch.setattr(limits, "IDLE_SECONDS", 0.1)
+    with api.connect() as client:
+        client.sendall(b"GET /health HTTP/1.1\r\n\r\n")
+        assert client.makefile("rb").read().endswith(b'{"status":"ok"}')
+
+
 def test_pipelined_requests_are_answered_in_order(api):
     api.coordinator.says("Hi")
     with api.connect() as client:
@@ -179,7 +224,7 @@ def test_a_client_that_stops_reading_is_dropped(api, monkeypatch, bound):
         client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)  # or the kernel reads for it
         client.sendall(raw_post("/v1/chat/completions", body))
         assert until(lambda: api.coordinator.codes) == ["cancelled"]
-    assert api.coordinator.cancelled == api.coordinator.orders
+    assert api.coordinator.cancelled == api.coordinator.requests
 
 
 def test_a_draining_server_accepts_while_it_lingers_and_tells_clients_to_go():
@@ -192,7 +237,7 @@ def test_a_draining_server_accepts_while_it_lingers_and_tells_clients_to_go():
 
 
 def test_a_stream_outlives_the_listener_and_its_connection_can_still_be_used(monkeypatch):
-    monkeypatch.setattr(limits, "PARTING_SECONDS", PATIENCE)
+    monkeypatch.setattr(limits, "DRAINING_IDLE_SECONDS", PATIENCE)
     with ScriptedApi(drain_seconds=PATIENCE) as api, api.connect() as client:
         api.coordinator.emits([3])
         request = raw_post("/v1/completions", {"prompt": "a", "stream": True})
@@ -226,7 +271,7 @@ def test_a_request_that_outlasts_the_drain_still_gets_an_ending():
         with api.client.stream(
             "POST", "/v1/completions", json={"prompt": "a", "stream": True}
         ) as stream:
-            until(lambda: len(api.coordinator.orders) == 2)
+            until(lambda: len(api.coordinator.requests) == 2)
             api.stop()
             stream.read()
         assert events(stream)[-1]["error"]["code"] == "no_capacity"

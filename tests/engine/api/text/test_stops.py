@@ -32,7 +32,7 @@ def test_the_stop_string_can_be_kept():
     assert [scanner.feed(piece) for piece in ("a E", "ND b")] == [("a ", False), ("END", True)]
 
 
-def test_only_a_stop_string_completed_while_armed_counts():
+def test_only_a_stop_string_completed_while_it_may_stop_counts():
     scanner = StopScanner(["ab"])
-    assert scanner.feed("ab a", armed=False) == ("ab ", False)
+    assert scanner.feed("ab a", may_stop=False) == ("ab ", False)
     assert scanner.feed("b") == ("", True)

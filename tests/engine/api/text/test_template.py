@@ -6,9 +6,9 @@ from huggingface_hub import hf_hub_download
 from transformers import PreTrainedTokenizerFast
 
 from pd_engine.api.dialects.body import validate
-from pd_engine.api.dialects.openai import Conversation
+from pd_engine.api.dialects.chat_messages import ConversationBody, to_conversation
 from pd_engine.api.http import limits
-from pd_engine.api.text.model_info import Model
+from pd_engine.api.text.model_info import ModelInfo
 from pd_engine.protocol.errors import RequestError
 from tests.support import checkpoints
 from tests.support.scripted_api import tiny_assets
@@ -51,8 +51,8 @@ TALK = [
 
 
 def render(source, messages=TALK, **fields):
-    chat = validate(Conversation, {"messages": messages, **fields})
-    return Model(tiny_assets(chat_template=source)).template_for(chat).render(chat)
+    chat = to_conversation(validate(ConversationBody, {"messages": messages, **fields}))
+    return ModelInfo(tiny_assets(chat_template=source)).template_for(chat).render(chat)
 
 
 def as_transformers(source, messages, **options):

@@ -2,12 +2,13 @@ import random
 from pathlib import Path
 
 import pytest
+import tokenizers
 from huggingface_hub import hf_hub_download
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models, normalizers
+from tokenizers import decoders, models, normalizers
 
-from pd_engine.api.text.tokenizer import Detokenizer, Vocabulary
+from pd_engine.api.text.tokenizer import Detokenizer, Tokenizer
 from tests.support import checkpoints
 
 
@@ -15,11 +16,13 @@ def sentencepiece_like():
     """Built as Llama 2's and Mistral's are: a mark for spaces, and bytes for what is unknown."""
     pieces = ["<unk>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "é", "▁a", "ab"]
     vocab = {piece: token for token, piece in enumerate(pieces)}
-    tokenizer = Tokenizer(models.BPE(vocab, [("▁", "a"), ("a", "b")], byte_fallback=True))
-    tokenizer.normalizer = normalizers.Sequence(
+    reference = tokenizers.Tokenizer(
+        models.BPE(vocab, [("▁", "a"), ("a", "b")], byte_fallback=True)
+    )
+    reference.normalizer = normalizers.Sequence(
         [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
     )
-    tokenizer.decoder = decoders.Sequence(
+    reference.decoder = decoders.Sequence(
         [
             decoders.Replace("▁", " "),
             decoders.ByteFallback(),
@@ -27,16 +30,16 @@ def sentencepiece_like():
             decoders.Strip(" ", 1),
         ]
     )
-    return Vocabulary(tokenizer.to_str().encode())
+    return Tokenizer(reference.to_str().encode())
 
 
-BYTE_LEVEL = Vocabulary((checkpoints.tiny_llama() / "tokenizer.json").read_bytes())
+BYTE_LEVEL = Tokenizer((checkpoints.tiny_llama() / "tokenizer.json").read_bytes())
 SENTENCEPIECE = sentencepiece_like()
 TEXT = st.text(st.characters(codec="utf-8", exclude_characters="▁") | st.sampled_from("ab é\n🙂你"))
 
 
-def pieces_of(vocabulary, tokens, hidden=()):
-    detokenizer = Detokenizer(vocabulary, hidden)
+def pieces_of(tokenizer, tokens, hidden=()):
+    detokenizer = Detokenizer(tokenizer, hidden)
     return [*map(detokenizer.feed, tokens), detokenizer.flush()]
 
 
@@ -63,18 +66,18 @@ def test_a_character_is_held_until_its_last_byte():
 
 def test_any_tokens_of_a_real_vocabulary_decode_as_the_tokenizer_decodes_them():
     path = Path(hf_hub_download(checkpoints.REAL_MODEL, "tokenizer.json"))
-    vocabulary, tokenizer = Vocabulary(path.read_bytes()), Tokenizer.from_file(str(path))
-    tokens = list(range(tokenizer.get_vocab_size() + 8))
+    tokenizer, reference = Tokenizer(path.read_bytes()), tokenizers.Tokenizer.from_file(str(path))
+    tokens = list(range(reference.get_vocab_size() + 8))
     random.Random(0).shuffle(tokens)
-    assert "".join(pieces_of(vocabulary, tokens, vocabulary.special)) == tokenizer.decode(tokens)
+    assert "".join(pieces_of(tokenizer, tokens, tokenizer.special)) == reference.decode(tokens)
 
 
 def test_truncation_saved_with_a_tokenizer_does_not_cut_prompts():
-    tokenizer = Tokenizer.from_file(str(checkpoints.tiny_llama() / "tokenizer.json"))
-    tokenizer.enable_truncation(4)
-    tokenizer.enable_padding(length=64)
-    vocabulary = Vocabulary(tokenizer.to_str().encode())
-    assert len(vocabulary.encode("~" * 10, add_special_tokens=False)) == 10
+    reference = tokenizers.Tokenizer.from_file(str(checkpoints.tiny_llama() / "tokenizer.json"))
+    reference.enable_truncation(4)
+    reference.enable_padding(length=64)
+    tokenizer = Tokenizer(reference.to_str().encode())
+    assert len(tokenizer.encode("~" * 10, add_special_tokens=False)) == 10
 
 
 @pytest.mark.parametrize("word", [" assistant", " lighthouse"])

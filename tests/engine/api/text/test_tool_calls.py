@@ -4,13 +4,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pd_engine.api.text.tool_calls import Calling, CallParser
+from pd_engine.api.text.tool_calls import ExpectedCalls, ToolCallParser
 
 NAMES = frozenset({"weather", "time", "météo"})
 
 
 def parse(pieces, *, tagged, parallel=True):
-    parser, content, calls = CallParser(Calling(NAMES, tagged, parallel)), "", []
+    parser, content, calls = ToolCallParser(ExpectedCalls(NAMES, tagged, parallel)), "", []
     for count, piece in enumerate([*pieces, ""]):
         text, parts = parser.feed(piece, last=count == len(pieces))
         content += text
@@ -75,7 +75,7 @@ def test_only_the_first_call_is_kept_unless_they_may_be_parallel():
 
 
 def test_arguments_are_passed_on_before_the_call_is_complete():
-    parser = CallParser(Calling(NAMES, tagged=True, parallel=True))
+    parser = ToolCallParser(ExpectedCalls(NAMES, tagged=True, parallel=True))
     _, [part] = parser.feed('<tool_call>\n{"name": "weather", "arguments": {"ci', last=False)
     assert (part.name, part.arguments) == ("weather", '{"ci')
 

@@ -1,0 +1,132 @@
+"""OpenAI's messages and tools, which both `/v1/chat/completions` and `/tokenize` take."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from pydantic import FailFast, Field, PlainValidator
+
+from pd_engine.api.dialects.body import Body, at_most, check_structure
+from pd_engine.api.errors import excerpt, too_large
+from pd_engine.api.http import limits
+from pd_engine.api.request import ChatMessage, ChatTool, ChatToolCall, Conversation
+from pd_engine.protocol.errors import RequestError
+
+
+def _text(content: object) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list):
+        raise ValueError("should be a string or a list of text parts")
+    texts = []
+    for part in content:
+        match part:
+            case str(text) | {"type": "text", "text": str(text)} | {"refusal": str(text)}:
+                texts.append(text)
+            case {"type": str(kind)} if kind != "text":
+                raise ValueError(f"{excerpt(kind)!r} parts are not supported, only text")
+            case _:
+                raise ValueError('each part should be {"type": "text", "text": "..."}')
+    return "\n".join(texts)
+
+
+class TextPart(Body):
+    type: Literal["text"]
+    text: str
+
+
+class FunctionName(Body):
+    name: str = Field(min_length=1, max_length=256)
+
+
+class CalledFunction(FunctionName):
+    arguments: str | dict[str, Any] = ""
+
+
+class PastCall(Body):
+    id: str = ""
+    function: CalledFunction
+
+
+class Message(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[str, PlainValidator(_text, json_schema_input_type=str | list[TextPart])] = ""
+    name: str | None = None
+    tool_calls: list[PastCall] = Field([], fail_fast=True)
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+
+
+class FunctionDefinition(FunctionName):
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
+
+
+class Tool(Body):
+    type: Literal["function"] = "function"
+    function: FunctionDefinition
+
+
+class ConversationBody(Body):
+    """The parameters that go to the chat template."""
+
+    messages: Annotated[list[Message], FailFast(), at_most(limits.MESSAGES)] = Field(
+        min_length=1,
+        description="Content is text, or text parts, which are joined by newlines.",
+    )
+    tools: Annotated[list[Tool], FailFast(), at_most(limits.TOOLS)] = Field(
+        [], description="Functions the model may call."
+    )
+    add_generation_prompt: bool | None = Field(
+        None, description="Open the assistant's turn. True, unless the last message is continued."
+    )
+    continue_final_message: bool = Field(False, description="Leave the last message open.")
+    reasoning_effort: str | None = Field(None, description="Passed to the chat template.")
+    chat_template_kwargs: dict[str, Any] = Field({}, description="More variables for the template.")
+    add_special_tokens: bool = Field(
+        False, description="Let the tokenizer add its own to those of the template."
+    )
+
+
+def to_conversation(body: ConversationBody) -> Conversation:
+    _check_size_of_arguments(body.messages)
+    functions = (tool.function for tool in body.tools)
+    return Conversation(
+        messages=[_to_message(message) for message in body.messages],
+        tools=[ChatTool(each.name, each.description, each.parameters) for each in functions],
+        add_generation_prompt=body.add_generation_prompt,
+        continue_final_message=body.continue_final_message,
+        reasoning_effort=body.reasoning_effort,
+        template_variables=body.chat_template_kwargs,
+    )
+
+
+def _check_size_of_arguments(messages: list[Message]) -> None:
+    """Arguments are JSON inside strings, which the limit on the body's values did not count."""
+    given = (call.function.arguments for message in messages for call in message.tool_calls)
+    text = "".join(arguments for arguments in given if isinstance(arguments, str))
+    if sum(map(text.count, "{[,")) > limits.JSON_VALUES:
+        raise too_large("messages", f"their tool calls have more than {limits.JSON_VALUES} values")
+
+
+def _to_message(message: Message) -> ChatMessage:
+    return ChatMessage(
+        role=message.role,
+        content=message.content,
+        name=message.name,
+        tool_call_id=message.tool_call_id,
+        reasoning_content=message.reasoning_content,
+        tool_calls=[_to_call(call) for call in message.tool_calls],
+    )
+
+
+def _to_call(call: PastCall) -> ChatToolCall:
+    """OpenAI's clients send arguments as JSON text, and templates expect them parsed."""
+    arguments = call.function.arguments
+    if isinstance(arguments, str):
+        try:
+            check_structure(arguments.encode())
+            arguments = msgspec.json.decode(arguments or "{}")
+        except (msgspec.DecodeError, RequestError):
+            pass  # A model may have written broken JSON. Sent back as history, it stays text.
+    return ChatToolCall(call.id, call.function.name, arguments)

@@ -1,0 +1,64 @@
+"""`/tokenize` and `/detokenize`, in the shapes that vLLM gives them."""
+
+from msgspec import Struct
+from pydantic import Field
+
+from pd_engine.api.dialects.body import ModelBody, decode, validate
+from pd_engine.api.dialects.chat_messages import ConversationBody, to_conversation
+from pd_engine.api.errors import too_large
+from pd_engine.api.http import limits
+from pd_engine.api.text.model_info import ModelInfo
+
+
+class TokenizeTextBody(ModelBody):
+    prompt: str
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class TokenizeChatBody(ConversationBody, ModelBody):
+    REFUSED = {"chat_template": ()}
+
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(ModelBody):
+    tokens: list[int] = Field(fail_fast=True)
+
+
+class Tokenized(Struct):
+    count: int
+    max_model_len: int
+    tokens: list[int]
+    token_strs: list[str] | None
+
+
+class Detokenized(Struct):
+    prompt: str
+
+
+def parse_tokenize(raw: bytes) -> TokenizeTextBody | TokenizeChatBody:
+    given = decode(raw)
+    if given.get("messages") is None:
+        return validate(TokenizeTextBody, given)
+    return validate(TokenizeChatBody, given)
+
+
+def tokenize(
+    body: TokenizeTextBody | TokenizeChatBody, model: ModelInfo, context_tokens: int
+) -> Tokenized:
+    if isinstance(body, TokenizeTextBody):
+        param, text = "prompt", body.prompt
+    else:
+        conversation = to_conversation(body)
+        param, text = "messages", model.template_for(conversation).render(conversation)
+    if len(text) > limits.TOKENIZE_CHARACTERS:
+        raise too_large(param, f"at most {limits.TOKENIZE_CHARACTERS} characters can be tokenized")
+    tokens = model.tokenizer.encode(text, add_special_tokens=body.add_special_tokens)
+    spellings = list(map(model.tokenizer.spelling, tokens)) if body.return_token_strs else None
+    return Tokenized(len(tokens), context_tokens, tokens, spellings)
+
+
+def detokenize(body: DetokenizeBody, model: ModelInfo) -> Detokenized:
+    model.check_tokens(body.tokens, "tokens")
+    return Detokenized(model.tokenizer.decode(body.tokens))

@@ -1,0 +1,122 @@
+"""One listening port and its connections."""
+
+import asyncio
+import logging
+import os
+import socket
+
+import uvicorn
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from pd_engine.api.errors import ErrorEncoder
+from pd_engine.api.http import limits
+from pd_engine.api.http.connection import Connection
+from pd_engine.protocol.errors import Cause, Code, FatalError, RequestError
+
+_BACKLOG = 4096
+_FINISH_SECONDS = 1
+"""How long an interrupted request gets to send its error and end."""
+_POLL_SECONDS = 0.02
+
+
+class Port:
+    """Serves an ASGI app with uvicorn's HTTP protocol.
+
+    It listens by itself, because `uvicorn.Server.serve` takes over the process's signals, and at
+    shutdown closes idle connections at once, which resets a client that is about to reuse one.
+    """
+
+    def __init__(self, name: str, app: ASGIApp, encode_error: ErrorEncoder) -> None:
+        self._name = name
+        self._app = app
+        self._encode_error = encode_error
+        self._config = uvicorn.Config(
+            self._serve_request,
+            interface="asgi3",
+            http="httptools",
+            ws="none",
+            log_config=None,
+            log_level=logging.ERROR,
+            access_log=False,
+            proxy_headers=False,
+            # uvicorn sees a request only once its head is complete, so it must allow time for that.
+            timeout_keep_alive=limits.IDLE_SECONDS + limits.HEAD_SECONDS,
+        )
+        self._config.load()
+        self._uvicorn_state = uvicorn.Server(self._config).server_state
+        self._listener: asyncio.Server | None = None
+        self._connections: set[Connection] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def open(self, host: str, port: int, inherited_fd: int | None) -> None:
+        listening = (
+            self._listen(host, port) if inherited_fd is None else socket.socket(fileno=inherited_fd)
+        )
+        self._listener = await asyncio.get_running_loop().create_server(
+            lambda: Connection(self._new_protocol, self._connections, self._encode_error),
+            sock=listening,
+            backlog=_BACKLOG,
+        )
+
+    def stop_accepting(self) -> None:
+        if self._listener:
+            self._listener.close()
+            self._listener = None
+        for connection in list(self._connections):
+            connection.drain()
+
+    async def wait_until_empty(self, seconds: float) -> bool:
+        """Returns whether every connection closed within `seconds`."""
+        deadline = asyncio.get_running_loop().time() + seconds
+        while True:
+            # Sleeping first lets a connection that was just accepted show up.
+            await asyncio.sleep(_POLL_SECONDS)
+            if not self._connections:
+                return True
+            if asyncio.get_running_loop().time() >= deadline:
+                return False
+
+    async def fail_requests(self, code: Code, message: str) -> None:
+        for connection in list(self._connections):
+            connection.interrupt(RequestError(code, message))
+        await self.wait_until_empty(_FINISH_SECONDS)
+
+    async def close(self) -> None:
+        self.stop_accepting()
+        for connection in list(self._connections):
+            connection.abort()
+        await asyncio.sleep(0)  # A request that has only just arrived starts its task now.
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=_FINISH_SECONDS)
+
+    def _listen(self, host: str, port: int) -> socket.socket:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        try:
+            return socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
+        except OSError as error:
+            reason = os.strerror(error.errno) if error.errno and error.errno > 0 else str(error)
+            message = f"cannot open the {self._name} port, {host}:{port}: {reason}"
+            raise FatalError(Cause.PORT_TAKEN, message) from None
+
+    def _new_protocol(self, state: dict[str, object]) -> asyncio.Protocol:
+        # uvicorn documents no way to serve a connection that it did not accept itself. This is the
+        # call that its `Server` makes, and the reason why pyproject.toml pins its minor version.
+        return self._config.http_protocol_class(  # type: ignore[call-arg]
+            config=self._config, server_state=self._uvicorn_state, app_state=state
+        )
+
+    async def _serve_request(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Runs the app, and tells the connection when the response starts and ends."""
+        connection, task = Connection.of(scope), asyncio.current_task()
+        assert task
+
+        async def send_and_tell(message: Message) -> None:
+            connection.response_started()
+            await send(message)
+
+        self._tasks.add(task)
+        try:
+            await self._app(scope, receive, send_and_tell)
+        finally:
+            self._tasks.discard(task)
+            connection.response_ended()
