@@ -17,6 +17,8 @@ INCARNATION_LABEL = f"{GROUP}/incarnation"
 POD_INDEX_LABEL = f"{GROUP}/pod-index"
 POD_COUNT_LABEL = f"{GROUP}/pod-count"
 
+ENGINE_CONTAINER = "engine"
+
 CLUSTER_NAME_PATTERN = "^[a-z]([-a-z0-9]*[a-z0-9])?$"
 MAX_CLUSTER_NAME = 36
 """With this limit, the longest pod name still fits the 63 characters of a host name."""

@@ -10,6 +10,7 @@ from enum import StrEnum
 from typing import Any, Protocol, Self
 
 from pd_admin.fleet import FleetView, WorkerView
+from pd_operator.api.names import ENGINE_CONTAINER
 from pd_operator.drill import send_signals
 from pd_operator.loadgen.errors import RunError
 
@@ -89,7 +90,7 @@ def pod_injector(configuration: Any, namespace: str) -> FaultInjector:
                 CoreV1Api(ApiClient(configuration)).connect_get_namespaced_pod_exec,
                 victim.pod,
                 namespace,
-                container="engine",
+                container=ENGINE_CONTAINER,
                 command=["python", *_arguments(victim, fault, at_most_seconds)],
                 stdin=True,
                 stdout=True,

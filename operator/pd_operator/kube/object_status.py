@@ -6,8 +6,6 @@ from datetime import datetime
 
 from pd_operator.api import names
 from pd_operator.api.status import Problem
-from pd_operator.kube.build.coordinator import deployed_revision
-from pd_operator.kube.build.pod import CONTAINER
 from pd_operator.kube.kinds import Object
 from pd_operator.plan.observed import Exit, Pod
 
@@ -80,6 +78,13 @@ def is_running(pod: Object) -> bool:
     return "running" in _engine_status(pod).get("state", {}) and "podIP" in pod["status"]
 
 
+def deployed_revision(deployment: Object) -> str | None:
+    revision: str | None = deployment["spec"]["template"]["metadata"]["labels"].get(
+        names.REVISION_LABEL
+    )
+    return revision
+
+
 def coordinators_settled(
     deployment: Object | None, pods: Sequence[Object], replicas: int, revision: str
 ) -> bool:
@@ -119,7 +124,9 @@ def _statuses(pod: Object) -> list[Object]:
 
 
 def _engine_status(pod: Object) -> Object:
-    return next((status for status in _statuses(pod) if status["name"] == CONTAINER), {})
+    return next(
+        (status for status in _statuses(pod) if status["name"] == names.ENGINE_CONTAINER), {}
+    )
 
 
 def _waiting(pod: Object) -> Problem | None:

@@ -12,6 +12,7 @@ from pd_operator.kube import labels
 from pd_operator.kube.build import pod
 from pd_operator.kube.build.owner import ADMIN_PORT, HTTP_PORT, LINK_PORT, Owner
 from pd_operator.kube.kinds import Object
+from pd_operator.kube.object_status import deployed_revision
 from pd_operator.plan.blueprint import EXIT_SECONDS, digest
 from pd_operator.plan.environment import coordinator_environment, variables
 
@@ -33,13 +34,6 @@ def coordinator_revision(spec: PDClusterSpec, key_id: str) -> str:
         },
     )
     return digest([{name: value for name, value in fields.items() if value}, key_id], 6)
-
-
-def deployed_revision(deployment: Object) -> str | None:
-    revision: str | None = deployment["spec"]["template"]["metadata"]["labels"].get(
-        names.REVISION_LABEL
-    )
-    return revision
 
 
 def wanted_deployment(

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 
+from pd_operator.api.names import ENGINE_CONTAINER
 from pd_operator.api.spec import KeyReference, Reference, Resources
 from pd_operator.kube import labels
 from pd_operator.kube.build.merge import TemplateError, merge
@@ -10,7 +11,6 @@ from pd_operator.kube.build.owner import SECRET_KEY, Owner
 from pd_operator.kube.kinds import Object
 from pd_operator.plan.environment import variables
 
-CONTAINER = "engine"
 LOST_NODE_SECONDS = 30
 """How long a pod tolerates a lost node, in place of Kubernetes's five minutes. For a pod that is
 still starting, eviction is the only sign of a dead node, because the pod's status does not change
@@ -42,7 +42,7 @@ def base(
     """A pod template that runs `pd-engine PROGRAM`."""
     settings = variables(log_format="json", termination_log="/dev/termination-log")
     container = {
-        "name": CONTAINER,
+        "name": ENGINE_CONTAINER,
         "image": image,
         "command": ["pd-engine", program],
         "env": [
@@ -71,20 +71,22 @@ def base(
         "shareProcessNamespace": True,
         "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
     }
-    annotations = {"kubectl.kubernetes.io/default-container": CONTAINER}
+    annotations = {"kubectl.kubernetes.io/default-container": ENGINE_CONTAINER}
     return {"metadata": {"labels": {}, "annotations": annotations}, "spec": spec}
 
 
 def extend(pod: Object, container: Object, **spec: object) -> Object:
-    return merge(pod, {"spec": {"containers": [{"name": CONTAINER, **container}], **spec}}, "")
+    return merge(
+        pod, {"spec": {"containers": [{"name": ENGINE_CONTAINER, **container}], **spec}}, ""
+    )
 
 
 def customize(pod: Object, template: Object, resources: Resources, path: str) -> Object:
     """Applies the user's `template`, and then their `resources`, which override it."""
     pod = merge(pod, template, f"{path}.template")
     containers = pod.get("spec", {}).get("containers", [])
-    if not any(container["name"] == CONTAINER for container in containers):
-        raise TemplateError(f"{path}.template: it must keep the container named {CONTAINER}")
+    if not any(container["name"] == ENGINE_CONTAINER for container in containers):
+        raise TemplateError(f"{path}.template: it must keep the container named {ENGINE_CONTAINER}")
     container = {"resources": resources.model_dump(exclude_defaults=True)}
     return extend(pod, container, tolerations=_tolerations(pod, path))
 
