@@ -11,9 +11,9 @@ quietly = { $(1); } >.venv/setup.log 2>&1 || { cat .venv/setup.log >&2; exit 1; 
 # Files are handed out whole, so that the tests in each can share a fleet, and in the order of
 # their folders, so that the run ends with short ones.
 PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
-ROUTINE := not soak and not gpu
+ROUTINE := not soak
 
-.PHONY: run install generate lint check test test-timers test-others e2e bench soak test-gpu clean
+.PHONY: run install generate lint check test test-timers test-others e2e bench soak test-gpu gpu-bundle clean
 
 run: .venv/engine.stamp ## Serve a small model on this machine; FLAGS="--port 9000" moves it
 	@exec $(BIN)/pdcluster up examples/smollm.yaml $(FLAGS)
@@ -56,8 +56,11 @@ bench: install ## Benchmarks; choose some with BENCH="transformers"
 soak: install ## The long fault runs
 	$(BIN)/pytest -m soak -s
 
-test-gpu: install ## The CUDA checks and benchmark
-	$(BIN)/pytest -m gpu -s tests/gpu
+test-gpu: install ## The full check of this machine's GPU; FLAGS="--stage fleet" narrows it
+	$(BIN)/pd-engine doctor --full --device cuda $(FLAGS)
+
+gpu-bundle: install ## One archive in dist/ that runs the full check on a GPU host with no network
+	$(BIN)/python tools/gpu_bundle/build.py dist
 
 clean:
 	rm -rf .venv build dist

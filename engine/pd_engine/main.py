@@ -6,6 +6,7 @@ without the `engine` extra can say what it lacks.
 
 import argparse
 import os
+import sys
 from pathlib import Path
 
 from pd_engine import logs
@@ -14,31 +15,35 @@ from pd_engine.doctor.stages import STAGES
 _REPORT = Path("doctor-report.json")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(
         prog="pd-engine",
         description="The processes of a pdcluster fleet, and a check of the machine that runs them.",
         epilog="To run a whole fleet on this machine, use `pdcluster up FILE`.",
     )
-    programs = parser.add_subparsers(dest="program", required=True)
+    programs = top.add_subparsers(dest="program", required=True)
     for program in ("coordinator", "worker"):
         programs.add_parser(program, help=f"run a {program}, set up by PDCLUSTER_* variables")
     _add_doctor(programs.add_parser("doctor", help="check this machine, and say what to mend"))
-    arguments = parser.parse_args()
+    return top
+
+
+def main() -> None:
+    arguments = parser().parse_args()
     try:
         if arguments.program == "doctor":
-            parser.exit(_doctor(arguments))
+            sys.exit(_doctor(arguments))
         _run(arguments.program)
     except ModuleNotFoundError as error:
-        parser.exit(1, f"pd-engine needs {error.name}: install pdcluster with its `engine` extra\n")
+        sys.exit(f"pd-engine needs {error.name}: install pdcluster with its `engine` extra")
 
 
-def _add_doctor(parser: argparse.ArgumentParser) -> None:
-    parser.description = (
+def _add_doctor(doctor: argparse.ArgumentParser) -> None:
+    doctor.description = (
         "Checks this machine's devices, kernels and transports. It downloads nothing. "
         "The exit status is 1 if a check fails, and 0 otherwise."
     )
-    add = parser.add_argument
+    add = doctor.add_argument
     add("--full", action="store_true", help="also check a whole model, its speed, and a fleet")
     add("-o", "--output", choices=["text", "json"], default="text", help="default: text")
     add(

@@ -15,13 +15,10 @@ from functools import partial
 
 from pd_engine.doctor.check import Check, Context, failed, guarded, ok, warning
 from pd_engine.doctor.local_fleet import Answer, Json, LocalFleet, local_fleet
-from pd_engine.doctor.seeded_model import random_prompt, seeded_model
+from pd_engine.doctor.seeded_model import TIE, random_prompt, seeded_model
 from pd_engine.doctor.workload import Workload, against_target, workload_for
 from pd_engine.protocol.errors import Code, WarningReason
 
-TIE = 1.0
-"""In logprob. On the seeded model with 32 layers, rounding to bfloat16 moves a choice by about 0.2,
-one wrong block of KV by about 5, and a wrong prompt by about 10."""
 HANDOFF_TARGET = 0.05
 
 _NEW_TOKENS = 24
@@ -41,10 +38,10 @@ _FAULT_ENDINGS = {
 
 def checks(context: Context) -> Iterator[Check]:
     for transport in ("Nixl", "Tcp"):
-        yield from guarded(transport, partial(as_they_come, _checks_over(transport, context)))
+        yield from guarded(transport, partial(_as_they_come, _checks_over(transport, context)))
 
 
-def as_they_come(made: AsyncGenerator[Check, None]) -> Iterator[Check]:
+def _as_they_come(made: AsyncGenerator[Check, None]) -> Iterator[Check]:
     async def following() -> Check | None:
         return await anext(made, None)
 
@@ -76,9 +73,9 @@ async def _checks_over(transport: str, context: Context) -> AsyncGenerator[Check
         prompts = [random_prompt(workload.config, length) for length in workload.prompts]
         answers = await asyncio.gather(*(fleet.complete(p, _NEW_TOKENS) for p in prompts))
         handoff, long_answer = await _handoff(transport, context, fleet, workload)
-        yield ok(f"{transport}, tokens", await judge_tokens(fleet, [*answers, long_answer]))
+        yield ok(f"{transport}, tokens", await _judge_tokens(fleet, [*answers, long_answer]))
         yield handoff
-        for check in worker_warnings(transport, await _settled(fleet)):
+        for check in _worker_warnings(transport, await _settled(fleet)):
             yield check
 
         # Decode is killed last, since its answers can be judged without a replacement for it.
@@ -87,7 +84,7 @@ async def _checks_over(transport: str, context: Context) -> AsyncGenerator[Check
             yield await _fault(transport, fleet, workload, role, kill)
 
 
-async def judge_tokens(fleet: LocalFleet, answers: list[Answer]) -> str:
+async def _judge_tokens(fleet: LocalFleet, answers: list[Answer]) -> str:
     """Raises for a wrong token, and otherwise says how close the tokens are."""
     answers = [answer for answer in answers if answer.tokens]
     scored = [await fleet.shortfalls(answer) for answer in answers]
@@ -104,7 +101,7 @@ async def judge_tokens(fleet: LocalFleet, answers: list[Answer]) -> str:
     return f"{same} of {len(every)} tokens are one worker's own choice{ties}"
 
 
-def worker_warnings(name: str, status: Json) -> Iterator[Check]:
+def _worker_warnings(name: str, status: Json) -> Iterator[Check]:
     for worker in status["workers"]:
         for each in worker["warnings"]:
             found = f"the {worker['role']} worker warns of {each['reason']}: {each['message']}"
@@ -159,7 +156,7 @@ async def _fault(
         await fleet.ready()
         prompt = random_prompt(workload.config, workload.prompts[-1], seed=1)
         answers.append(await fleet.complete(prompt, _NEW_TOKENS))
-    tokens = await judge_tokens(fleet, answers)
+    tokens = await _judge_tokens(fleet, answers)
     await _settled(fleet)
     if not hit:
         return failed(

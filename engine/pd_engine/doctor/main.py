@@ -8,10 +8,12 @@ from contextlib import closing
 from pathlib import Path
 from typing import TextIO
 
+from msgspec.structs import replace
+
 from pd_engine.doctor.check import Outcome, worst
 from pd_engine.doctor.report import Report, StageReport, describe
 from pd_engine.doctor.stage_process import Device, Task, run_stage
-from pd_engine.doctor.stages import STAGES, Stage
+from pd_engine.doctor.stages import STAGES, Stage, time_limit
 
 
 def run(
@@ -28,7 +30,7 @@ def run(
             progress = sys.stderr if as_json else sys.stdout
             _run_stages(stages, report, device, seconds, folder, path, progress)
     except KeyboardInterrupt:
-        print(f"Stopped before the end of: {', '.join(report.pending)}.", file=sys.stderr)
+        print("Interrupted.", file=sys.stderr)
     except OSError as error:
         hint = "--report and TMPDIR must name places that can be written to, and have room"
         print(f"pd-engine doctor: {error}; {hint}", file=sys.stderr)
@@ -36,7 +38,7 @@ def run(
     print(report.json() if as_json else f"\n{report.summary()}")
     if path and not as_json:
         print(f"The report is in {path}.")
-    return int(report.outcome is Outcome.FAILED or bool(report.pending))
+    return int(report.outcome is Outcome.FAILED)
 
 
 def _run_stages(
@@ -49,20 +51,25 @@ def _run_stages(
     progress: TextIO,
 ) -> None:
     started = time.monotonic()
-    shares = sum(stage.share for stage in stages)
     for index, stage in enumerate(stages):
-        # A stage may use the time that earlier ones left over, but none that is due to later ones.
-        deadline = started + seconds * sum(s.share for s in stages[: index + 1]) / shares
         print(stage.title, file=progress, flush=True)
         began, checks = time.monotonic(), []
+        deadline = began + time_limit(stage, stages[index + 1 :], started + seconds - began)
         with closing(run_stage(Task(stage.name, device, report.full, folder, deadline))) as results:
             for check in results:
+                if stage.advisory and check.outcome is Outcome.FAILED:
+                    check = replace(check, outcome=Outcome.WARNING)
                 checks.append(check)
                 print(describe(check), file=progress, flush=True)
         now = time.monotonic()
         report.stages.append(StageReport(stage.name, worst(checks), round(now - began, 1), checks))
         report.pending.remove(stage.name)
-        report.outcome = worst(check for ended in report.stages for check in ended.checks)
+        if not report.pending:
+            report.outcome = worst(check for ended in report.stages for check in ended.checks)
         report.seconds = round(now - started, 1)
         if path:
             report.save(path)
+        if device == "cuda" and any(
+            c.name == "driver" and c.outcome is Outcome.FAILED for c in checks
+        ):
+            break  # Every later check would fail too, and bury the cause.

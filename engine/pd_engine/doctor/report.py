@@ -19,8 +19,9 @@ class StageReport(msgspec.Struct):
 class Report(msgspec.Struct):
     full: bool
     pending: list[str]
-    """The stages that have not ended. If any is left in a report, the doctor was stopped."""
-    outcome: Outcome = Outcome.OK
+    """The stages that have not ended."""
+    outcome: Outcome = Outcome.FAILED
+    """The worst of all checks. It is `failed` for as long as a stage is pending."""
     seconds: float = 0
     stages: list[StageReport] = []
 
@@ -45,6 +46,10 @@ class Report(msgspec.Struct):
             for stage, check in checks
             if check.outcome is Outcome.FAILED
         ]
+        if self.pending:
+            lines.append(
+                f"These stages did not run, or not to their end: {', '.join(self.pending)}."
+            )
         return "\n".join(lines)
 
 

@@ -16,6 +16,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from pd_engine.doctor.check import CheckError, Context
 
+TIE = 1.0
+"""Tokens whose logprobs are this close may come out in either order in bfloat16. With 32 layers,
+rounding moves a choice by about 0.2, one wrong block of KV by about 5, and a wrong prompt by 10."""
+
 _SPECIAL_TOKENS = ["<s>", "</s>"]
 _GAINS = {"q_proj": 1.25, "k_proj": 1.25, "lm_head": 2.0}
 """Attention is sharp enough that one wrong block of KV changes the tokens. Sharper attention, or a

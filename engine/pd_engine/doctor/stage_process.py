@@ -46,7 +46,6 @@ class Task(msgspec.Struct, frozen=True):
 def run_stage(task: Task) -> Generator[Check, None, None]:
     """Yields each check as the stage makes it, and one more if the stage crashes or hangs."""
     started = time.monotonic()
-    task.file("jsonl").touch()
     task.file("stacks").touch()
     with task.file("log").open("wb") as log:
         process = subprocess.Popen(
@@ -61,9 +60,9 @@ def run_stage(task: Task) -> Generator[Check, None, None]:
     try:
         while True:
             status = process.poll()
-            lines = task.file("jsonl").read_bytes().split(b"\n")[:-1]
-            yield from (msgspec.json.decode(line, type=Check) for line in lines[seen:])
-            seen = len(lines)
+            checks = recorded_checks(Path(task.folder), task.stage)
+            yield from checks[seen:]
+            seen = len(checks)
             if status is not None or time.monotonic() > task.deadline:
                 break
             time.sleep(_POLL_SECONDS)
@@ -77,6 +76,13 @@ def run_stage(task: Task) -> Generator[Check, None, None]:
             yield Check("crash", Outcome.FAILED, *_explain(status), detail=_last_state(task))
     finally:
         _kill(process)
+
+
+def recorded_checks(folder: Path, stage: str) -> list[Check]:
+    """Those that a stage has made so far. The last line may still be incomplete."""
+    path = folder / f"{stage}.jsonl"
+    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    return [msgspec.json.decode(line, type=Check) for line in lines]
 
 
 def _explain(status: int) -> tuple[str, str]:

@@ -10,9 +10,16 @@ class Stage(NamedTuple):
     share: int
     """Its part of the time limit, which is about its seconds in a full run on a GPU."""
     full_only: bool = False
+    advisory: bool = False
+    """Whether its failures are only warnings, because serving does not depend on it."""
 
 
 STAGES = (
     Stage("devices", "Devices and driver", 25),
-    Stage("fleet", "A fleet through HTTP, and its faults", 150, full_only=True),
+    Stage("fleet", "A fleet through HTTP, and its faults", 130, full_only=True),
 )
+
+
+def time_limit(stage: Stage, later: list[Stage], seconds_left: float) -> float:
+    """Its share counts double, so a slow stage has room, and a hung one leaves the others time."""
+    return seconds_left * 2 * stage.share / (2 * stage.share + sum(each.share for each in later))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from pd_engine.doctor.check import Check, Context, ok, warning
+from pd_engine.protocol.topology import Shape
 
 LLAMA_8B: dict[str, Any] = {
     "model_type": "llama",
@@ -49,6 +50,10 @@ class Workload:
     matrix_size: int
     copy_bytes: int
     """With `matrix_size`, large enough that the device's caches and launches do not count."""
+    compiled: int
+    """For how many of the timed steps `transformers` is compiled."""
+    topologies: tuple[tuple[Shape, Shape], ...]
+    """Pairs of a prefill and a decode worker, at least one of which has several ranks."""
 
     @property
     def name(self) -> str:
@@ -60,14 +65,49 @@ class Workload:
         return replace(self, config=self.config | {"num_hidden_layers": layers})
 
 
+_TOPOLOGIES = (
+    (Shape(1, 1), Shape(2, 1)),
+    (Shape(2, 1), Shape(1, 2)),
+    (Shape(4, 1), Shape(2, 2)),
+    (Shape(2, 2), Shape(4, 1)),
+)
+_FOR_CPU = Workload(
+    config=SMALL_LLAMA,
+    prompts=(1, 17, 65, 300),
+    batches=(1, 4, 8),
+    context_tokens=128,
+    prefill_tokens=512,
+    matrix_size=256,
+    copy_bytes=2**26,
+    compiled=1,
+    topologies=_TOPOLOGIES[:1],
+)
+_FOR_GPU = Workload(
+    config=LLAMA_8B,
+    prompts=(1, 17, 65, 300, 2500),
+    batches=(1, 32, 256),
+    context_tokens=1024,
+    prefill_tokens=8192,
+    matrix_size=8192,
+    copy_bytes=2**31,
+    compiled=4,
+    topologies=_TOPOLOGIES,
+)
+
+
 def workload_for(context: Context) -> Workload:
     if not context.cuda:
-        return Workload(SMALL_LLAMA, (1, 17, 65, 300), (1, 4, 8), 128, 512, 256, 2**26)
+        return _FOR_CPU
+    memory = torch.cuda.get_device_properties(0).total_memory
+    return workload_for_gpus(torch.cuda.device_count(), memory)
+
+
+def workload_for_gpus(count: int, memory_bytes: int) -> Workload:
     # A layer costs up to 2 GB, between its weights and the KV of the largest timed batch. So a GPU
     # of 80 GB takes all 32 layers, and a smaller one takes fewer layers of the same width.
-    gigabytes = torch.cuda.get_device_properties(0).total_memory / 1e9
-    whole = Workload(LLAMA_8B, (1, 17, 65, 300, 2500), (1, 32, 256), 1024, 8192, 8192, 2**31)
-    return whole.with_at_most(max(2, int((gigabytes - 16) / 2)))
+    layers = max(2, int((memory_bytes / 1e9 - 16) / 2))
+    fitting = tuple(pair for pair in _TOPOLOGIES if all(shape.ranks <= count for shape in pair))
+    return replace(_FOR_GPU, topologies=fitting).with_at_most(layers)
 
 
 def against_target(
