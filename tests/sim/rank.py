@@ -42,6 +42,9 @@ class Rank(Process):
         self.sources = set()
         self.stalled = False
         self.slowness = 1
+        self.block_seconds = 0
+        """How long a block occupies the link from a source, which carries one read at a time."""
+        self._link_free_at = {}
         self.mishaps = []
         """What is in store: fail, hang, corrupt, fail_copy, fail_sampling."""
 
@@ -65,9 +68,8 @@ class Rank(Process):
                 require(command.source in self.sources, "{} reads from a stranger", self.name)
                 mishap = self._doomed("fail", "hang", "corrupt")
                 if mishap != "hang":
-                    self._poll(
-                        command, self.world.jitter(READ_SECONDS) * self.slowness, mishap, None
-                    )
+                    seconds = self.world.jitter(READ_SECONDS) * self.slowness
+                    self._poll(command, seconds + self._time_on_the_link(command), mishap, None)
             case commands.AddSource():
                 self.sources.add(command.source.incarnation)
             case commands.ForgetSource():
@@ -83,6 +85,12 @@ class Rank(Process):
                 self.blocks = [[model.GARBAGE] * self.size for _ in range(command.blocks)]
                 self.slots = [None] * command.host_blocks
                 self.report(commands.Allocated("Nixl", b""))
+
+    def _time_on_the_link(self, read):
+        now = self.world.now
+        starts_at = max(now, self._link_free_at.get(read.source, now))
+        self._link_free_at[read.source] = starts_at + len(read.blocks) * self.block_seconds
+        return self._link_free_at[read.source] - now
 
     def _doomed(self, *kinds):
         if self.mishaps and self.mishaps[0] in kinds:

@@ -118,6 +118,8 @@ def test_a_worker_at_its_drain_deadline_passes_its_streams_on_without_retries():
 )
 def test_nothing_is_freed_while_one_ranks_read_is_out(other, code):
     scene = Scene()
+    scene.answer()  # Once the link is known to be fast, a whole prompt is read at once.
+    scene.decode.heard.clear()
     cut = scene.prefill, scene.decode.ranks[3]
     scene.fleet.network.cut_until[cut] = math.inf
     scene.decode.ranks[0].mishaps += other

@@ -13,12 +13,14 @@ from pd_engine.leader.startup import WorkerStartup
 from pd_engine.leader.warnings import Warnings
 from pd_engine.protocol import commands, messages
 from pd_engine.protocol.commands import Command, Report
-from pd_engine.protocol.errors import Cause, Code, Failure, FatalError
+from pd_engine.protocol.errors import Cause, Code, Failure, FatalError, WarningReason
 from pd_engine.protocol.messages import Outcome, ToCoordinator, ToLeader, WorkerWarning
 from pd_engine.settings import WorkerSettings
 
 GOODBYE_SECONDS = 2
 """After `drainSeconds`, how long to wait for word that the last replies arrived."""
+SLOW_LINK_SECONDS = 300
+"""How long the warning of a slow KV link stays after its last slow read."""
 
 
 class Effects(NamedTuple):
@@ -99,7 +101,7 @@ class Leader:
                 if isinstance(report, commands.ReadEnded) and report.failure:
                     self.serving.imports.read_failed(report.number, report.failure)
                 if reports := self._pending.count(rank, report, now):
-                    self.serving.ended(reports)
+                    self.serving.ended(reports, now)
             case commands.DrainAsked():
                 self.drain(now)
             case commands.Warned():
@@ -124,6 +126,7 @@ class Leader:
         outgoing, self._greetings = self._greetings, []
         if self.serving:
             self.serving.advance(now)
+            self._warn_of_slow_link(self.serving, now)
             draining = self.drain_deadline is not None
             news = self.serving.reporter.news(now, draining, self._warnings.current)
             outgoing += [(session, item) for session in sorted(self._sessions) for item in news]
@@ -137,6 +140,13 @@ class Leader:
             raise self._exit_error
         outgoing = [item for item in outgoing if item[0] in self._sessions]
         return Effects(outgoing, for_ranks, drained, self._warnings.take_unlogged())
+
+    def _warn_of_slow_link(self, serving: Serving, now: float) -> None:
+        self._warnings.expire(now)
+        if slow_link := serving.imports.take_slow_link():
+            remedy = "run `pd-engine doctor` on both nodes to see which path the KV takes"
+            message = f"{slow_link} (transport {serving.offer.transport}); {remedy}"
+            self._warnings.add(WarningReason.SLOW_KV_TRANSPORT, message, now + SLOW_LINK_SECONDS)
 
     def _offer(self, session: int, serving: Serving) -> None:
         self._greetings += [(session, item) for item in (*serving.reporter.so_far(), serving.offer)]

@@ -4,7 +4,7 @@ from typing import cast
 
 from pd_engine.leader import exports
 from pd_engine.leader.block_manager import BlockManager
-from pd_engine.leader.imports import Imports
+from pd_engine.leader.imports import Imports, slow_rate
 from pd_engine.leader.outbox import Outbox
 from pd_engine.leader.pending import CommandEnded
 from pd_engine.leader.scheduler import Scheduler, SchedulerConfig
@@ -53,6 +53,7 @@ class Serving:
             fingerprint=fingerprint,
             block_bytes=offer.block_bytes,
             transfer_seconds=settings.transfer_seconds,
+            slow_bytes_per_second=slow_rate(settings, offer),
         )
         self.sources = Sources(outbox, fingerprint)
         self.reporter = StatusReporter(
@@ -99,7 +100,7 @@ class Serving:
             case Abort():
                 self.sequences.end(sequence, Outcome.ABORTED)
 
-    def ended(self, reports: list[CommandEnded]) -> None:
+    def ended(self, reports: list[CommandEnded], now: float) -> None:
         """A command has ended on every rank."""
         match reports[0]:
             case StepEnded(number=number):
@@ -111,7 +112,7 @@ class Serving:
                 ok = all(copy.ok for copy in cast(list[CopyEnded], reports))
                 self.sequences.copy_ended(number, ok)
             case ReadEnded(number=number):
-                self.imports.read_ended(number)
+                self.imports.read_ended(number, now)
 
     def closed(self, session: int) -> None:
         for sequence in [s for s in self.sequences.live.values() if s.session == session]:
