@@ -20,7 +20,7 @@ class Client:
         self.prompt = prompt
         self.sampling = sampling
         self.on_end = on_end
-        self.coordinator = self.order = self.expected = self.ending = None
+        self.coordinator = self.request = self.expected = self.ending = None
         self.tokens = []
         self.cached_tokens = 0
 
@@ -60,8 +60,8 @@ class Coordinator(Process):
         if client.ending is None:
             self.log(client.name, "leaves")
             client.end("cancelled")
-            if client.order:
-                self.core.cancel(client.order, self.world.now)
+            if client.request:
+                self.core.cancel(client.request, self.world.now)
                 self._advance()
 
     def opened(self, end):
@@ -106,17 +106,16 @@ class Coordinator(Process):
     def _submit(self, client):
         if client.ending is not None:
             return
-        cohorts = self.core.open_cohorts()
-        if not cohorts:
+        if not self.core.open_cohorts():
             self.world.after(0.1, self, self._submit, client)
             return
-        fingerprint = min(reversed(cohorts), key=lambda cohort: cohort.load()).fingerprint
-        client.order = EngineRequest(client.name, 0, fingerprint, client.prompt, client.sampling)
+        fingerprint = self.core.choose_cohort(None).fingerprint
+        client.request = EngineRequest(client.name, 0, fingerprint, client.prompt, client.sampling)
         client.expected = model.answer(
             self.fleet.weights(fingerprint), client.prompt, client.sampling
         )
         self.log(client.name, "asks:", client.prompt, client.sampling.max_tokens)
-        self.core.submit(client.order, self.world.now)
+        self.core.submit(client.request, self.world.now)
         self._advance()
 
     def _advance(self):
@@ -129,11 +128,11 @@ class Coordinator(Process):
                 case effects.Close(session):
                     self.audit.closed(session)
                     expelled.append(effect)
-                case effects.Deliver(order, sample, cached_tokens):
-                    self.clients[order.request_id].take(sample.token)
-                    self.clients[order.request_id].cached_tokens = cached_tokens
-                case effects.End(order, ending):
-                    self._end(self.clients[order.request_id], ending)
+                case effects.Deliver(request, sample):
+                    self.clients[request.request_id].take(sample.token)
+                    self.clients[request.request_id].cached_tokens = request.cached_tokens
+                case effects.End(request, ending):
+                    self._end(self.clients[request.request_id], ending)
                 case effects.Note(_, event):
                     self.world.reached[f"event {event}"] += 1
         self.audit.advanced()
@@ -147,7 +146,7 @@ class Coordinator(Process):
         self.world.reached[f"ending {ending.code if isinstance(ending, Failure) else ending}"] += 1
         if ending == "superseded":
             require(not client.tokens, "{} crossed revisions", client.name)
-            client.order = None
+            client.request = None
             self.world.after(0.001, self, self._submit, client)
         else:
             client.end(ending)

@@ -60,6 +60,7 @@ def leftovers(fleet):
             left += [(worker.name, tier) for tier in tiers if tier.held or tier.quarantined]
             left += [(rank.name, "sequences") for rank in worker.ranks if rank.sequences]
     for coordinator in fleet.coordinators:
+        left += [(coordinator.name, attempt) for attempt in coordinator.core.handoffs.attempts]
         for known in coordinator.core.membership.workers.values():
             left += [(coordinator.name, known.name, *known.routes)] * bool(
                 known.routes or known.open_transfers
@@ -149,10 +150,9 @@ class Run:
     def _strike(self, name):
         strike, excuses = FAULTS[name]
         states = [
-            f"attempt {route.attempt.state.name}"
+            f"attempt {attempt.state.name}"
             for coordinator in self.fleet.coordinators
-            for worker in coordinator.core.membership.workers.values()
-            for route in worker.routes.values()
+            for attempt in coordinator.core.handoffs.attempts.values()
         ] + [
             f"sequence {sequence.kind.name} {sequence.state.name}"
             for worker in self.fleet.workers

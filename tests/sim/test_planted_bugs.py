@@ -36,11 +36,11 @@ def no_reply_to_a_failed_import(real, self, number, failure):
 
 
 @bug(Coordinator, "cancel", ["cancel"], "freed without a reply")
-def route_freed_on_client_disconnect(real, self, order, now):
-    attempt = self.requests.live[order.key].attempt
-    real(self, order, now)
+def route_freed_on_client_disconnect(real, self, request, now):
+    attempt = self.handoffs.attempts.get(request.attempt)
+    real(self, request, now)
     if attempt:
-        attempt.decode.free_route(attempt.decode.routes[attempt.id])
+        attempt.decode.free_route(attempt.id)
 
 
 @bug(Imports, "_time_out", ["hang_read"], "a read is still out to blocks|reused under a read")
@@ -74,7 +74,7 @@ def drained_before_the_last_read(real, self, entry, now):
 
 @bug(Handoffs, "transfer_ended", ["cancel"], "without prefill's reply")
 def commit_without_prefills_reply(real, self, worker, message, now):
-    attempt = worker.open_transfers[message.attempt]
+    attempt = self.attempts[message.attempt]
     real(self, worker, message, now)
     if attempt.state is AttemptState.RELEASING:
         self._commit(attempt, now)

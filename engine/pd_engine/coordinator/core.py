@@ -1,10 +1,10 @@
-"""The coordinator's pure core: which worker gets a request, and what the client is told.
+"""The coordinator's pure core, which decides which workers get a request and what the client is told.
 
-Tell it what happened, then call `advance` for what to do. Call `tick` a few times a second.
+The shell calls a method for each event, and then `advance` to collect the effects to carry out. It
+also calls `tick` a few times a second, for the timeouts.
 """
 
 from pd_engine.coordinator import routing
-from pd_engine.coordinator.attempt import Request
 from pd_engine.coordinator.cohort import Cohort
 from pd_engine.coordinator.effects import Close, Effect, End
 from pd_engine.coordinator.handoff import Handoffs
@@ -12,11 +12,11 @@ from pd_engine.coordinator.membership import Membership
 from pd_engine.coordinator.request_table import RequestTable
 from pd_engine.coordinator.worker import Worker, WorkerState
 from pd_engine.protocol import messages
-from pd_engine.protocol.errors import Code, Failure
+from pd_engine.protocol.errors import Code, Failure, RequestError
 from pd_engine.protocol.request import Ending, EngineRequest
 from pd_engine.settings import CoordinatorSettings
 
-_MAKES_ROOM = (
+_MAY_MAKE_ROOM = (
     messages.Offer,
     messages.Reserved,
     messages.Started,
@@ -41,20 +41,41 @@ class Coordinator:
         return any(c.can_serve(self._adaptive, now) for c in self.membership.cohorts.values())
 
     def open_cohorts(self) -> list[Cohort]:
-        """Those that take new requests: the whole ones or, failing that, any that are known."""
+        """The cohorts that take new requests.
+
+        These are the ones with all the workers that a request needs. If there is none, requests may
+        queue for any cohort whose tokenizer is known, in the hope that its workers come back.
+        """
         known = [c for c in self.membership.cohorts.values() if c.assets is not None]
         return [cohort for cohort in known if cohort.is_complete(self._adaptive)] or known
+
+    def model_names(self) -> list[str]:
+        return list(dict.fromkeys(name for cohort in self.open_cohorts() for name in cohort.names))
+
+    def choose_cohort(self, model: str | None) -> Cohort:
+        """The least loaded open cohort that serves `model`, or any model if that is None.
+
+        There is a choice only during a rollout, and then the newest cohort wins a tie.
+        """
+        cohorts = [c for c in reversed(self.open_cohorts()) if model is None or model in c.names]
+        if cohorts:
+            return cohorts[0] if len(cohorts) == 1 else min(cohorts, key=Cohort.load)
+        if any(model in cohort.names for cohort in self.membership.cohorts.values()):
+            raise RequestError(Code.NO_CAPACITY, f"the model {model!r} has no ready workers")
+        known = ", ".join(self.model_names())
+        message = f"the model {model!r} is not served here; use one of: {known}"
+        raise RequestError(Code.MODEL_NOT_FOUND, message, "model")
 
     def overload(self) -> Failure:
         limit = self._settings.max_queued_requests
         return Failure(Code.OVERLOADED, f"the queue is full ({limit} requests); try again later")
 
-    def submit(self, order: EngineRequest, now: float) -> None:
-        cohort = self.membership.cohorts.get(order.fingerprint)
+    def submit(self, request: EngineRequest, now: float) -> None:
+        cohort = self.membership.cohorts.get(request.fingerprint)
         if cohort is None:
-            self._effects.append(End(order, "superseded"))
+            self._effects.append(End(request, "superseded"))
             return
-        request = self.requests.accept(order, cohort, now)
+        self.requests.accept(request, cohort, now)
         if refusal := routing.never_fits(cohort, request, self._adaptive):
             self._end_queued(request, refusal)
             return
@@ -63,12 +84,11 @@ class Coordinator:
         if is_waiting and self.requests.queued > self._settings.max_queued_requests:
             self._end_queued(request, self.overload())
 
-    def cancel(self, order: EngineRequest, now: float) -> None:
-        request = self.requests.live.get(order.key)
-        if request is None or request.order is not order:
+    def cancel(self, request: EngineRequest, now: float) -> None:
+        if self.requests.live.get(request.key) is not request:
             return
-        if request.attempt:
-            self.handoffs.end(request.attempt, "aborted", now)
+        if request.attempt is not None:
+            self.handoffs.end(self.handoffs.attempts[request.attempt], "aborted", now)
         else:
             self.requests.cohort(request).queue.remove(request)
         self.requests.drop(request)
@@ -83,7 +103,7 @@ class Coordinator:
         if isinstance(message, messages.Tokens):
             self.handoffs.tokens(worker, message, now)
             return
-        self._room_changed |= isinstance(message, _MAKES_ROOM)
+        self._room_changed |= isinstance(message, _MAY_MAKE_ROOM)
         match message:
             case messages.Status():
                 self._status(worker, message, now)
@@ -113,11 +133,11 @@ class Coordinator:
         self.closed(session, reason, now)
 
     def tick(self, now: float) -> None:
-        self.membership.sweep(now)
-        successor = self.can_serve(now)
+        self.membership.expire(now)
+        another_can_serve = self.can_serve(now)
         for cohort in list(self.membership.cohorts.values()):
             self._dispatch(cohort, now)
-            superseded = successor and not cohort.is_complete(self._adaptive)
+            superseded = another_can_serve and not cohort.is_complete(self._adaptive)
             for request in list(cohort.queue):
                 if superseded and not request.generated and not request.retries:
                     self._end_queued(request, "superseded")
@@ -151,7 +171,7 @@ class Coordinator:
             self._room_changed = True
 
     def _dispatch(self, cohort: Cohort, now: float) -> None:
-        """First come, first served, so that short prompts never starve a long one."""
+        """Places queued requests in order of arrival, so that short prompts never starve a long one."""
         while cohort.queue:
             request = cohort.queue[0]
             placement = routing.place(cohort, request, self._adaptive, now)
@@ -160,15 +180,15 @@ class Coordinator:
             elif refusal := routing.never_fits(cohort, request, self._adaptive):
                 self._end_queued(request, refusal)
             else:
-                cohort.lacks = placement
+                cohort.bottleneck = placement
                 return
 
-    def _end_queued(self, request: Request, ending: Ending) -> None:
+    def _end_queued(self, request: EngineRequest, ending: Ending) -> None:
         self.requests.cohort(request).queue.remove(request)
         self.requests.end(request, ending)
 
     def _no_capacity(self, cohort: Cohort) -> Failure:
-        pool = cohort.prefill if cohort.lacks == "prefill" else cohort.decode
+        pool = cohort.prefill if cohort.bottleneck == "prefill" else cohort.decode
         lack = "could take the request" if pool.workers else "was ready"
-        message = f"no {cohort.lacks} worker {lack} within {self._settings.queue_seconds:g} s"
+        message = f"no {cohort.bottleneck} worker {lack} within {self._settings.queue_seconds:g} s"
         return Failure(Code.NO_CAPACITY, message)

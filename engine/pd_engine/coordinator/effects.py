@@ -1,4 +1,4 @@
-"""What the coordinator's core wants done. The shell, or the simulator, does it."""
+"""What the coordinator's core asks its shell, or the simulator, to do."""
 
 from enum import StrEnum
 from typing import Literal, NamedTuple
@@ -14,24 +14,25 @@ class Send(NamedTuple):
 
 
 class Close(NamedTuple):
-    """The core has already dropped the session."""
+    """Close this connection. The core has already treated its worker as lost."""
 
     session: int
     reason: str
 
 
 class Deliver(NamedTuple):
-    order: EngineRequest
+    request: EngineRequest
     sample: Sample
-    cached_tokens: int
 
 
 class End(NamedTuple):
-    order: EngineRequest
+    request: EngineRequest
     ending: Ending
 
 
 class Event(StrEnum):
+    """What can happen to a request. Users see these values in its timeline."""
+
     QUEUED = "queued"
     RESERVING = "reserving"
     RESERVED = "reserved"
@@ -49,9 +50,9 @@ class Event(StrEnum):
 
 
 class Note(NamedTuple):
-    """A line for the request's timeline."""
+    """One entry for the request's timeline."""
 
-    order: EngineRequest
+    request: EngineRequest
     event: Event
     worker: str | None = None
     detail: str | None = None
@@ -61,6 +62,8 @@ HandoffOutcome = Literal["committed", "aborted", "failed"]
 
 
 class HandoffEnded(NamedTuple):
+    """For the metrics. The size and duration are given only for a committed handoff."""
+
     outcome: HandoffOutcome
     bytes: int = 0
     seconds: float = 0

@@ -17,7 +17,7 @@ def waiting(membership: Membership) -> dict[Role, int]:
     early = membership.awaiting_model
     counts: dict[Role, int] = {"prefill": early, "decode": early}
     for cohort in membership.cohorts.values():
-        counts[cohort.lacks] += len(cohort.queue)
+        counts[cohort.bottleneck] += len(cohort.queue)
     return counts
 
 

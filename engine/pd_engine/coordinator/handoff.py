@@ -1,20 +1,21 @@
-"""Takes an attempt from `Reserve` to its last token, or abandons it.
+"""Takes each attempt through the handoff to its last token. docs/architecture.md draws the steps.
 
-Abandoning answers the client at once and frees nothing: a route that was submitted is freed only in
-`_replied`, on the worker's reply or the end of its session.
+The client is answered as soon as an attempt ends, but its workers may still hold blocks for it. So
+a route that was submitted is freed only in `_replied`, when the worker replies or its session ends.
 """
 
 from msgspec.structs import replace
 
-from pd_engine.coordinator.attempt import Attempt, AttemptState, Request, Route
+from pd_engine.coordinator.attempt import Attempt, AttemptState
 from pd_engine.coordinator.effects import Effect, Event, HandoffEnded, HandoffOutcome, Send
 from pd_engine.coordinator.membership import Membership
 from pd_engine.coordinator.request_table import RETRIABLE, RequestTable
 from pd_engine.coordinator.routing import Assignment, Placement
-from pd_engine.coordinator.worker import PairHealth, Worker
+from pd_engine.coordinator.worker import PairHealth, Route, Worker
 from pd_engine.protocol import messages
 from pd_engine.protocol.errors import Code, Failure
 from pd_engine.protocol.messages import Outcome, Reply
+from pd_engine.protocol.request import EngineRequest
 from pd_engine.protocol.sampling import Sample
 
 _TRANSFER_FAULTS = RETRIABLE - {Code.WORKER_LOST}
@@ -28,21 +29,25 @@ class Handoffs:
         requests: RequestTable,
         transfer_seconds: float,
     ) -> None:
+        self.attempts: dict[int, Attempt] = {}
+        """By id. One that has ended stays here until its workers owe it no more messages."""
         self._effects = effects
         self._membership = membership
         self._requests = requests
         self._transfer_seconds = transfer_seconds
-        self._attempts = 0
+        self._last_id = 0
 
-    def begin(self, request: Request, placement: Placement) -> None:
-        self._attempts += 1
+    def begin(self, request: EngineRequest, placement: Placement) -> None:
+        self._last_id += 1
         decode = placement.decode.worker
         prefill = placement.prefill.worker if placement.prefill else None
         state = AttemptState.RESERVING if prefill else AttemptState.DECODING
-        attempt = request.attempt = Attempt(self._attempts, request, state, decode, prefill)
+        attempt = Attempt(self._last_id, request, state, decode, prefill)
+        self.attempts[attempt.id] = attempt
+        request.attempt = attempt.id
         self._add_route(attempt, placement.decode, submitted=True)
         if not prefill or not placement.prefill:
-            self._send(decode, messages.Generate(attempt.id, request.submission()))
+            self._send(decode, messages.Generate(attempt.id, request.current_data()))
             self._requests.note(request, Event.GENERATING, decode.name)
             return
         self._add_route(attempt, placement.prefill, submitted=False)
@@ -50,8 +55,8 @@ class Handoffs:
         if source.incarnation not in decode.pairs:
             decode.pairs[source.incarnation] = PairHealth()
             self._send(decode, messages.Introduce(source))
-        decode.open_transfers[attempt.id] = attempt
-        self._send(decode, messages.Reserve(attempt.id, request.submission(), source.incarnation))
+        decode.open_transfers.add(attempt.id)
+        self._send(decode, messages.Reserve(attempt.id, request.current_data(), source.incarnation))
         self._requests.note(request, Event.RESERVING, decode.name)
 
     def received(
@@ -62,12 +67,12 @@ class Handoffs:
     ) -> None:
         route = worker.routes.get(message.attempt)
         if route is None or not route.submitted:
-            return  # A late message brings nothing back.
-        worker.seen(route)
-        attempt = route.attempt
+            return  # The worker has already replied or was never asked, so the message is stale.
+        worker.acknowledge(message.attempt)
+        attempt = self.attempts[message.attempt]
         match message, attempt.state:
             case Reply(), _:
-                self._replied(worker, route, message, now)
+                self._replied(worker, message, now)
             case _, AttemptState.ENDED:
                 pass
             case messages.Reserved(), AttemptState.RESERVING:
@@ -77,54 +82,66 @@ class Handoffs:
             case messages.Chunk(), AttemptState.PREFILLING if worker is attempt.prefill:
                 self._chunk(worker, attempt, message, now)
             case _:
-                self._out_of_turn(worker, attempt, message, now)
+                self._unexpected(worker, attempt, message, now)
 
     def tokens(self, worker: Worker, message: messages.Tokens, now: float) -> None:
         for attempt_id, sample in message.samples:
-            route = worker.routes.get(attempt_id)
-            if route is not None and route.attempt.state is AttemptState.DECODING:
-                self._deliver(worker, route.attempt, sample, now)
+            if attempt_id in worker.routes:
+                attempt = self.attempts[attempt_id]
+                if attempt.state is AttemptState.DECODING:
+                    self._deliver(worker, attempt, sample, now)
 
     def transfer_ended(self, worker: Worker, message: messages.TransferEnded, now: float) -> None:
-        attempt = worker.open_transfers.pop(message.attempt, None)
-        if attempt is None or attempt.prefill is None:
+        if message.attempt not in worker.open_transfers:
             return
+        worker.open_transfers.remove(message.attempt)
+        attempt = self.attempts[message.attempt]
+        assert attempt.prefill
         if attempt.state is AttemptState.ENDED:
             self._pair(attempt).transfer_deadlines.pop(attempt.id, None)
+            self._forget_if_settled(attempt)
         elif attempt.state is AttemptState.READING and message.complete:
             attempt.move(AttemptState.RELEASING)
             self._send(attempt.prefill, messages.Release(attempt.id))
             self._requests.note(attempt.request, Event.TRANSFERRED, worker.name)
         else:
-            self._out_of_turn(worker, attempt, message, now)
+            self._unexpected(worker, attempt, message, now)
 
     def reroute(self, worker: Worker, now: float) -> None:
-        """Requeues the attempts that had only planned to use a worker that is going."""
-        for route in [route for route in worker.routes.values() if not route.submitted]:
-            self.end(route.attempt, "aborted", now)
-            self._requests.requeue(route.attempt.request, f"{worker.name} is {worker.state}", now)
+        """Requeues the attempts that chose a draining or lost worker but have sent it nothing yet."""
+        for attempt in [
+            self.attempts[i] for i, route in worker.routes.items() if not route.submitted
+        ]:
+            self.end(attempt, "aborted", now)
+            self._requests.requeue(attempt.request, f"{worker.name} is {worker.state}", now)
 
     def lost(self, worker: Worker, reason: str, now: float) -> None:
-        """The end of a session stands as a failed reply to each of its routes."""
+        """Treats the end of a worker's session as a failed reply to each of its routes."""
         self.reroute(worker, now)
         failure = Failure(Code.WORKER_LOST, f"{worker.name} was lost: {reason}")
-        for attempt_id, route in list(worker.routes.items()):
-            self._replied(worker, route, Reply(attempt_id, Outcome.FAILED, failure), now)
-        worker.open_transfers.clear()
+        for attempt_id in list(worker.routes):
+            self._replied(worker, Reply(attempt_id, Outcome.FAILED, failure), now)
+        while worker.open_transfers:
+            self._forget_if_settled(self.attempts[worker.open_transfers.pop()])
 
     def end(self, attempt: Attempt, outcome: HandoffOutcome, now: float) -> None:
+        """Detaches the attempt from its request, and aborts it on the workers that have not replied.
+
+        `outcome` is for the metrics, and is used only if a handoff was still under way.
+        """
         if attempt.state is not AttemptState.DECODING:
             self._effects.append(HandoffEnded(outcome))
         attempt.move(AttemptState.ENDED)
         attempt.request.attempt = None
-        for worker in (attempt.decode, attempt.prefill):
-            if worker and (route := worker.routes.get(attempt.id)):
+        for worker in attempt.workers:
+            if route := worker.routes.get(attempt.id):
                 if route.submitted:
                     self._send(worker, messages.Abort(attempt.id))
                 else:
-                    worker.free_route(route)
+                    worker.free_route(attempt.id)
         if attempt.id in attempt.decode.open_transfers:
             self._pair(attempt).transfer_deadlines[attempt.id] = now + self._transfer_seconds
+        self._forget_if_settled(attempt)
 
     def _reserved(self, attempt: Attempt, message: messages.Reserved) -> None:
         request, prefill = attempt.request, attempt.prefill
@@ -132,13 +149,13 @@ class Handoffs:
         attempt.move(AttemptState.PREFILLING)
         prefill.routes[attempt.id].submitted = True
         self._send(
-            prefill, messages.Prefill(attempt.id, request.submission(), message.cached_tokens)
+            prefill, messages.Prefill(attempt.id, request.current_data(), message.cached_tokens)
         )
         detail = f"{message.cached_tokens} tokens cached"
         self._requests.note(request, Event.RESERVED, attempt.decode.name, detail)
         self._requests.note(request, Event.PREFILLING, prefill.name)
 
-    def _started(self, worker: Worker, request: Request, message: messages.Started) -> None:
+    def _started(self, worker: Worker, request: EngineRequest, message: messages.Started) -> None:
         if not request.generated:
             request.cached_tokens = message.cached_tokens
         detail = f"{message.cached_tokens} tokens cached"
@@ -149,7 +166,7 @@ class Handoffs:
             attempt.move(AttemptState.READING)
             attempt.exported_at = now
             self._deliver(worker, attempt, chunk.sample, now)
-        if attempt.state is not AttemptState.ENDED:
+        if attempt.state is not AttemptState.ENDED:  # The first token may have been a stop token.
             attempt.blocks_read += len(chunk.blocks)
             self._send(attempt.decode, replace(chunk, sample=None))
 
@@ -158,14 +175,14 @@ class Handoffs:
             self.end(attempt, "aborted", now)
             self._requests.end(attempt.request, reason)
 
-    def _replied(self, worker: Worker, route: Route, reply: Reply, now: float) -> None:
-        worker.free_route(route)
+    def _replied(self, worker: Worker, reply: Reply, now: float) -> None:
+        worker.free_route(reply.attempt)
         self._membership.say_goodbye_if_idle(worker)
-        attempt = route.attempt
+        attempt = self.attempts[reply.attempt]
+        prefill_held_blocks = worker is attempt.prefill and reply.outcome is Outcome.DONE
         if attempt.state is AttemptState.ENDED:
-            return
-        held = worker is attempt.prefill and reply.outcome is Outcome.DONE
-        if held and attempt.state is AttemptState.RELEASING:
+            self._forget_if_settled(attempt)
+        elif attempt.state is AttemptState.RELEASING and prefill_held_blocks:
             self._commit(attempt, now)
         elif reply.outcome is Outcome.DRAINING:
             self.end(attempt, "aborted", now)
@@ -173,7 +190,7 @@ class Handoffs:
         elif reply.failure:
             self._fail(attempt, reply.failure, now)
         else:
-            self._out_of_turn(worker, attempt, reply, now)
+            self._unexpected(worker, attempt, reply, now)
 
     def _commit(self, attempt: Attempt, now: float) -> None:
         attempt.move(AttemptState.DECODING)
@@ -189,21 +206,26 @@ class Handoffs:
             pair = self._pair(attempt)
             pair.back_off(now)
             if failure.code is Code.KV_TRANSFER_TIMEOUT and attempt.id in pair.transfer_deadlines:
-                pair.transfer_deadlines[attempt.id] = now
+                pair.transfer_deadlines[attempt.id] = now  # Its reads are overdue already.
         self._requests.retry_or_fail(attempt.request, failure, now)
 
-    def _out_of_turn(self, worker: Worker, attempt: Attempt, message: object, now: float) -> None:
+    def _unexpected(self, worker: Worker, attempt: Attempt, message: object, now: float) -> None:
         text = f"{worker.name} sent {type(message).__name__} while {attempt.state.name.lower()}"
         self._fail(attempt, Failure(Code.INTERNAL_ERROR, text), now)
 
+    def _forget_if_settled(self, attempt: Attempt) -> None:
+        awaits_reply = any(attempt.id in worker.routes for worker in attempt.workers)
+        if not awaits_reply and attempt.id not in attempt.decode.open_transfers:
+            del self.attempts[attempt.id]
+
     def _pair(self, attempt: Attempt) -> PairHealth:
-        """A throwaway one, if the prefill worker has left and its record with it."""
+        """If the prefill worker has left, its record is gone and this returns one that nobody reads."""
         source = attempt.prefill.hello.incarnation if attempt.prefill else ""
         return attempt.decode.pairs.get(source) or PairHealth()
 
-    def _add_route(self, attempt: Attempt, claim: Assignment, submitted: bool) -> None:
-        worker = claim.worker
-        worker.add_route(Route(attempt, submitted, claim.blocks, claim.tokens))
+    def _add_route(self, attempt: Attempt, assignment: Assignment, submitted: bool) -> None:
+        worker = assignment.worker
+        worker.add_route(attempt.id, Route(submitted, assignment.blocks, assignment.tokens))
         self._membership.cohort(worker).pool(worker).count_route(worker)
 
     def _send(self, worker: Worker, message: messages.ToLeader) -> None:

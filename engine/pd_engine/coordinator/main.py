@@ -24,7 +24,8 @@ async def run(settings: CoordinatorSettings) -> None:
         peer_seconds=settings.peer_seconds,
     )
     spawn(shell.tick_forever())
-    gc.freeze()  # or every full collection would walk the libraries, and pause all streams
+    # Without this, every full collection would walk the imported libraries and pause all streams.
+    gc.freeze()
     await serve(shell, settings, stop)
     listener.close()
     await listener.wait_closed()

@@ -13,11 +13,11 @@ class Membership:
         self.workers: dict[int, Worker] = {}
         """By session."""
         self.lost: dict[str, Worker] = {}
-        """By name, only to be shown."""
+        """By name. These get no work, and are kept only for `/admin/fleet` and the metrics."""
         self.cohorts: dict[str, Cohort] = {}
         """By fingerprint, oldest first."""
         self.awaiting_model = 0
-        """Requests that came before any worker had. They count as queued, for both pools."""
+        """How many requests are waiting for the first worker to join. They count as queued."""
         self._effects = effects
 
     def cohort(self, worker: Worker) -> Cohort:
@@ -41,7 +41,7 @@ class Membership:
 
     def cache_updated(self, worker: Worker, update: messages.CacheUpdate) -> None:
         if worker.state is WorkerState.READY:
-            self.cohort(worker).pool(worker).learn(worker, update)
+            self.cohort(worker).pool(worker).update_prefixes(worker, update)
         elif worker.state is WorkerState.STARTING:
             worker.prefixes.update(update.gained)
 
@@ -50,7 +50,7 @@ class Membership:
             cohort.assets = cohort.assets or given.assets
 
     def withdraw(self, worker: Worker, state: WorkerState) -> None:
-        """It is draining or lost, and gets no more work."""
+        """Marks a worker as draining or lost, and takes it out of its pool."""
         was_ready, worker.state = worker.state is WorkerState.READY, state
         if was_ready:
             self.cohort(worker).remove(worker)
@@ -69,12 +69,16 @@ class Membership:
                 self._effects.append(Send(reader.session, messages.Forget(incarnation)))
 
     def say_goodbye_if_idle(self, worker: Worker) -> None:
+        """Tells a draining worker that it may exit, once all of its replies have arrived."""
         if worker.state is WorkerState.DRAINING and not worker.routes and not worker.sent_goodbye:
             worker.sent_goodbye = True
             self._effects.append(Send(worker.session, messages.Goodbye()))
 
-    def sweep(self, now: float) -> None:
-        """Drops what is only a memory. The last cohort stays, so that requests can wait for it."""
+    def expire(self, now: float) -> None:
+        """Forgets workers that were lost long ago, and cohorts with neither workers nor requests.
+
+        The last cohort is always kept, so that new requests can queue until its workers return.
+        """
         self.lost = {n: w for n, w in self.lost.items() if now - w.lost_at < LOST_LISTED_SECONDS}
         in_use = {w.offer.source.fingerprint for w in self.workers.values() if w.offer}
         for fingerprint, cohort in list(self.cohorts.items()):
@@ -82,6 +86,7 @@ class Membership:
                 del self.cohorts[fingerprint]
 
     def _ask_for_assets(self, cohort: Cohort) -> None:
+        """Asks one worker for the tokenizer files, and another if that one leaves without answering."""
         asked = cohort.asked_for_assets
         if (
             cohort.assets is None

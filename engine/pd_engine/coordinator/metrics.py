@@ -86,7 +86,7 @@ class Metrics(Collector):
     def _counters(
         self, name: str, text: str, label: str, values: tuple[str, ...]
     ) -> dict[str, Counter]:
-        """Each starts at 0, so that `rate` sees its first increase."""
+        """Creates every label value at 0, so that Prometheus's `rate` sees its first increase."""
         family = self._counter(name, text, label)
         return {value: family.labels(value) for value in values}
 
@@ -100,7 +100,10 @@ def _gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
 
 
 def _utilization(worker: Worker) -> float:
-    """Prefill runs out of time. Decode is busy with a single stream, and runs out of room."""
+    """For prefill, the share of time spent in steps. For decode, the share of blocks or batch in use.
+
+    Time would say little about a decode worker, because a single stream keeps it always stepping.
+    """
     if worker.hello.role == "prefill":
         return worker.totals.busy_ratio
     blocks = worker.status.blocks

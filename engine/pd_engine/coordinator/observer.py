@@ -1,4 +1,4 @@
-"""Follows one order for the sake of its timeline and the latency metrics."""
+"""Records one engine request's events in its timeline, and in the TTFT, ITL and token metrics."""
 
 from pd_engine.coordinator.effects import Event, Note
 from pd_engine.coordinator.metrics import Metrics
@@ -24,8 +24,8 @@ class RequestObserver:
             self._metrics.first_token.observe(now - self._arrived)
             self._metrics.queue.observe(self._started - self._arrived)
             self._metrics.observe_prefill(note.worker or "", now - self._started)
-            self._metrics.tokens["prompt"].inc(len(note.order.prompt))
-            self._timeline.prompt_tokens += len(note.order.prompt)
+            self._metrics.tokens["prompt"].inc(len(note.request.prompt))
+            self._timeline.prompt_tokens += len(note.request.prompt)
 
     def delivered(self, cached_tokens: int, now: float) -> None:
         if self._last_token is None:

@@ -1,8 +1,7 @@
-"""The requests that a coordinator owes an answer: their queue, their tokens, their one ending."""
+"""The requests that a coordinator has yet to answer. It queues them, and ends each exactly once."""
 
 from bisect import insort
 
-from pd_engine.coordinator.attempt import Request
 from pd_engine.coordinator.cohort import Cohort
 from pd_engine.coordinator.effects import Deliver, Effect, End, Event, Note
 from pd_engine.coordinator.membership import Membership
@@ -13,7 +12,7 @@ from pd_engine.protocol.sampling import FinishReason, Sample
 from pd_engine.settings import CoordinatorSettings
 
 ROUTED_BLOCKS = 2048
-"""Hashing runs on the loop, so routing looks no further into a prompt than this."""
+"""Routing looks at this many blocks of a prompt at most, because hashing holds up the event loop."""
 
 RETRIABLE = {
     Code.WORKER_LOST,
@@ -27,7 +26,7 @@ class RequestTable:
     def __init__(
         self, effects: list[Effect], membership: Membership, settings: CoordinatorSettings
     ) -> None:
-        self.live: dict[tuple[str, int], Request] = {}
+        self.live: dict[tuple[str, int], EngineRequest] = {}
         self._effects = effects
         self._membership = membership
         self._settings = settings
@@ -37,32 +36,35 @@ class RequestTable:
     def queued(self) -> int:
         return sum(len(cohort.queue) for cohort in self._membership.cohorts.values())
 
-    def cohort(self, request: Request) -> Cohort:
-        return self._membership.cohorts[request.order.fingerprint]
+    def cohort(self, request: EngineRequest) -> Cohort:
+        return self._membership.cohorts[request.fingerprint]
 
-    def accept(self, order: EngineRequest, cohort: Cohort, now: float) -> Request:
+    def accept(self, request: EngineRequest, cohort: Cohort, now: float) -> None:
         self._arrivals += 1
-        request = Request(order, self._arrivals, now, self._prefixes(order, cohort.block_size))
-        self.live[order.key] = request
+        request.arrival, request.queued_at = self._arrivals, now
+        request.prefixes = self._prefixes(request, cohort.block_size)
+        self.live[request.key] = request
         cohort.queue.append(request)
         self.note(request, Event.QUEUED)
-        return request
 
-    def deliver(self, request: Request, sample: Sample, worker: str) -> FinishReason | None:
+    def deliver(self, request: EngineRequest, sample: Sample, worker: str) -> FinishReason | None:
         if not request.generated:
             self.note(request, Event.FIRST_TOKEN, worker)
         request.generated.append(sample.token)
-        self._effects.append(Deliver(request.order, sample, request.cached_tokens))
-        return request.order.sampling.finish_reason(sample.token, len(request.generated))
+        self._effects.append(Deliver(request, sample))
+        return request.sampling.finish_reason(sample.token, len(request.generated))
 
-    def requeue(self, request: Request, why: str, now: float) -> None:
-        """Nothing failed, so it is no retry. A stream that was under way gets a whole new wait."""
+    def requeue(self, request: EngineRequest, why: str, now: float) -> None:
+        """Queues a request again without counting a retry, because nothing failed.
+
+        One that has already streamed tokens may wait for the whole of `queueSeconds` again.
+        """
         self.note(request, Event.REQUEUED, detail=why)
         if request.generated:
             request.queued_at = now
         self._enqueue(request)
 
-    def retry_or_fail(self, request: Request, failure: Failure, now: float) -> None:
+    def retry_or_fail(self, request: EngineRequest, failure: Failure, now: float) -> None:
         if failure.code not in RETRIABLE or request.retries >= self._settings.max_retries:
             self.end(request, failure)
             return
@@ -72,10 +74,10 @@ class RequestTable:
         self.note(request, Event.RETRIED, detail=f"{failure.code}: {failure.message}")
         self._enqueue(request)
 
-    def end(self, request: Request, ending: Ending) -> None:
-        """Its attempt, or its place in the queue, must have been given up already."""
+    def end(self, request: EngineRequest, ending: Ending) -> None:
+        """The caller must first end the request's attempt, or take it out of the queue."""
         assert request.attempt is None
-        del self.live[request.order.key]
+        del self.live[request.key]
         if isinstance(ending, Failure):
             ending = request.first_failure or ending
             self.note(request, Event.FAILED, detail=f"{ending.code}: {ending.message}")
@@ -83,25 +85,29 @@ class RequestTable:
             self.note(request, Event.REQUEUED, detail="its model was rolled out")
         else:
             self.note(request, Event.FINISHED, detail=ending)
-        self._effects.append(End(request.order, ending))
+        self._effects.append(End(request, ending))
 
-    def drop(self, request: Request) -> None:
-        """The client wants no more, so there is nobody to tell."""
-        del self.live[request.order.key]
+    def drop(self, request: EngineRequest) -> None:
+        """Forgets a cancelled request. It gets no ending, because nobody is waiting for one."""
+        del self.live[request.key]
         self.note(request, Event.CANCELLED)
 
     def note(
-        self, request: Request, event: Event, worker: str | None = None, detail: str | None = None
+        self,
+        request: EngineRequest,
+        event: Event,
+        worker: str | None = None,
+        detail: str | None = None,
     ) -> None:
-        self._effects.append(Note(request.order, event, worker, detail))
+        self._effects.append(Note(request, event, worker, detail))
 
-    def _prefixes(self, order: EngineRequest, block_size: int) -> list[int]:
-        sibling = self.live.get((order.request_id, order.index - 1))
-        if sibling and sibling.order.prompt is order.prompt:
+    def _prefixes(self, request: EngineRequest, block_size: int) -> list[int]:
+        sibling = self.live.get((request.request_id, request.index - 1))
+        if sibling and sibling.prompt is request.prompt:
             return sibling.prefixes
-        routed = order.prompt[: min(len(order.prompt) - 1, ROUTED_BLOCKS * block_size)]
-        hashes = hashing.chain(hashing.root(order.cache_salt), routed, block_size)
+        routed = request.prompt[: min(len(request.prompt) - 1, ROUTED_BLOCKS * block_size)]
+        hashes = hashing.chain(hashing.root(request.cache_salt), routed, block_size)
         return list(map(hashing.short, hashes))
 
-    def _enqueue(self, request: Request) -> None:
+    def _enqueue(self, request: EngineRequest) -> None:
         insort(self.cohort(request).queue, request, key=lambda queued: queued.arrival)

@@ -3,37 +3,37 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from pd_engine.coordinator.attempt import Request
 from pd_engine.coordinator.cohort import Cohort
 from pd_engine.coordinator.pool import Pool
 from pd_engine.coordinator.worker import Worker
 from pd_engine.protocol.errors import Code, Failure
+from pd_engine.protocol.request import EngineRequest
 from pd_engine.protocol.topology import Role, blocks_for
 
 SHORT_PROMPT_TOKENS = 32
-"""Adaptive: this few add less to one decode step than a handoff would cost."""
+"""In adaptive mode, decode computes up to this many prompt tokens itself: a handoff costs more."""
 BACKED_UP_STEPS = 4
-"""Adaptive: prefill is backed up when it owes this many full steps more than decode does."""
-PATIENCE_SECONDS = 1
+"""In adaptive mode, prefill is skipped when its backlog exceeds decode's by this many full steps."""
+STARVATION_SECONDS = 1
 """Another coordinator's short requests may take every block as it comes free. So a request that has
-seen no room for this long joins a leader's own queue, where the first to come is served."""
+found no room for this long is sent anyway, to wait in the leader's first-come, first-served queue."""
 
 
 class Assignment(NamedTuple):
     worker: Worker
     blocks: int
-    """All that it needs: a cached block that nobody holds counts as room until it is hit."""
+    """Includes blocks that are cached there, since a worker counts unused cached blocks as spare."""
     tokens: int
-    """Those that the worker would have to compute."""
+    """The prompt tokens that the worker would have to compute."""
 
 
 class Placement(NamedTuple):
     decode: Assignment
-    """The worker that generates, whichever pool it is in."""
+    """The worker that generates. For a request of one token it may be in the prefill pool."""
     prefill: Assignment | None
 
 
-def never_fits(cohort: Cohort, request: Request, adaptive: bool) -> Failure | None:
+def never_fits(cohort: Cohort, request: EngineRequest, adaptive: bool) -> Failure | None:
     limits = [("decode", request.max_length, cohort.decode.capacity)]
     if not adaptive and not request.generated:
         limits.append(("prefill", request.length, cohort.prefill.capacity))
@@ -44,45 +44,47 @@ def never_fits(cohort: Cohort, request: Request, adaptive: bool) -> Failure | No
     return None
 
 
-def place(cohort: Cohort, request: Request, adaptive: bool, now: float) -> Placement | Role:
+def place(cohort: Cohort, request: EngineRequest, adaptive: bool, now: float) -> Placement | Role:
     size, length, max_length = cohort.block_size, request.length, request.max_length
-    impatient = now - request.queued_at >= PATIENCE_SECONDS
+    may_be_starved = now - request.queued_at >= STARVATION_SECONDS
 
-    def claim(
+    def assign(
         pool: Pool, holds: int, grows_to: int, reaches: Callable[[Worker], bool] = lambda _: True
     ) -> Assignment | None:
         blocks = blocks_for(holds, size)
 
         def suits(worker: Worker) -> bool:
-            welcome = worker.has_room(blocks) or (impatient and worker.is_contested)
-            return welcome and grows_to <= worker.capacity and reaches(worker)
+            can_take = worker.has_room(blocks) or (may_be_starved and worker.is_filled_by_others)
+            return can_take and grows_to <= worker.capacity and reaches(worker)
 
         best = pool.choose(request.prefixes, suits)
         return best and Assignment(best.worker, blocks, length - best.cached_blocks * size)
 
-    # Not for a resume: its failed transfer may be the first sign that this prefill worker is dead.
+    # A request for one token needs no decode worker. A resumed request does not take this shortcut,
+    # because its failed transfer may be the first sign that the prefill worker is dead.
     if max_length == length + 1 and not request.generated and max_length <= cohort.prefill.capacity:
-        if alone := claim(cohort.prefill, max_length, max_length):
-            return Placement(alone, None)
+        if prefill_only := assign(cohort.prefill, max_length, max_length):
+            return Placement(prefill_only, None)
         if not adaptive:
             return "prefill"
 
     reservation = min(length + size, max_length)
-    decode = claim(cohort.decode, reservation, max_length)
+    decode = assign(cohort.decode, reservation, max_length)
     if decode is None:
         return "decode"
-    # A stream that is under way does not wait for a prefill pool that is gone, or too small by now.
-    stranded = bool(request.generated) and length > cohort.prefill.capacity
-    if stranded or (adaptive and decode.tokens <= SHORT_PROMPT_TOKENS):
+    # If the prefill pool is gone, or too small for a stream that has grown, decode resumes it alone.
+    no_prefill_fits = bool(request.generated) and length > cohort.prefill.capacity
+    if no_prefill_fits or (adaptive and decode.tokens <= SHORT_PROMPT_TOKENS):
         return Placement(decode, None)
 
     reader = decode.worker
-    prefill = claim(cohort.prefill, length, length, lambda w: reader.can_read_from(w, now))
+    prefill = assign(cohort.prefill, length, length, lambda w: reader.can_read_from(w, now))
     if adaptive and (prefill is None or _is_backed_up(prefill.worker, reader)):
         return Placement(decode, None)
-    if prefill is None and (prefill := claim(cohort.prefill, length, length)):
-        source = prefill.worker  # which has room, and only that reader cannot reach
-        decode = claim(
+    if prefill is None and (prefill := assign(cohort.prefill, length, length)):
+        # This prefill worker has room, but the chosen decode worker cannot read from it. Try another.
+        source = prefill.worker
+        decode = assign(
             cohort.decode, reservation, max_length, lambda w: w.can_read_from(source, now)
         )
     return Placement(decode._replace(tokens=0), prefill) if decode and prefill else "prefill"

@@ -30,7 +30,10 @@ READY_ANYWAY_SECONDS = 10
 
 @contextmanager
 def _fatal_on_error() -> Iterator[None]:
-    """The API would take a fault of the core's for one request's, and go on with a broken core."""
+    """Ends the process if the core raises while the API is calling it.
+
+    Otherwise the API would fail only that one request, and go on serving from a broken core.
+    """
     try:
         yield
     except Exception as error:
@@ -56,7 +59,7 @@ class CoordinatorShell:
             self._core.tick(time.monotonic())
             self._flush()
 
-    # What the leaders' sessions call.
+    # The link layer calls these, for the sessions with leaders.
 
     def opened(self, peer: Peer) -> None:
         self._peers[peer.id] = peer
@@ -70,7 +73,7 @@ class CoordinatorShell:
         self._flush()
 
     def malformed(self, peer: Peer, payload: bytes, error: str) -> None:
-        # It may have been a reply, and nothing else would ever free that route.
+        # If the message was a reply, its route can now be freed only by ending the session.
         self._core.close_session(
             peer.id, f"it sent an unreadable message: {error}", time.monotonic()
         )
@@ -86,10 +89,10 @@ class CoordinatorShell:
         self._core.closed(peer.id, reason, time.monotonic())
         self._flush()
 
-    # What the API calls.
+    # The API calls these. `Gateway` describes them.
 
     def model_names(self) -> list[str]:
-        return list(dict.fromkeys(name for c in self._core.open_cohorts() for name in c.names))
+        return self._core.model_names()
 
     def require_room(self) -> None:
         if self._queued() >= max(1, self._settings.max_queued_requests):
@@ -97,30 +100,21 @@ class CoordinatorShell:
 
     async def model(self, name: str | None) -> ServedModel:
         await self._await_any_model()
-        cohorts = [
-            c for c in reversed(self._core.open_cohorts()) if name is None or name in c.names
-        ]
-        if not cohorts:
-            if any(name in cohort.names for cohort in self._core.membership.cohorts.values()):
-                raise RequestError(Code.NO_CAPACITY, f"the model {name!r} has no ready workers")
-            known = ", ".join(self.model_names())
-            message = f"the model {name!r} is not served here; use one of: {known}"
-            raise RequestError(Code.MODEL_NOT_FOUND, message, "model")
-        cohort = cohorts[0] if len(cohorts) == 1 else min(cohorts, key=lambda cohort: cohort.load())
+        cohort = self._core.choose_cohort(name)
         assert cohort.assets is not None
         return ServedModel(cohort.fingerprint, cohort.assets, cohort.context_tokens)
 
-    def submit(self, order: EngineRequest, sink: TokenSink) -> None:
+    def submit(self, request: EngineRequest, sink: TokenSink) -> None:
         now = time.monotonic()
-        timeline = self._timelines.of(order.request_id, now)
-        self._clients[order.key] = sink, RequestObserver(self._metrics, timeline, now)
+        timeline = self._timelines.of(request.request_id, now)
+        self._clients[request.key] = sink, RequestObserver(self._metrics, timeline, now)
         with _fatal_on_error():
-            self._core.submit(order, now)
+            self._core.submit(request, now)
             self._flush()
 
-    def cancel(self, order: EngineRequest) -> None:
+    def cancel(self, request: EngineRequest) -> None:
         with _fatal_on_error():
-            self._core.cancel(order, time.monotonic())
+            self._core.cancel(request, time.monotonic())
             self._flush()
 
     def answered(self, request_id: str, code: str) -> None:
@@ -131,7 +125,10 @@ class CoordinatorShell:
         return self._core.can_serve(time.monotonic())
 
     def is_ready(self) -> bool:
-        """It stays ready without workers, since an error or a wait beats a refused connection."""
+        """Stays true when the workers are gone, so that clients wait or get an error that says why.
+
+        A pod that is not ready leaves the Service, and clients would only see refused connections.
+        """
         self._has_served = self._has_served or self.can_serve()
         return self._has_served or time.monotonic() - self._started >= READY_ANYWAY_SECONDS
 
@@ -165,7 +162,7 @@ class CoordinatorShell:
         return self._core.requests.queued + self._core.membership.awaiting_model
 
     async def _await_any_model(self) -> None:
-        """Until a worker has brought a tokenizer, a request cannot even be read."""
+        """Waits for a worker to send its tokenizer, since no request can be tokenized before that."""
         if self._core.open_cohorts():
             return
         self.require_room()
@@ -189,15 +186,15 @@ class CoordinatorShell:
 
     def _perform(self, effect: Effect, now: float) -> None:
         if isinstance(effect, Deliver):
-            sink, observer = self._clients[effect.order.key]
-            observer.delivered(effect.cached_tokens, now)
-            sink.token(effect.sample, effect.cached_tokens)
+            sink, observer = self._clients[effect.request.key]
+            observer.delivered(effect.request.cached_tokens, now)
+            sink.token(effect.sample, effect.request.cached_tokens)
         elif isinstance(effect, Send):
             self._peers[effect.session].send(effect.message)
         elif isinstance(effect, Note):
             self._note(effect, now)
         elif isinstance(effect, End):
-            self._clients.pop(effect.order.key)[0].end(effect.ending)
+            self._clients.pop(effect.request.key)[0].end(effect.ending)
         elif isinstance(effect, Close):
             log.warning("ending a session: %s", effect.reason)
             if peer := self._peers.pop(effect.session, None):
@@ -209,11 +206,11 @@ class CoordinatorShell:
                 self._metrics.handoff.observe(effect.seconds)
 
     def _note(self, note: Note, now: float) -> None:
-        self._clients[note.order.key][1].noted(note, now)
+        self._clients[note.request.key][1].noted(note, now)
         if note.event is Event.CANCELLED:
-            del self._clients[note.order.key]
+            del self._clients[note.request.key]
         elif note.event in (Event.FAILED, Event.RETRIED):
             if str(note.detail).startswith(Code.OVERLOADED):
-                return  # a flood of refusals must not become a flood of lines
-            facts = {"request_id": note.order.request_id}
+                return  # Logging each refusal would flood the log under overload.
+            facts = {"request_id": note.request.request_id}
             log.warning("a request %s: %s", note.event, note.detail, extra=facts)

@@ -29,12 +29,12 @@ class Timeline:
     def add(self, note: Note, now: float) -> None:
         if len(self.events) < KEPT_EVENTS:
             seconds = round(now - self.started, 4)
-            self.events.append((seconds, note.order.index, note.event, note.worker, note.detail))
+            self.events.append((seconds, note.request.index, note.event, note.worker, note.detail))
 
     def view(self, now: float) -> TimelineView:
         events = []
         for seconds, choice, event, worker, detail in self.events:
-            # The API cancels a choice that meets a stop string.
+            # The API cancels a choice that reaches a stop string, but to the user it has finished.
             if event is Event.CANCELLED and self.code == "ok":
                 event, detail = Event.FINISHED, "stop"
             events.append(
