@@ -1,0 +1,68 @@
+"""Coordinators and leaders of different releases meet in every upgrade, so their messages are pinned.
+
+`wire-0.1.0.txt` lists every tag, field, type and default of that release. A class or a field may be
+renamed in Python, and a field with a default may be added, since an older peer ignores it.
+"""
+
+from pathlib import Path
+
+import msgspec
+from msgspec import inspect
+
+from pd_engine.link import framing
+from pd_engine.link.session import Frame, FrameKind
+from pd_engine.protocol import messages
+
+RELEASED = Path(__file__).with_name("wire-0.1.0.txt").read_text().splitlines()
+
+
+def describe(kind, path, is_pinned):
+    match kind:
+        case inspect.StructType():
+            path = f"{path} {kind.tag_field}={kind.tag} " if kind.tag else path
+            yield f"{path}: {'array' if kind.array_like else 'map'}"
+            for index, field in enumerate(kind.fields):
+                inner = f"{path}.{index if kind.array_like else field.encode_name}"
+                if field.required or kind.array_like or is_pinned(inner):
+                    yield f"{inner}: {presence(field)}"
+                    yield from describe(field.type, inner, is_pinned)
+        case inspect.UnionType():
+            for member in kind.types:
+                yield from describe(member, path, is_pinned)
+        case inspect.ListType() | inspect.VarTupleType():
+            yield from describe(kind.item_type, f"{path}[]", is_pinned)
+        case inspect.TupleType():
+            for index, item in enumerate(kind.item_types):
+                yield from describe(item, f"{path}.{index}", is_pinned)
+        case inspect.DictType():
+            yield from describe(kind.key_type, f"{path}{{key}}", is_pinned)
+            yield from describe(kind.value_type, f"{path}{{value}}", is_pinned)
+        case inspect.EnumType():
+            yield f"{path}: one of {sorted(member.value for member in kind.cls)}"
+        case inspect.LiteralType():
+            yield f"{path}: one of {sorted(kind.values)}"
+        case _:
+            yield f"{path}: {type(kind).__name__}"
+
+
+def presence(field):
+    if field.required:
+        return "required"
+    default = field.default_factory() if field.default is msgspec.NODEFAULT else field.default
+    return f"defaults to {msgspec.json.encode(default).decode()}"
+
+
+def wire(is_pinned):
+    for name in ("ToLeader", "ToCoordinator"):
+        yield from describe(inspect.type_info(getattr(messages, name)), name, is_pinned)
+
+
+def test_the_messages_differ_from_the_first_releases_only_by_optional_fields():
+    paths = {line.partition(":")[0] for line in RELEASED}
+    assert set(wire(paths.__contains__)) == set(RELEASED)
+
+
+def test_frames_are_laid_out_as_in_the_first_release():
+    kinds = {kind.name: kind.value for kind in FrameKind}
+    assert kinds == {"OPEN": 1, "HEARTBEAT": 2, "PIECE": 3, "MESSAGE": 4, "CLOSE": 5}
+    assert framing.pack(Frame(FrameKind.MESSAGE, 258, b"body")) == b"\x04\0\0\0\0\0\0\x01\x02body"
