@@ -166,8 +166,8 @@ spec:
                 properties:
                   replicas:
                     description: The number of workers. If it is set, the pool is pinned to that size. If it is unset, the
-                      pool starts with one worker, and `kubectl scale` or an autoscaler (HPA or KEDA) sets its size through
-                      the PDPool.
+                      pool starts with one worker, and `autoscaling`, `kubectl scale` or another autoscaler (HPA or KEDA)
+                      sets its size through the PDPool.
                     type: integer
                     maximum: 1000
                     minimum: 0
@@ -318,8 +318,8 @@ spec:
                 properties:
                   replicas:
                     description: The number of workers. If it is set, the pool is pinned to that size. If it is unset, the
-                      pool starts with one worker, and `kubectl scale` or an autoscaler (HPA or KEDA) sets its size through
-                      the PDPool.
+                      pool starts with one worker, and `autoscaling`, `kubectl scale` or another autoscaler (HPA or KEDA)
+                      sets its size through the PDPool.
                     type: integer
                     maximum: 1000
                     minimum: 0
@@ -674,8 +674,120 @@ spec:
                     default: 3600
                     minimum: 0
                 default: {}
+              autoscaling:
+                description: 'Latency targets, for which the operator sizes each pool whose `replicas` is unset. If it is
+                  unset, the operator sizes no pool. `autoscaling: {}` turns it on with the defaults.'
+                type: object
+                properties:
+                  mode:
+                    description: '`Apply` sizes the pools. `Recommend` only says, in status and Events, what it would do.'
+                    enum:
+                    - Apply
+                    - Recommend
+                    type: string
+                    default: Apply
+                  timeToFirstTokenSeconds:
+                    description: The target for a request's time to first token (TTFT), which includes its time in the queue.
+                    type: number
+                    maximum: 604800
+                    exclusiveMinimum: true
+                    default: 2
+                    minimum: 0
+                  interTokenSeconds:
+                    description: The target for a request's mean inter-token latency (ITL).
+                    type: number
+                    maximum: 604800
+                    exclusiveMinimum: true
+                    default: 0.1
+                    minimum: 0
+                  attainment:
+                    description: The share of requests that should meet both targets, from 0.5 to 0.9999.
+                    type: number
+                    maximum: 0.9999
+                    minimum: 0.5
+                    default: 0.95
+                  prefill:
+                    description: The bounds on the size of the prefill pool.
+                    type: object
+                    properties:
+                      minReplicas:
+                        description: The fewest workers. With 0, the pool keeps one worker while there are requests, and goes
+                          to zero after `idleSeconds` without any.
+                        type: integer
+                        maximum: 1000
+                        minimum: 0
+                        default: 1
+                      maxReplicas:
+                        description: The most workers.
+                        type: integer
+                        maximum: 1000
+                        minimum: 1
+                        default: 8
+                    x-kubernetes-validations:
+                    - rule: '!has(self.minReplicas) || !has(self.maxReplicas) || self.minReplicas <= self.maxReplicas'
+                      fieldPath: .minReplicas
+                      message: cannot be more than maxReplicas; lower it or raise maxReplicas
+                    default: {}
+                  decode:
+                    description: The bounds on the size of the decode pool.
+                    type: object
+                    properties:
+                      minReplicas:
+                        description: The fewest workers. With 0, the pool keeps one worker while there are requests, and goes
+                          to zero after `idleSeconds` without any.
+                        type: integer
+                        maximum: 1000
+                        minimum: 0
+                        default: 1
+                      maxReplicas:
+                        description: The most workers.
+                        type: integer
+                        maximum: 1000
+                        minimum: 1
+                        default: 8
+                    x-kubernetes-validations:
+                    - rule: '!has(self.minReplicas) || !has(self.maxReplicas) || self.minReplicas <= self.maxReplicas'
+                      fieldPath: .minReplicas
+                      message: cannot be more than maxReplicas; lower it or raise maxReplicas
+                    default: {}
+                  maxRanks:
+                    description: The GPU budget, which is the most ranks that both pools may have together. Pinned pools count
+                      towards it. A rollout's extra workers and workers that are draining do not.
+                    type: integer
+                    maximum: 2147483647
+                    minimum: 1
+                  scaleDownSeconds:
+                    description: How long a worker must have been spare before it is removed.
+                    type: number
+                    maximum: 604800
+                    exclusiveMinimum: true
+                    default: 300
+                    minimum: 0
+                  idleSeconds:
+                    description: 'How long there must be no request before a pool with `minReplicas: 0` goes to zero.'
+                    type: number
+                    maximum: 604800
+                    exclusiveMinimum: true
+                    default: 900
+                    minimum: 0
+                  wakeSeconds:
+                    description: How long a request waits for a fleet that is at zero to start.
+                    type: number
+                    maximum: 604800
+                    exclusiveMinimum: true
+                    default: 600
+                    minimum: 0
             required:
             - model
+            x-kubernetes-validations:
+            - rule: '!has(self.autoscaling) || !has(self.autoscaling.maxRanks) || self.autoscaling.maxRanks >= (has(self.prefill.replicas)
+                ? self.prefill.replicas : (self.autoscaling.prefill.minReplicas > 1 ? self.autoscaling.prefill.minReplicas
+                : 1)) * self.prefill.tensorParallel * self.prefill.pipelineParallel + (has(self.decode.replicas) ? self.decode.replicas
+                : (self.autoscaling.decode.minReplicas > 1 ? self.autoscaling.decode.minReplicas : 1)) * self.decode.tensorParallel
+                * self.decode.pipelineParallel'
+              fieldPath: .autoscaling.maxRanks
+              message: is too small for the smallest fleet, which has each pool's replicas if that is set, and otherwise its
+                minReplicas and at least one worker; raise it
           status:
             type: object
             properties:
@@ -995,6 +1107,52 @@ spec:
                       - revision
                       - state
                       - since
+              autoscaling:
+                description: What the autoscaler decided, and why. It is unset if `spec.autoscaling` is.
+                type: object
+                properties:
+                  prefill:
+                    description: The decision for the prefill pool.
+                    type: object
+                    properties:
+                      desiredReplicas:
+                        description: The size that the autoscaler chose for the pool. In the mode `Recommend` it is not applied.
+                        type: integer
+                      reason:
+                        description: Why, in one sentence with its figures.
+                        type: string
+                      startupSeconds:
+                        description: How long the pool's workers have lately taken to start, which is how far it looks ahead.
+                        type: integer
+                    required:
+                    - desiredReplicas
+                    - reason
+                  decode:
+                    description: The decision for the decode pool.
+                    type: object
+                    properties:
+                      desiredReplicas:
+                        description: The size that the autoscaler chose for the pool. In the mode `Recommend` it is not applied.
+                        type: integer
+                      reason:
+                        description: Why, in one sentence with its figures.
+                        type: string
+                      startupSeconds:
+                        description: How long the pool's workers have lately taken to start, which is how far it looks ahead.
+                        type: integer
+                    required:
+                    - desiredReplicas
+                    - reason
+                  attainment:
+                    description: The share of the requests of the last two minutes that met both targets. Refused and failed
+                      requests count as misses. It is unset if there were no requests.
+                    type: number
+                  asleep:
+                    description: Whether the pools are at their `minReplicas` because there was no request for `idleSeconds`.
+                    type: boolean
+                required:
+                - prefill
+                - decode
               conditions:
                 description: The conditions `Available`, `Ready`, `Progressing` and `Degraded`.
                 type: array

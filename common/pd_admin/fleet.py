@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field
 
 from pd_admin.document import Document
+from pd_admin.load import LoadView
 
 FLEET_PATH = "/admin/fleet"
 
@@ -105,5 +106,7 @@ class FleetView(Document):
     can_serve: bool = False
     requests: RequestCounts = Field(default_factory=RequestCounts)
     waiting: WaitingCounts = Field(default_factory=WaitingCounts)
+    load: LoadView | None = None
+    """It is None from release 0.1.0."""
     workers: list[WorkerView]
     """This has no default, so that some other server's JSON is not taken for an empty fleet."""

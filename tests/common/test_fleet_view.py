@@ -51,7 +51,7 @@ def read(**changes):
 
 def test_an_answer_of_the_first_release_is_written_back_with_only_new_fields_added():
     worker = WORKER_OF_0_1_0 | {"kernels": None, "warnings": []}
-    assert read().model_dump() == FLEET_OF_0_1_0 | {"workers": [worker]}
+    assert read().model_dump() == FLEET_OF_0_1_0 | {"load": None, "workers": [worker]}
 
 
 def test_fields_states_and_reasons_of_a_later_release_are_tolerated():

@@ -62,6 +62,18 @@ EVERY_FIELD = {
         "drainSeconds": 7,
     },
     "rollout": {"paused": True, "progressDeadlineSeconds": 60},
+    "autoscaling": {
+        "mode": "Recommend",
+        "timeToFirstTokenSeconds": 0.5,
+        "interTokenSeconds": 0.025,
+        "attainment": 0.99,
+        "prefill": {"minReplicas": 0, "maxReplicas": 4},
+        "decode": {"minReplicas": 2, "maxReplicas": 2},
+        "maxRanks": 24,
+        "scaleDownSeconds": 60,
+        "idleSeconds": 120,
+        "wakeSeconds": 90,
+    },
 }
 
 
@@ -93,6 +105,11 @@ ACCEPTED = {
     "no GPU resource": manifest({"decode": {"device": "Cuda", "gpuResourceName": ""}}),
     "a folder with spaces": manifest({"model": {"name": "/models/my model"}}),
     "the longest name": manifest(metadata={"name": "a" * 36}),
+    "autoscaling with its defaults": manifest({"autoscaling": {}}),
+    "a budget of one pair": manifest({"autoscaling": {"maxRanks": 2}}),
+    "a budget with a pool pinned at zero": manifest(
+        {"prefill": {"replicas": 0}, "autoscaling": {"maxRanks": 1}}
+    ),
     "labels": manifest(metadata={"labels": {"a": "b"}, "annotations": {"c": "d"}}),
 }
 
@@ -137,6 +154,32 @@ REFUSED = {
     "a rollout that cannot move": (
         manifest({"decode": {"rollout": {"maxSurge": 0, "maxUnavailable": "0%"}}}),
         "spec.decode.rollout.maxUnavailable",
+    ),
+    "a percentage for the attainment": _refused("spec.autoscaling.attainment", 95),
+    "a latency target of zero": _refused("spec.autoscaling.interTokenSeconds", 0),
+    "a pool that may have no worker": _refused("spec.autoscaling.decode.maxReplicas", 0),
+    "a minimum above the default maximum": _refused("spec.autoscaling.prefill.minReplicas", 9),
+    "bounds that cross": (
+        manifest({"autoscaling": {"decode": {"minReplicas": 3, "maxReplicas": 2}}}),
+        "spec.autoscaling.decode.minReplicas",
+    ),
+    "a budget of one GPU": _refused("spec.autoscaling.maxRanks", 1),
+    "a budget too small for one pair of a fleet that may sleep": (
+        manifest(
+            {
+                "decode": {"tensorParallel": 4},
+                "autoscaling": {"maxRanks": 4, "decode": {"minReplicas": 0}},
+            }
+        ),
+        "spec.autoscaling.maxRanks",
+    ),
+    "a budget that a pinned pool uses up": (
+        manifest({"prefill": {"replicas": 4}, "autoscaling": {"maxRanks": 4}}),
+        "spec.autoscaling.maxRanks",
+    ),
+    "a budget too small for the minimums": (
+        manifest({"autoscaling": {"maxRanks": 3, "prefill": {"minReplicas": 3}}}),
+        "spec.autoscaling.maxRanks",
     ),
     "RDMA over TCP": (
         manifest({"kvCache": {"transport": "Tcp", "requireRdma": True}}),

@@ -8,6 +8,7 @@ from pd_engine.coordinator import routing
 from pd_engine.coordinator.cohort import Cohort
 from pd_engine.coordinator.effects import Close, Effect, End
 from pd_engine.coordinator.handoff import Handoffs
+from pd_engine.coordinator.load import LoadMeter
 from pd_engine.coordinator.membership import Membership
 from pd_engine.coordinator.request_table import RequestTable
 from pd_engine.coordinator.worker import Worker, WorkerState
@@ -33,6 +34,7 @@ class Coordinator:
         self.handoffs = Handoffs(
             self._effects, self.membership, self.requests, settings.transfer_seconds
         )
+        self.load = LoadMeter()
         self._settings = settings
         self._adaptive = settings.disaggregation == "Adaptive"
         self._room_changed = False
@@ -151,6 +153,7 @@ class Coordinator:
                 self._dispatch(cohort, now)
         effects = self._effects.copy()
         self._effects.clear()
+        self.load.record(effects, now)
         return effects
 
     def _join(self, session: int, hello: messages.Hello, now: float) -> None:

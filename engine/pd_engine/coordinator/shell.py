@@ -96,6 +96,7 @@ class CoordinatorShell:
 
     def require_room(self) -> None:
         if self._queued() >= max(1, self._settings.max_queued_requests):
+            self._core.load.refused(time.monotonic())
             raise RequestError(Code.OVERLOADED, self._core.overload().message)
 
     async def model(self, name: str | None) -> ServedModel:
@@ -144,6 +145,7 @@ class CoordinatorShell:
                 queued=self._queued(), active=len(requests.live) - requests.queued
             ),
             waiting=WaitingCounts.model_validate(fleet.waiting(membership)),
+            load=self._core.load.view(membership.workers.values(), now),
             workers=[fleet.worker_view(worker, now) for worker in fleet.listed(membership)],
         )
 
@@ -172,6 +174,7 @@ class CoordinatorShell:
         try:
             while not self._core.open_cohorts():
                 if time.monotonic() >= deadline:
+                    self._core.load.refused(time.monotonic())
                     raise RequestError(
                         Code.NO_CAPACITY, f"no worker was ready within {seconds:g} s"
                     )

@@ -31,6 +31,7 @@ class SchedulerConfig:
 @dataclass(slots=True)
 class _ScheduledSequence:
     sequence: Sequence
+    start: int
     end: int
     samples: bool
     chunk: Chunk | None
@@ -165,4 +166,4 @@ class Scheduler:
         sequence.scheduled_tokens, sequence.sent_blocks = end, len(sequence.block_table)
         sequence.steps_in_flight += 1
         self.prompt_tokens += max(0, min(end, len(sequence.data.prompt)) - start)
-        return _ScheduledSequence(sequence, end, samples, chunk)
+        return _ScheduledSequence(sequence, start, end, samples, chunk)

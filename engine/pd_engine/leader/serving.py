@@ -106,7 +106,7 @@ class Serving:
             case StepEnded(number=number):
                 steps = cast(list[StepEnded], reports)
                 if self.scheduler.steps_in_flight[number]:
-                    self.reporter.count_step(max(step.seconds for step in steps))
+                    self.reporter.count_step(number, max(step.seconds for step in steps))
                 self.scheduler.step_ended(number, steps)
             case CopyEnded(number=number):
                 ok = all(copy.ok for copy in cast(list[CopyEnded], reports))

@@ -7,6 +7,7 @@ from pd_engine.leader.block_manager import BlockManager
 from pd_engine.leader.scheduler import Scheduler
 from pd_engine.leader.sequence import Sequence, SequenceKind, SequenceState
 from pd_engine.leader.sequence_table import SequenceTable
+from pd_engine.leader.step_times import StepTimes
 from pd_engine.protocol.hashing import short
 from pd_engine.protocol.messages import (
     STEP_BUCKETS,
@@ -47,11 +48,17 @@ class StatusReporter:
         self._prefixes: set[int] = set()
         self._step_counts = [0] * (len(STEP_BUCKETS) + 1)
         self._step_seconds = 0.0
+        self._step_times = StepTimes()
         self._busy_ratio = 0.0
         self._was_busy = False
         self._looked_at = self._totals_at = now
 
-    def count_step(self, seconds: float) -> None:
+    def count_step(self, number: int, seconds: float) -> None:
+        """Counts a step that has ended, before the scheduler forgets it."""
+        shares = self._scheduler.steps_in_flight[number]
+        tokens = sum(share.end - share.start for share in shares)
+        attended = sum(share.end**2 - share.start**2 for share in shares) / 2
+        self._step_times.count(tokens > len(shares), tokens, attended, seconds)
         self._step_counts[bisect_left(STEP_BUCKETS, seconds)] += 1
         self._step_seconds += seconds
 
@@ -101,6 +108,7 @@ class StatusReporter:
             step_counts=list(self._step_counts),
             step_seconds=self._step_seconds,
             busy_ratio=round(self._busy_ratio, 2),
+            steps=self._step_times.means(),
         )
 
     def _cache_news(self) -> CacheUpdate | None:

@@ -90,6 +90,21 @@ class Status(SessionMessage, frozen=True, kw_only=True):
     warnings: tuple[WorkerWarning, ...] = ()
 
 
+class StepMeans(msgspec.Struct, frozen=True, array_like=True):
+    """The recent steps of one `step_class`. `pd_admin.load.StepTime` describes the fields."""
+
+    prompts: bool
+    steps: int
+    tokens: float
+    attended: float
+    seconds: float
+
+
+def step_class(prompts: bool, tokens: float, attended: float) -> tuple[bool, int, int]:
+    """Steps of one class differ by less than twofold in their tokens and in their mean context."""
+    return prompts, int(tokens).bit_length(), int(attended / max(tokens, 1)).bit_length()
+
+
 class Totals(SessionMessage, frozen=True, kw_only=True):
     """Counts since the worker started, so that every coordinator reports the same."""
 
@@ -101,6 +116,7 @@ class Totals(SessionMessage, frozen=True, kw_only=True):
     step_seconds: float = 0
     busy_ratio: float = 0
     """The share of the last few seconds in which a step was running."""
+    steps: tuple[StepMeans, ...] = ()
 
 
 class CacheUpdate(SessionMessage, frozen=True, tag="CacheNews"):

@@ -43,7 +43,8 @@ def structural_schema(model: type[BaseModel], *, defaults: bool) -> Schema:
         if "$ref" in node:
             kind = definitions[node.pop("$ref").rpartition("/")[2]]
             optional_section = "properties" in kind and "required" not in kind
-            if defaults and optional_section:
+            # A section whose default is None turns a feature on, so it must stay unset.
+            if defaults and optional_section and "default" not in node:
                 return convert(kind | node) | {"default": {}}
             return convert(kind | node)
         node.pop("title", None)

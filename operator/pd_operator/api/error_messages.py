@@ -24,8 +24,8 @@ _EXPECTED = {
 }
 _BOUNDS = {
     "greater_than": "is too small; use more than {gt:g}",
-    "greater_than_equal": "is too small; use at least {ge:.0f}",
-    "less_than_equal": "is too large; use at most {le:.0f}",
+    "greater_than_equal": "is too small; use at least {ge:.10g}",
+    "less_than_equal": "is too large; use at most {le:.10g}",
     "string_too_long": "is too long; use at most {max_length} characters",
     "too_long": "is too long; use at most {max_length} entries",
 }

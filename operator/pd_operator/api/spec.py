@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PlainValidator, WithJsonSchema, model_validator
 
-from pd_operator.api.names import Role
+from pd_operator.api.names import ROLES, Role
 from pd_operator.api.schema import Rule, RuleError, Section
 
 MAX_REPLICAS = 1000
@@ -118,8 +118,8 @@ class PoolRollout(Section):
 class Pool(Section):
     replicas: Replicas | None = None
     """The number of workers. If it is set, the pool is pinned to that size. If it is unset, the
-    pool starts with one worker, and `kubectl scale` or an autoscaler (HPA or KEDA) sets its size
-    through the PDPool."""
+    pool starts with one worker, and `autoscaling`, `kubectl scale` or another autoscaler (HPA or
+    KEDA) sets its size through the PDPool."""
     tensor_parallel: int = Field(default=1, ge=1, le=128)
     """The tensor parallel (TP) size, which is the number of ranks that each layer is split across.
     On GPUs, each rank uses one GPU."""
@@ -280,6 +280,66 @@ class Rollout(Section):
     `Progressing` condition reports `ProgressDeadlineExceeded`."""
 
 
+class PoolBounds(Section):
+    min_replicas: Replicas = 1
+    """The fewest workers. With 0, the pool keeps one worker while there are requests, and goes to
+    zero after `idleSeconds` without any."""
+    max_replicas: int = Field(default=8, ge=1, le=MAX_REPLICAS)
+    """The most workers."""
+
+    rules = (
+        Rule(
+            "!has(self.minReplicas) || !has(self.maxReplicas) || "
+            "self.minReplicas <= self.maxReplicas",
+            "minReplicas",
+            "cannot be more than maxReplicas; lower it or raise maxReplicas",
+        ),
+    )
+
+    @model_validator(mode="after")
+    def _do_not_cross(self) -> Self:
+        if self.min_replicas > self.max_replicas:
+            raise RuleError(
+                "minReplicas",
+                f"{self.min_replicas} is more than maxReplicas, which is {self.max_replicas}; "
+                "lower it or raise maxReplicas",
+            )
+        return self
+
+
+class Autoscaling(Section):
+    mode: Literal["Apply", "Recommend"] = "Apply"
+    """`Apply` sizes the pools. `Recommend` only says, in status and Events, what it would do."""
+    time_to_first_token_seconds: Seconds = 2
+    """The target for a request's time to first token (TTFT), which includes its time in the queue."""
+    inter_token_seconds: Seconds = 0.1
+    """The target for a request's mean inter-token latency (ITL)."""
+    attainment: float = Field(default=0.95, ge=0.5, le=0.9999)
+    """The share of requests that should meet both targets, from 0.5 to 0.9999."""
+    prefill: PoolBounds = Field(default_factory=PoolBounds)
+    """The bounds on the size of the prefill pool."""
+    decode: PoolBounds = Field(default_factory=PoolBounds)
+    """The bounds on the size of the decode pool."""
+    max_ranks: Count | None = None
+    """The GPU budget, which is the most ranks that both pools may have together. Pinned pools count
+    towards it. A rollout's extra workers and workers that are draining do not."""
+    scale_down_seconds: Seconds = 300
+    """How long a worker must have been spare before it is removed."""
+    idle_seconds: Seconds = 900
+    """How long there must be no request before a pool with `minReplicas: 0` goes to zero."""
+    wake_seconds: Seconds = 600
+    """How long a request waits for a fleet that is at zero to start."""
+
+    def bounds(self, role: Role) -> PoolBounds:
+        return self.prefill if role == "prefill" else self.decode
+
+
+def _least_ranks_in_cel(role: Role) -> str:
+    pool, least = f"self.{role}", f"self.autoscaling.{role}.minReplicas"
+    workers = f"(has({pool}.replicas) ? {pool}.replicas : ({least} > 1 ? {least} : 1))"
+    return f"{workers} * {pool}.tensorParallel * {pool}.pipelineParallel"
+
+
 class PDClusterSpec(Section):
     model: Model
     """The model to serve, and where to find it."""
@@ -304,9 +364,56 @@ class PDClusterSpec(Section):
     """The fleet's timeouts, in seconds. Fractions of a second are allowed."""
     rollout: Rollout = Field(default_factory=Rollout)
     """The settings that apply to the rolling updates of both pools and of the coordinators."""
+    autoscaling: Autoscaling | None = None
+    """Latency targets, for which the operator sizes each pool whose `replicas` is unset. If it is
+    unset, the operator sizes no pool. `autoscaling: {}` turns it on with the defaults."""
+
+    rules = (
+        Rule(
+            "!has(self.autoscaling) || !has(self.autoscaling.maxRanks) || "
+            f"self.autoscaling.maxRanks >= {' + '.join(map(_least_ranks_in_cel, ROLES))}",
+            "autoscaling.maxRanks",
+            "is too small for the smallest fleet, which has each pool's replicas if that is set, "
+            "and otherwise its minReplicas and at least one worker; raise it",
+        ),
+    )
+
+    @model_validator(mode="after")
+    def _budget_fits_the_smallest_fleet(self) -> Self:
+        budget = self.autoscaling.max_ranks if self.autoscaling else None
+        pools = [(self.size_range(role)[0], self.pool(role).ranks, role) for role in ROLES]
+        least = sum(workers * ranks for workers, ranks, _ in pools)
+        if budget is not None and budget < least:
+            parts = " and ".join(f"{workers} {role} × {ranks}" for workers, ranks, role in pools)
+            raise RuleError(
+                "autoscaling.maxRanks",
+                f"{budget} is too small for the smallest fleet, which has {least} ranks ({parts}); "
+                f"use at least {least}",
+            )
+        return self
 
     def pool(self, role: Role) -> Pool:
         return self.prefill if role == "prefill" else self.decode
+
+    def size_range(self, role: Role) -> range:
+        """The sizes that the pool may have while the fleet is awake."""
+        if (pinned := self.pool(role).replicas) is not None:
+            return range(pinned, pinned + 1)
+        if self.autoscaling is None:
+            return range(MAX_REPLICAS + 1)
+        bounds = self.autoscaling.bounds(role)
+        return range(max(bounds.min_replicas, 1), bounds.max_replicas + 1)
+
+    @property
+    def may_sleep(self) -> bool:
+        """Whether the autoscaler may take a pool to zero."""
+        autoscaling = self.autoscaling
+        if autoscaling is None or autoscaling.mode != "Apply":
+            return False
+        return any(
+            self.pool(role).replicas is None and autoscaling.bounds(role).min_replicas == 0
+            for role in ROLES
+        )
 
 
 class PDPoolSpec(Section):

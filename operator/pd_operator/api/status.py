@@ -130,6 +130,30 @@ class PoolStatus(Document):
     """The pool's workers. Each is recorded here before its pods are created or deleted."""
 
 
+class PoolDecision(Document):
+    desired_replicas: int
+    """The size that the autoscaler chose for the pool. In the mode `Recommend` it is not applied."""
+    reason: str
+    """Why, in one sentence with its figures."""
+    startup_seconds: int | None = None
+    """How long the pool's workers have lately taken to start, which is how far it looks ahead."""
+
+
+class AutoscalingStatus(Document):
+    prefill: PoolDecision
+    """The decision for the prefill pool."""
+    decode: PoolDecision
+    """The decision for the decode pool."""
+    attainment: float | None = None
+    """The share of the requests of the last two minutes that met both targets. Refused and failed
+    requests count as misses. It is unset if there were no requests."""
+    asleep: bool = False
+    """Whether the pools are at their `minReplicas` because there was no request for `idleSeconds`."""
+
+    def pool(self, role: Role) -> PoolDecision:
+        return self.prefill if role == "prefill" else self.decode
+
+
 class PDClusterStatus(Document):
     observed_generation: int = 0
     """The generation of the spec that this status describes."""
@@ -149,6 +173,8 @@ class PDClusterStatus(Document):
     """The status of the prefill pool."""
     decode: PoolStatus = Field(default_factory=PoolStatus)
     """The status of the decode pool."""
+    autoscaling: AutoscalingStatus | None = None
+    """What the autoscaler decided, and why. It is unset if `spec.autoscaling` is."""
     conditions: list[Condition] = []
     """The conditions `Available`, `Ready`, `Progressing` and `Degraded`."""
 

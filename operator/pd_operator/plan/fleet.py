@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from pd_admin.fleet import FleetView, RequestCounts, WaitingCounts, WorkerView
+from pd_admin.load import add_up
 
 _STATE_PRECEDENCE = ("Draining", "Ready", "Starting", "Lost")
 """When coordinators disagree on a worker's state, the earliest in this list wins. Draining is first
@@ -10,7 +11,7 @@ because a worker never returns from it, so it is always the newest information."
 
 
 def combine(answers: Iterable[FleetView | None]) -> FleetView:
-    """Adds up requests and routes. A worker is lost only if every coordinator that lists it agrees."""
+    """Adds up requests, routes and load. A worker is lost only if all that list it agree."""
     fleets = [answer for answer in answers if answer is not None]
     views: dict[tuple[str, str], list[WorkerView]] = {}
     for fleet in fleets:
@@ -29,6 +30,7 @@ def combine(answers: Iterable[FleetView | None]) -> FleetView:
             prefill=sum(fleet.waiting.prefill for fleet in fleets),
             decode=sum(fleet.waiting.decode for fleet in fleets),
         ),
+        load=add_up([fleet.load for fleet in fleets if fleet.load]),
         workers=[_merge(views[key]) for key in sorted(views)],
     )
 

@@ -124,6 +124,15 @@ def test_an_invalid_spec_gets_one_fault_that_names_its_field(name):
             "spec.model.revision: 123 is not a string; put it in quotes",
         ),
         ({"decode": {"replicas": -1}}, "spec.decode.replicas: -1 is too small; use at least 0"),
+        (
+            {"decode": {"tensorParallel": 4}, "autoscaling": {"maxRanks": 4}},
+            "spec.autoscaling.maxRanks: 4 is too small for the smallest fleet, which has 5 ranks "
+            "(1 prefill × 1 and 1 decode × 4); use at least 5",
+        ),
+        (
+            {"autoscaling": {"attainment": 95}},
+            "spec.autoscaling.attainment: 95 is too large; use at most 0.9999",
+        ),
     ],
 )
 def test_a_fault_shows_the_way_out(spec, fault):
