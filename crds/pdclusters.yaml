@@ -1118,14 +1118,21 @@ spec:
                       desiredReplicas:
                         description: The size that the autoscaler chose for the pool. In the mode `Recommend` it is not applied.
                         type: integer
+                      cause:
+                        description: What decided the size, as one word for programs to match. docs/autoscaling.md lists them.
+                        type: string
                       reason:
                         description: Why, in one sentence with its figures.
                         type: string
+                      busyWorkers:
+                        description: How many workers the offered load would keep fully busy. It is unset without figures.
+                        type: number
                       startupSeconds:
                         description: How long the pool's workers have lately taken to start, which is how far it looks ahead.
                         type: integer
                     required:
                     - desiredReplicas
+                    - cause
                     - reason
                   decode:
                     description: The decision for the decode pool.
@@ -1134,14 +1141,21 @@ spec:
                       desiredReplicas:
                         description: The size that the autoscaler chose for the pool. In the mode `Recommend` it is not applied.
                         type: integer
+                      cause:
+                        description: What decided the size, as one word for programs to match. docs/autoscaling.md lists them.
+                        type: string
                       reason:
                         description: Why, in one sentence with its figures.
                         type: string
+                      busyWorkers:
+                        description: How many workers the offered load would keep fully busy. It is unset without figures.
+                        type: number
                       startupSeconds:
                         description: How long the pool's workers have lately taken to start, which is how far it looks ahead.
                         type: integer
                     required:
                     - desiredReplicas
+                    - cause
                     - reason
                   attainment:
                     description: The share of the requests of the last two minutes that met both targets. Refused and failed

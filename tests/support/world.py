@@ -11,9 +11,9 @@ from pd_admin.fleet import FleetView, WorkerView
 from pd_operator.api.manifest import parse_spec
 from pd_operator.api.names import ROLES
 from pd_operator.api.status import PDClusterStatus, Problem
+from pd_operator.autoscale.autoscaler import Autoscaler
 from pd_operator.plan.actions import CreateWorker, DeletePod
 from pd_operator.plan.observed import Coordinators, Exit, Observed, Pod
-from pd_operator.plan.planner import plan
 from tests.support.up import merged
 
 LOAD_SECONDS = 3
@@ -59,6 +59,7 @@ class World:
         self.now = 1_700_000_000.0
         self.raw = merged({"model": {"name": "a"}}, spec or {})
         self.stored = Stored(parse_spec(self.raw), 1, PDClusterStatus())
+        self.autoscaler = Autoscaler()
         self.slots = slots
         self.pods = {}
         self.engines = {}
@@ -145,7 +146,7 @@ class World:
     def decide(self, stored=None, pods=None):
         """Plans and stores the status. Returns the actions, or none if the write conflicted."""
         stored = stored or self.stored
-        decided = plan(stored.spec, self.observe(stored, pods), self.now)
+        decided = self.autoscaler.plan(stored.spec, self.observe(stored, pods), self.now)
         if decided.status != stored.status:
             if stored is not self.stored:
                 return []

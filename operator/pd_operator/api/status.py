@@ -12,6 +12,21 @@ from pd_operator.api.schema import Time
 
 ConditionType = Literal["Available", "Ready", "Progressing", "Degraded"]
 
+DecisionCause = Literal[
+    "Load",
+    "ScaleDownDelay",
+    "MinReplicas",
+    "MaxReplicas",
+    "MaxRanks",
+    "Rebalanced",
+    "TargetUnreachable",
+    "NoFigures",
+    "Pinned",
+    "ScaledByHand",
+    "Asleep",
+    "Woken",
+]
+
 
 class Condition(Document):
     type: ConditionType
@@ -133,8 +148,12 @@ class PoolStatus(Document):
 class PoolDecision(Document):
     desired_replicas: int
     """The size that the autoscaler chose for the pool. In the mode `Recommend` it is not applied."""
+    cause: str
+    """What decided the size, as one word for programs to match. docs/autoscaling.md lists them."""
     reason: str
     """Why, in one sentence with its figures."""
+    busy_workers: float | None = None
+    """How many workers the offered load would keep fully busy. It is unset without figures."""
     startup_seconds: int | None = None
     """How long the pool's workers have lately taken to start, which is how far it looks ahead."""
 

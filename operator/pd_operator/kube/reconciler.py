@@ -1,7 +1,8 @@
 """The reconciliation of one PDCluster: read what exists, plan, store the status, then act.
 
 Events only wake it. The planner's memory is the status. What is kept here between rounds (the
-coordinators' last answers, refused creations, the Secret's key) does not outlive the process.
+coordinators' last answers, refused creations, the Secret's key, the autoscaler's recent history) does
+not outlive the process.
 """
 
 import asyncio
@@ -18,6 +19,7 @@ from pd_operator.api import names
 from pd_operator.api.manifest import ManifestError, parse_spec
 from pd_operator.api.spec import PDClusterSpec
 from pd_operator.api.status import PDClusterStatus
+from pd_operator.autoscale.autoscaler import Autoscaler
 from pd_operator.dashboard.registry import ClusterRegistry
 from pd_operator.kube import kinds, object_status
 from pd_operator.kube.build.coordinator import coordinator_revision
@@ -70,6 +72,7 @@ class Reconciler:
         self._secret = LinkSecret(context.client, owner)
         self._children = Children(context.client, context.store, owner, context.operator_namespace)
         self._executor = Executor(owner, self._children, context.registry.metrics, self.wake)
+        self._autoscaler = Autoscaler()
         self._spec_parsed_at = time.monotonic()
         self._needs_relist = False
         """This is set when a call failed, because it may have had an effect that the store lacks."""
@@ -162,7 +165,7 @@ class Reconciler:
 
         await self._executor.adopt_pods(writer, self._pods(), key_id)
         observed = self._observe(cluster, status, self._coordinators(spec, key_id))
-        plan = planner.plan(spec, observed, time.time())
+        plan = self._autoscaler.plan(spec, observed, time.time())
         await self._executor.carry_out(writer, plan, status, self._pods(), key_id)
         problem = self._children.problem
         await self._children.sync(writer, spec, plan.status, key_id)

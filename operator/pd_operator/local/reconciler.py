@@ -11,6 +11,7 @@ import aiohttp
 
 from pd_operator.api.names import ROLES
 from pd_operator.api.status import PDClusterStatus
+from pd_operator.autoscale.autoscaler import Autoscaler
 from pd_operator.dashboard.registry import ClusterRegistry
 from pd_operator.errors import StartError
 from pd_operator.local.coordinator import LocalCoordinator
@@ -21,7 +22,6 @@ from pd_operator.plan.actions import CreateWorker, DeletePod, Plan
 from pd_operator.plan.causes import NEEDS_INTERVENTION
 from pd_operator.plan.environment import coordinator_environment
 from pd_operator.plan.observed import Observed
-from pd_operator.plan.planner import plan
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +44,7 @@ class LocalReconciler:
         self._registry = registry
         self._on_first_serving = on_first_serving
         self._uid = str(uuid.uuid4())
+        self._autoscaler = Autoscaler()
         self._status = PDClusterStatus()
         self._refusals: dict[str, str] = {}
         self._has_served = False
@@ -79,7 +80,7 @@ class LocalReconciler:
             coordinators=coordinators,
             refusals=self._refusals,
         )
-        decided = plan(spec, observed, time.time())
+        decided = self._autoscaler.plan(spec, observed, time.time())
         if not self._has_served:
             self._check_first_start(decided.status)
         self._report(decided)

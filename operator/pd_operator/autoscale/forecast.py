@@ -1,0 +1,90 @@
+"""What both pools need for the present load, and how best to divide a budget that is too small."""
+
+from bisect import bisect_left
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from pd_admin.load import LoadView
+from pd_operator.api.names import ROLES, Role
+from pd_operator.api.spec import MAX_REPLICAS, Autoscaling, PDClusterSpec
+from pd_operator.autoscale import capacity, demand
+from pd_operator.autoscale.capacity import Prediction, PrefillPrediction
+
+Sizes = dict[Role, int]
+
+BETTER_ATTAINMENT = 0.02
+BETTER_THROUGHPUT = 1.1
+"""A worker is given to the other pool only for a gain of one of these two sizes."""
+
+
+@dataclass(frozen=True)
+class Forecast:
+    pools: Mapping[Role, Prediction | None]
+    """A pool has None while there are no figures for it."""
+    allowed: float
+    """The share of requests that may miss a target."""
+    adaptive: bool
+
+    @classmethod
+    def of(
+        cls, spec: PDClusterSpec, targets: Autoscaling, load: LoadView | None, startup: float
+    ) -> "Forecast":
+        allowed, adaptive = 1 - targets.attainment, spec.routing.disaggregation == "Adaptive"
+        if load is None or (asked := demand.measure(load, startup)) is None:
+            idle = load is not None and load.idle_seconds > 0 and not any(load.traffic.requests)
+            return cls(dict.fromkeys(ROLES, Prediction() if idle else None), allowed, adaptive)
+        # With `Adaptive` there may be no prefill worker, and then decode's steps time the prompts.
+        on_decode = adaptive and not any(step.prompts for step in load.prefill.steps)
+        prefill = capacity.predict_prefill(
+            asked,
+            load.decode if on_decode else load.prefill,
+            (spec.decode if on_decode else spec.prefill).pipeline_parallel,
+            targets.time_to_first_token_seconds,
+            allowed,
+            adaptive,
+        )
+        decode = capacity.predict_decode(
+            asked, load.decode, spec.decode.pipeline_parallel, targets.inter_token_seconds
+        )
+        return cls({"prefill": prefill, "decode": decode}, allowed, adaptive)
+
+    def needed(self, role: Role, most_prefill: int) -> int:
+        """The fewest workers with which the pool causes at most half of the allowed misses."""
+        pool = self.pools[role] or Prediction()
+        lent = self.lent_by_decode(most_prefill) if role == "decode" else 0
+
+        def is_enough(workers: int) -> bool:
+            return workers >= lent and pool.misses(workers - lent) <= self.allowed / 2
+
+        return bisect_left(range(MAX_REPLICAS), True, lo=1, key=is_enough)
+
+    def lent_by_decode(self, prefill_workers: int) -> float:
+        """The workers' worth of prompts that decode computes, which it does only with `Adaptive`."""
+        prefill = self.pools["prefill"]
+        if not self.adaptive or not isinstance(prefill, PrefillPrediction):
+            return 0
+        return prefill.left_to_decode + max(prefill.busy_workers - prefill_workers, 0)
+
+    def divide(self, options: list[Sizes], present: Sizes) -> Sizes:
+        """The option with the best attainment, or `present` if that is one and is nearly as good."""
+        best = max(options, key=self._merit)
+        if present not in options:
+            return best
+        (attainment, served), (was_attained, was_served) = self._merit(best), self._merit(present)
+        if attainment >= was_attained + BETTER_ATTAINMENT:
+            return best
+        return best if served >= was_served * BETTER_THROUGHPUT else present
+
+    def _merit(self, sizes: Sizes) -> tuple[float, float]:
+        """The attainment, and how many times the load the weaker pool could carry.
+
+        Under overload every split attains nothing, and the second figure decides.
+        """
+        lent = self.lent_by_decode(sizes["prefill"])
+        workers = {"prefill": sizes["prefill"] + lent, "decode": max(sizes["decode"] - lent, 0)}
+        attainment, served = 1.0, float(MAX_REPLICAS)
+        for role, pool in self.pools.items():
+            if pool and pool.busy_workers:
+                attainment *= 1 - pool.misses(workers[role])
+                served = min(served, workers[role] / pool.busy_workers)
+        return round(attainment, 2), served
