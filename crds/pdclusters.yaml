@@ -601,6 +601,13 @@ spec:
                     minimum: 0
                     default: 0
                 default: {}
+              roleSwitching:
+                description: Whether a running worker moves to the other pool when one pool shrinks as the other grows, or
+                  when a pool has lost its last worker. It keeps its process, its weights and its prefix cache. The pools
+                  must be equal in all but `replicas` and `rollout`. If they are not, workers are stopped and started instead,
+                  and `status.roleSwitching` says why.
+                type: boolean
+                default: false
               timeouts:
                 description: The fleet's timeouts, in seconds. Fractions of a second are allowed.
                 type: object
@@ -860,7 +867,8 @@ spec:
                       type: object
                       properties:
                         name:
-                          description: The worker's name. The replacement of a failed worker takes the same name.
+                          description: The worker's name. The replacement of a failed worker takes the same name, and a worker
+                            that switches roles keeps it.
                           type: string
                         incarnation:
                           description: The id of this run of the worker. It is never reused.
@@ -868,6 +876,9 @@ spec:
                         revision:
                           description: The hash of the spec that the worker runs.
                           type: string
+                        assignment:
+                          description: The number of times that the worker has been moved between the pools.
+                          type: integer
                         pods:
                           description: The number of pods that the worker spans.
                           type: integer
@@ -1006,7 +1017,8 @@ spec:
                       type: object
                       properties:
                         name:
-                          description: The worker's name. The replacement of a failed worker takes the same name.
+                          description: The worker's name. The replacement of a failed worker takes the same name, and a worker
+                            that switches roles keeps it.
                           type: string
                         incarnation:
                           description: The id of this run of the worker. It is never reused.
@@ -1014,6 +1026,9 @@ spec:
                         revision:
                           description: The hash of the spec that the worker runs.
                           type: string
+                        assignment:
+                          description: The number of times that the worker has been moved between the pools.
+                          type: integer
                         pods:
                           description: The number of pods that the worker spans.
                           type: integer
@@ -1167,6 +1182,23 @@ spec:
                 required:
                 - prefill
                 - decode
+              roleSwitching:
+                description: Whether workers can switch roles. It is unset unless `spec.roleSwitching` is true.
+                type: object
+                properties:
+                  possible:
+                    description: Whether a change of the pools' sizes would now move workers between them.
+                    type: boolean
+                  reason:
+                    description: 'The cause as one word: `PoolsMatch`, `PoolsDiffer`, `RollingOut` or `NotSupported`.'
+                    type: string
+                  message:
+                    description: The cause in plain words.
+                    type: string
+                required:
+                - possible
+                - reason
+                - message
               conditions:
                 description: The conditions `Available`, `Ready`, `Progressing` and `Degraded`.
                 type: array

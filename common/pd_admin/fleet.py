@@ -52,6 +52,11 @@ class WorkerView(Document):
     name: str
     incarnation: str
     role: Literal["prefill", "decode"]
+    """The worker's present role, which need not be the one in its name."""
+    can_switch: bool = False
+    """Whether both the worker and this coordinator can follow an assignment to the other role."""
+    assignment: int = 0
+    """The number of the last assignment that the worker followed."""
     state: str
     """`Starting`, `Ready`, `Draining` or `Lost`. A later release may add states."""
     revision: str = ""

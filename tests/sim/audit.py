@@ -1,5 +1,6 @@
 """The invariants, kept from what crosses a core's boundary, and compared with the core's own state."""
 
+from pd_engine.leader.sequence import SequenceKind
 from pd_engine.protocol import commands, messages
 from pd_engine.protocol.messages import Outcome
 from tests.sim.world import require
@@ -17,6 +18,7 @@ class WorkerAudit:
         self._queued = {}
         """By the number of a step or a copy: the blocks that it touches, and who has yet to report."""
         self._tables = {}
+        self._without_chunk = set()
         self._unverified = {}
         """Blocks that were read into, by the attempt that has not been committed."""
 
@@ -29,6 +31,9 @@ class WorkerAudit:
             self._owes_reply.add((session, message.attempt))
         if isinstance(message, messages.Reserve):
             self._owes_transfer_ended.add((session, message.attempt))
+            self._without_chunk.add((session, message.attempt))
+        if isinstance(message, messages.Chunk):
+            self._without_chunk.discard((session, message.attempt))
         if isinstance(message, messages.Commit):
             key = session, message.attempt
             self._unverified = {b: owner for b, owner in self._unverified.items() if owner != key}
@@ -70,6 +75,7 @@ class WorkerAudit:
         published = self._unverified.keys() & device._hash_of.keys()
         require(not published, "blocks {} were published before their commit", published)
         self._check_holders(device, self._serving.block_manager.host)
+        self._check_order_of_memory()
 
     def at_rest(self):
         require(not self._owes_transfer_ended, "no TransferEnded for {}", self._owes_transfer_ended)
@@ -77,6 +83,16 @@ class WorkerAudit:
             block_manager = self._serving.block_manager
             kept = block_manager.device.counts().cached, block_manager.host.counts().cached
             require(not any(kept), "{} blocks and host slots are cached for nobody", kept)
+
+    def _check_order_of_memory(self):
+        """Only a cycle of workers that each hold for one request and lack for another can deadlock."""
+        self._without_chunk &= self._owes_reply
+        waiting = self._serving.sequences.waiting
+        require(
+            not (self._without_chunk and any(s.kind is SequenceKind.EXPORT for s in waiting)),
+            "an export waits for memory behind reservations {}, whose prefill may be waiting too",
+            self._without_chunk,
+        )
 
     def _check_holders(self, device, host):
         sequences = self._serving.sequences.admitted

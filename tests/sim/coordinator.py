@@ -64,6 +64,13 @@ class Coordinator(Process):
                 self.core.cancel(client.request, self.world.now)
                 self._advance()
 
+    def assign(self, assignments):
+        for each in assignments:
+            self.core.assign(
+                each.incarnation, messages.Assign(each.number, each.role, each.revision)
+            )
+        self._advance()
+
     def opened(self, end):
         self.ends[end.id] = end
 
@@ -133,7 +140,8 @@ class Coordinator(Process):
                     self.clients[request.request_id].cached_tokens = request.cached_tokens
                 case effects.End(request, ending):
                     self._end(self.clients[request.request_id], ending)
-                case effects.Note(_, event):
+                case effects.Note(_, event, _, detail):
+                    self.world.reached["handed back by a switch"] += "switched" in (detail or "")
                     self.world.reached[f"event {event}"] += 1
         self.audit.advanced()
         for session, packet in packets.items():

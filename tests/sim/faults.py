@@ -4,8 +4,10 @@ import math
 
 from msgspec.structs import replace
 
+from pd_admin.assignments import Assignment
 from pd_engine.protocol import messages
 from pd_engine.protocol.errors import Code
+from pd_operator.api.names import ROLES, other_role
 
 FAULTS = {}
 LOST = (Code.NO_CAPACITY, Code.WORKER_LOST, Code.KV_TRANSFER_FAILED, Code.KV_TRANSFER_TIMEOUT)
@@ -13,7 +15,7 @@ LOST = (Code.NO_CAPACITY, Code.WORKER_LOST, Code.KV_TRANSFER_FAILED, Code.KV_TRA
 ANY = (*LOST, Code.KV_HANDOFF_MISMATCH)
 LOSABLE = (
     *("Reserve", "Reserved", "Prefill", "Started", "Chunk", "TransferEnded", "Release", "Commit"),
-    *("Reply", "Tokens", "Abort", "Status", "Generate", "Introduce"),
+    *("Reply", "Tokens", "Abort", "Status", "Generate", "Introduce", "Assign", "Hello"),
 )
 
 
@@ -88,6 +90,39 @@ def evict(run):
 @fault()
 def scale(run):
     _edit(run, _any(run, ["prefill", "decode"]), replicas=run.random.randint(1, 2))
+
+
+@fault()
+def switch_role(run):
+    """One pool shrinks as the other grows, so the operator moves a worker."""
+    manifest = run.fleet.manifest
+    large = [role for role in ROLES if manifest[role]["replicas"] > 1]
+    donor = _any(run, large if run.fleet.spec.role_switching else [])
+    steps = {donor: -1, other_role(donor): 1}
+    pools = {r: manifest[r] | {"replicas": manifest[r]["replicas"] + n} for r, n in steps.items()}
+    run.fleet.apply(manifest | pools)
+
+
+@fault()
+def trade_roles(run):
+    """Two workers trade roles up to three times in quick succession, each time through any
+    coordinator, so that the assignments overtake each other. The operator then puts them back."""
+    if not run.fleet.spec.role_switching:
+        raise NoVictim
+    seconds = 0
+    pair = {role: _worker(run, role) for role in ROLES}
+    for turn in range(1, run.random.randint(2, 4)):
+        for role, worker in pair.items():
+            assignment = Assignment(
+                incarnation=worker.settings.incarnation,
+                number=worker.core._hello.assignment + turn,
+                role=other_role(role) if turn % 2 else role,
+                revision=worker.settings.revision,
+            )
+            coordinator = _any(run, run.fleet.coordinators)
+            late = seconds + run.world.jitter(0.002)
+            _later(run, late, coordinator.run, coordinator.assign, [assignment])
+        seconds += run.random.expovariate(30)
 
 
 @fault()

@@ -3,7 +3,7 @@
 from pd_engine.settings import CoordinatorSettings, WorkerSettings, from_environment
 from pd_operator.api.spec import PDClusterSpec
 from pd_operator.api.status import PDClusterStatus
-from pd_operator.plan.actions import CreateWorker, DeletePod
+from pd_operator.plan.actions import AssignRoles, CreateWorker, DeletePod, LabelPod
 from pd_operator.plan.environment import coordinator_environment, worker_environment
 from pd_operator.plan.observed import Coordinators, Exit, Observed, Pod
 from pd_operator.plan.planner import plan
@@ -44,6 +44,7 @@ class Fleet:
         self.pods = {}
         self.status = PDClusterStatus()
         self._terminating = set()
+        self._labels = {}
         self._generation = 0
         self._next_plan = None
         self.apply(manifest)
@@ -54,7 +55,7 @@ class Fleet:
         return [worker for worker in self.pods.values() if worker.alive]
 
     def role(self, role):
-        return [worker for worker in self.workers if worker.settings.role == role]
+        return [worker for worker in self.workers if worker.role == role]
 
     def weights(self, fingerprint):
         serving = (w for w in self.everyone.values() if w.core.serving)
@@ -113,6 +114,8 @@ class Fleet:
         self.pods = {n: w for n, w in self.pods.items() if not (w.exit and w in self._terminating)}
         outcome = plan(self.spec, self._observe(), self.world.now)
         self.status = outcome.status
+        for event in outcome.events:
+            self.world.reached["covered for a last worker"] += "its last worker" in event.message
         for action in outcome.actions:
             if isinstance(action, CreateWorker):
                 self.world.fate.log("the operator creates", action.name, action.incarnation)
@@ -125,6 +128,12 @@ class Fleet:
                     self.pods.pop(action.name).die(137)
                 else:
                     self.evict(self.pods[action.name])
+            elif isinstance(action, AssignRoles):
+                for coordinator in self.coordinators:
+                    seconds = self.world.jitter(0.002)
+                    self.world.after(seconds, coordinator, coordinator.assign, action.assignments)
+            elif isinstance(action, LabelPod):
+                self._labels[action.name] = action
         loading = any(not worker.core.serving for worker in self.workers)
         self._wake(
             min(outcome.wake_seconds, 0.5) if loading or outcome.actions else outcome.wake_seconds
@@ -143,13 +152,14 @@ class Fleet:
 
     def _pod(self, name, worker):
         settings = worker.settings
+        labels = self._labels.get(name, settings)
         return Pod(
             name=name,
             uid=name,
-            role=settings.role,
+            role=labels.role,
             worker=settings.name,
             incarnation=settings.incarnation,
-            revision=settings.revision,
+            revision=labels.revision,
             started_at=worker.started_at,
             ready=bool(worker.core.serving) and worker.exit is None,
             terminating=worker in self._terminating,

@@ -27,9 +27,11 @@ def random_spec(random):
             "maxBatchRequests": random.choice([2, 8]),
         }
 
+    prefill, decode, switching = pool(), pool(), random.random() < 0.4
     return spec(
-        pool(),
-        pool(),
+        prefill,
+        prefill | {"replicas": random.choice([1, 2])} if switching else decode,
+        roleSwitching=switching,
         kvCache={"prefixCaching": random.random() < 0.7, "verifyChecksums": random.random() < 0.3},
         routing={
             "maxRetries": random.choice([0, 0, 2]),

@@ -3,16 +3,18 @@
 import re
 
 import pytest
+from msgspec.structs import replace
 
 from pd_engine.coordinator.attempt import AttemptState
 from pd_engine.coordinator.core import Coordinator
 from pd_engine.coordinator.handoff import Handoffs
+from pd_engine.coordinator.membership import Membership
 from pd_engine.leader.block_manager import BlockManager
 from pd_engine.leader.imports import Imports
 from pd_engine.leader.sequence import Sequence, SequenceKind
 from pd_engine.leader.sequence_table import SequenceTable
 from pd_engine.leader.serving import Serving
-from pd_engine.protocol.messages import Chunk, Reply, TransferEnded
+from pd_engine.protocol.messages import Chunk, Outcome, Reply, TransferEnded
 from pd_engine.protocol.sampling import Sampling, SequenceData
 from tests.sim.run import Run
 from tests.sim.world import Violation
@@ -132,6 +134,18 @@ def block_published_before_its_commit(real, self, entry, complete):
 @bug(BlockManager, "copy_ended", ["fail_copy"], "used the wrong KV")
 def failed_restore_is_trusted(real, self, number, ok):
     return real(self, number, True)
+
+
+@bug(Serving, "switch_to", ["trade_roles"], "nothing excuses")
+def switch_fails_the_old_work(real, self, role):
+    for sequence in list(self.sequences.live.values()):
+        self.sequences.end(sequence, Outcome.ABORTED)
+    real(self, role)
+
+
+@bug(Membership, "switched", ["switch_role"], "nothing excuses|did not come to rest")
+def switch_leaves_the_worker_in_its_old_pool(real, self, worker, hello):
+    worker.hello = replace(hello, role=worker.hello.role)
 
 
 @pytest.mark.parametrize(("owner", "method", "buggy", "faults", "complaint"), BUGS)

@@ -18,6 +18,7 @@ ALWAYS_REACHED = (
     *(f"struck attempt {stage.name}" for stage in AttemptState),
     *(f"struck sequence {state}" for state in SEQUENCE_STATES),
     *("preemption", "host restore", "event retried", "ending superseded"),
+    *("handed back by a switch", "covered for a last worker"),
     *("exit QuarantineExpired", "exit StepStalled", "exit RankLost"),
 )
 

@@ -35,6 +35,10 @@ class Worker(Process):
         for rank in self.ranks:
             rank.report(commands.Joined(settings.incarnation, rank.index, 0, settings.pod_name, ""))
 
+    @property
+    def role(self):
+        return (self.core.serving or self.settings).role
+
     def now(self):
         return self.clock.read(self.world.now) + self.skew
 

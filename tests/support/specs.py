@@ -52,6 +52,7 @@ EVERY_FIELD = {
         "verifyChecksums": True,
     },
     "routing": {"disaggregation": "Adaptive", "maxRetries": 2},
+    "roleSwitching": True,
     "timeouts": {
         "peerSeconds": 0.5,
         "transferSeconds": 2,

@@ -12,7 +12,7 @@ from pd_operator.api.manifest import parse_spec
 from pd_operator.api.names import ROLES
 from pd_operator.api.status import PDClusterStatus, Problem
 from pd_operator.autoscale.autoscaler import Autoscaler
-from pd_operator.plan.actions import CreateWorker, DeletePod
+from pd_operator.plan.actions import AssignRoles, CreateWorker, DeletePod, LabelPod
 from pd_operator.plan.observed import Coordinators, Exit, Observed, Pod
 from tests.support.up import merged
 
@@ -35,10 +35,13 @@ class Engine:
     routes: int = 0
     kernels: str | None = None
     warnings: tuple = ()
+    can_switch: bool = True
+    assigned: object = None
+    """The last assignment that it followed."""
 
     @property
     def role(self):
-        return self.action.blueprint.role
+        return (self.assigned or self.action.blueprint).role
 
     @property
     def serving(self):
@@ -162,6 +165,11 @@ class World:
             self._create(action)
         elif isinstance(action, DeletePod):
             self._delete(action)
+        elif isinstance(action, AssignRoles):
+            self._assign(action.assignments)
+        elif isinstance(action, LabelPod):
+            if pod := self.pods.get(action.name):
+                self._change(pod, role=action.role, revision=action.revision)
         else:
             self.pool_replicas[action.role] = action.replicas
 
@@ -254,6 +262,14 @@ class World:
             assert action.uid in (None, pod.uid)
             (self.vanish if action.force or pod.exit or not pod.scheduled else self.evict)(pod)
 
+    def _assign(self, assignments):
+        for assignment in assignments:
+            engine = self.engines[assignment.incarnation]
+            assert engine.can_switch, "an assignment went to a worker that cannot follow it"
+            is_newer = not engine.assigned or assignment.number > engine.assigned.number
+            if self.answering and engine.serving and is_newer:
+                engine.assigned = assignment
+
     def _member(self, engine):
         if engine.lost_at:
             state = "Lost"
@@ -263,8 +279,10 @@ class World:
             name=engine.action.name,
             incarnation=engine.action.incarnation,
             role=engine.role,
+            can_switch=engine.can_switch,
+            assignment=engine.assigned.number if engine.assigned else 0,
             state=state,
-            revision=engine.action.blueprint.revision,
+            revision=(engine.assigned or engine.action.blueprint).revision,
             fingerprint=engine.fingerprint if engine.loaded else None,
             model_revision=engine.commit if engine.loaded else None,
             transport="Nixl" if engine.loaded else None,

@@ -1,13 +1,16 @@
-"""The admin port's routes. They need no key, and show no text of any prompt or answer."""
+"""The admin port's routes. They show no text of any prompt or answer, and reading needs no key."""
 
 import asyncio
 
-from fastapi import FastAPI, Response
+from fastapi import FastAPI, Request, Response
 
+from pd_admin.assignments import ASSIGNMENTS_PATH, SignedAssignments
 from pd_engine.api.dialects import DIALECTS, encode_error
+from pd_engine.api.dialects.body import parse
 from pd_engine.api.errors import excerpt, invalid
 from pd_engine.api.http.app import new_app
 from pd_engine.api.http.responses import Health, error_response, json_response
+from pd_engine.api.http.uploads import Uploads
 from pd_engine.api.interface import CoordinatorInterface
 from pd_engine.protocol.errors import Code, Failure, RequestError
 
@@ -16,6 +19,7 @@ _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
 def admin_app(coordinator: CoordinatorInterface, stop: asyncio.Event) -> FastAPI:
     app = new_app(stop, encode_error)
+    uploads = Uploads()
 
     @app.get("/ready")
     async def ready() -> Response:
@@ -30,6 +34,12 @@ def admin_app(coordinator: CoordinatorInterface, stop: asyncio.Event) -> FastAPI
     @app.get("/admin/fleet")
     async def fleet() -> Response:
         return json_response(coordinator.fleet().model_dump())
+
+    @app.post(ASSIGNMENTS_PATH)
+    async def assign(http: Request) -> Response:
+        async with uploads.read(http) as raw:
+            coordinator.assign(await asyncio.to_thread(parse, SignedAssignments, raw))
+        return json_response(Health("ok"))
 
     @app.get("/admin/requests")
     async def slowest_requests(slowest: str = "10") -> Response:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+from pd_admin.assignments import SignedAssignments
 from pd_admin.fleet import FleetView
 from pd_admin.timeline import TimelineView
 from pd_engine.protocol.assets import Assets
@@ -50,6 +51,9 @@ class CoordinatorInterface(Protocol):
 
         It is called exactly once for each such request, including one that was refused.
         """
+
+    def assign(self, signed: SignedAssignments) -> None:
+        """For `/admin/assignments`. Raises `invalid_api_key` if the signature is wrong."""
 
     def can_serve(self) -> bool:
         """For `/health` on the API port."""

@@ -6,7 +6,7 @@ also calls `tick` a few times a second, for the timeouts.
 
 from pd_engine.coordinator import routing
 from pd_engine.coordinator.cohort import Cohort
-from pd_engine.coordinator.effects import Close, Effect, End
+from pd_engine.coordinator.effects import Close, Effect, End, Send
 from pd_engine.coordinator.handoff import Handoffs
 from pd_engine.coordinator.load import LoadMeter
 from pd_engine.coordinator.membership import Membership
@@ -18,6 +18,7 @@ from pd_engine.protocol.request import Ending, EngineRequest
 from pd_engine.settings import CoordinatorSettings
 
 _MAY_MAKE_ROOM = (
+    messages.Hello,
     messages.Offer,
     messages.Reserved,
     messages.Started,
@@ -119,10 +120,19 @@ class Coordinator:
                 self.membership.offered(worker, message)
             case messages.AssetsGiven():
                 self.membership.assets_given(worker, message)
+            case messages.Hello() if message.assignment > worker.hello.assignment:
+                self.membership.switched(worker, message)
+                self.handoffs.reroute(worker, now)
             case messages.Hello() | messages.Offer():
                 self.close_session(session, "it introduced itself twice", now)
             case _:
                 self.handoffs.received(worker, message, now)
+
+    def assign(self, incarnation: str, assign: messages.Assign) -> None:
+        """Passes on the operator's word. The role changes here only once the worker confirms it."""
+        worker = self.membership.find(incarnation)
+        if worker and worker.hello.can_switch and assign.number > worker.hello.assignment:
+            self._effects.append(Send(worker.session, assign))
 
     def closed(self, session: int, reason: str, now: float) -> None:
         if worker := self.membership.workers.get(session):

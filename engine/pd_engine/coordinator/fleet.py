@@ -27,6 +27,8 @@ def worker_view(worker: Worker, now: float) -> WorkerView:
         name=hello.name,
         incarnation=hello.incarnation,
         role=hello.role,
+        can_switch=hello.can_switch,
+        assignment=hello.assignment,
         state=worker.state,
         revision=hello.revision,
         transport=offer.transport if offer else None,

@@ -11,7 +11,7 @@ from pd_engine.coordinator.effects import Effect, Event, HandoffEnded, HandoffOu
 from pd_engine.coordinator.membership import Membership
 from pd_engine.coordinator.request_table import RETRIABLE, RequestTable
 from pd_engine.coordinator.routing import Assignment, Placement
-from pd_engine.coordinator.worker import PairHealth, Route, Worker
+from pd_engine.coordinator.worker import PairHealth, Route, Worker, WorkerState
 from pd_engine.protocol import messages
 from pd_engine.protocol.errors import Code, Failure
 from pd_engine.protocol.messages import Outcome, Reply
@@ -19,6 +19,12 @@ from pd_engine.protocol.request import EngineRequest
 from pd_engine.protocol.sampling import Sample
 
 _TRANSFER_FAULTS = RETRIABLE - {Code.WORKER_LOST}
+
+
+def _why_left(worker: Worker) -> str:
+    if worker.state is WorkerState.READY and worker.hello.assignment:
+        return f"{worker.name} switched to {worker.hello.role}"
+    return f"{worker.name} is {'lost' if worker.state is WorkerState.LOST else 'draining'}"
 
 
 class Handoffs:
@@ -108,12 +114,12 @@ class Handoffs:
             self._unexpected(worker, attempt, message, now)
 
     def reroute(self, worker: Worker, now: float) -> None:
-        """Requeues the attempts that chose a draining or lost worker but have sent it nothing yet."""
+        """Requeues the attempts that chose a worker which has left its pool, and sent it nothing."""
         for attempt in [
             self.attempts[i] for i, route in worker.routes.items() if not route.submitted
         ]:
             self.end(attempt, "aborted", now)
-            self._requests.requeue(attempt.request, f"{worker.name} is {worker.state}", now)
+            self._requests.requeue(attempt.request, _why_left(worker), now)
 
     def lost(self, worker: Worker, reason: str, now: float) -> None:
         """Treats the end of a worker's session as a failed reply to each of its routes."""
@@ -186,7 +192,7 @@ class Handoffs:
             self._commit(attempt, now)
         elif reply.outcome is Outcome.DRAINING:
             self.end(attempt, "aborted", now)
-            self._requests.requeue(attempt.request, f"{worker.name} is draining", now)
+            self._requests.requeue(attempt.request, _why_left(worker), now)
         elif reply.failure:
             self._fail(attempt, reply.failure, now)
         else:

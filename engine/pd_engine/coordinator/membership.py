@@ -39,6 +39,16 @@ class Membership:
             cohort.add(worker)
             self._ask_for_assets(cohort)
 
+    def switched(self, worker: Worker, hello: messages.Hello) -> None:
+        """Moves a worker to the pool of its new role, with what is known of its prefix cache."""
+        if worker.state is not WorkerState.READY:
+            worker.hello = hello
+            return
+        cohort, prefixes = self.cohort(worker), set(worker.prefixes)
+        cohort.remove(worker)
+        worker.hello, worker.prefixes = hello, prefixes
+        cohort.add(worker)
+
     def cache_updated(self, worker: Worker, update: messages.CacheUpdate) -> None:
         if worker.state is WorkerState.READY:
             self.cohort(worker).pool(worker).update_prefixes(worker, update)

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from pd_admin.assignments import SignedAssignments
 from pd_admin.fleet import FleetView, RequestCounts, WaitingCounts
 from pd_admin.timeline import TimelineView
 from pd_engine.api.interface import ServedModel, TokenSink
@@ -18,7 +19,7 @@ from pd_engine.coordinator.observer import RequestObserver
 from pd_engine.coordinator.timelines import Timelines
 from pd_engine.link.interface import Peer
 from pd_engine.protocol.errors import Code, RequestError
-from pd_engine.protocol.messages import Offer, ToCoordinator
+from pd_engine.protocol.messages import Assign, Hello, Offer, ToCoordinator
 from pd_engine.protocol.request import EngineRequest
 from pd_engine.settings import CoordinatorSettings
 
@@ -70,6 +71,8 @@ class CoordinatorShell:
         self._core.received(peer.id, message, time.monotonic())
         if isinstance(message, Offer) and (worker := self._core.membership.workers.get(peer.id)):
             log.info("%s joined", worker.name)
+        elif isinstance(message, Hello) and message.assignment:
+            log.info("%s has the role %s", message.name, message.role)
         self._flush()
 
     def malformed(self, peer: Peer, payload: bytes, error: str) -> None:
@@ -121,6 +124,15 @@ class CoordinatorShell:
     def answered(self, request_id: str, code: str) -> None:
         self._metrics.requests[code].inc()
         self._timelines.end(request_id, code, time.monotonic())
+
+    def assign(self, signed: SignedAssignments) -> None:
+        if not signed.is_signed_with(self._settings.secret):
+            message = "the assignments are not signed with this fleet's secret"
+            raise RequestError(Code.INVALID_API_KEY, message)
+        with _fatal_on_error():
+            for each in signed.assignments:
+                self._core.assign(each.incarnation, Assign(each.number, each.role, each.revision))
+            self._flush()
 
     def can_serve(self) -> bool:
         return self._core.can_serve(time.monotonic())

@@ -6,6 +6,8 @@ for the timers. It raises `FatalError` when the worker must end at once.
 
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from pd_engine.leader.outbox import Outbox
 from pd_engine.leader.pending import PendingCommands
 from pd_engine.leader.serving import Serving
@@ -44,6 +46,7 @@ class Leader:
             shape=settings.shape,
             revision=settings.revision,
             pid=pid,
+            can_switch=True,
         )
         self._outbox = Outbox()
         self._warnings = Warnings()
@@ -77,6 +80,8 @@ class Leader:
             self._said_goodbye.add(session)
         elif self.serving is None:
             return
+        elif isinstance(message, messages.Assign):
+            self._assign(message, self.serving)
         elif isinstance(message, messages.AssetsWanted):
             self._outbox.send(session, messages.AssetsGiven(self.serving.assets))
         elif isinstance(message, messages.Introduce):
@@ -151,6 +156,15 @@ class Leader:
     def _offer(self, session: int, serving: Serving) -> None:
         self._greetings += [(session, item) for item in (*serving.reporter.so_far(), serving.offer)]
 
+    def _assign(self, assign: messages.Assign, serving: Serving) -> None:
+        if assign.number <= self._hello.assignment:
+            return  # It came through another coordinator first, or a later one has overtaken it.
+        self._hello = replace(
+            self._hello, role=assign.role, revision=assign.revision, assignment=assign.number
+        )
+        self._greetings += [(session, self._hello) for session in sorted(self._sessions)]
+        serving.switch_to(assign.role)
+
     def _submit(
         self,
         session: int,
@@ -159,6 +173,9 @@ class Leader:
     ) -> None:
         reserves = isinstance(message, messages.Reserve)
         if self.serving is None or self.drain_deadline is not None:
+            self._refuse(session, message.attempt, reserves, Outcome.DRAINING, None)
+        elif self._hello.assignment and self.serving.is_for_other_role(message):
+            # The coordinator sent it before it heard of the switch.
             self._refuse(session, message.attempt, reserves, Outcome.DRAINING, None)
         elif refusal := self.serving.submit(session, message, now):
             self._refuse(session, message.attempt, reserves, Outcome.FAILED, refusal)

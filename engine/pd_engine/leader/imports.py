@@ -98,6 +98,11 @@ class Imports:
     def sources_in_use(self) -> set[str]:
         return {entry.source for entry in self._open.values()}
 
+    def awaiting_first_chunk(self) -> list[Sequence]:
+        """The reservations whose prefill may still be waiting for blocks of its own."""
+        unannounced = (entry.sequence for entry in self._open.values() if entry.announced is None)
+        return [sequence for sequence in unannounced if sequence.state is SequenceState.READING]
+
     def oldest_quarantine(self) -> float | None:
         times = (entry.quarantined_at for entry in self._by_read.values())
         return min((time for time in times if time is not None), default=None)

@@ -56,8 +56,14 @@ class Scheduler:
     def advance(self) -> None:
         while self._make_room():
             self._sequences.admit()
-            if len(self.steps_in_flight) >= max(2, self._stages) or not self._plan_step():
+            is_busy = len(self.steps_in_flight) >= max(2, self._stages)
+            if is_busy or not self._plan_step(self._running()):
                 return
+        # The last decoding sequence has no block. After a switch of role, exports may hold the
+        # blocks that it waits for, so they must go on without it.
+        exporting = [s for s in self._running() if s.kind is SequenceKind.EXPORT]
+        if exporting and not self.steps_in_flight:
+            self._plan_step(exporting)
 
     def step_ended(self, number: int, reports: list[StepEnded]) -> None:
         """Takes every rank's report, in rank order."""
@@ -113,7 +119,7 @@ class Scheduler:
         """Gives a block to each sequence that needs one for its next token.
 
         With none left, the youngest is preempted, but only once no step is out. The oldest never is,
-        so it always finishes: at worst it waits for reservations to commit, or quarantine to end.
+        so it always finishes: at worst it waits for handoffs or quarantine to end.
         """
         for sequence in [s for s in self._running() if self._is_full(s)]:
             while sequence.state is SequenceState.RUNNING and not self._block_manager.grow(
@@ -125,8 +131,7 @@ class Scheduler:
                 self._sequences.preempt(rivals[-1])
         return True
 
-    def _plan_step(self) -> bool:
-        running = self._running()
+    def _plan_step(self, running: list[Sequence]) -> bool:
         wants = [(sequence, self._wanted(sequence)) for sequence in running]
         fair_share = -(-len(running) // self._stages)
         decodes = [want for want in wants if want[1] == 1][:fair_share]

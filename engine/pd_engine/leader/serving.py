@@ -26,6 +26,7 @@ from pd_engine.protocol.messages import (
     Release,
     Reserve,
 )
+from pd_engine.protocol.topology import Role
 from pd_engine.settings import WorkerSettings
 
 _KINDS = {Reserve: SequenceKind.IMPORT, Prefill: SequenceKind.EXPORT, Generate: SequenceKind.LOCAL}
@@ -37,6 +38,7 @@ class Serving:
     ) -> None:
         self.offer = offer = loaded.offer
         self.assets = loaded.assets
+        self.role = settings.role
         fingerprint, blocks = offer.source.fingerprint, offer.source.blocks
         self.block_manager = BlockManager(
             outbox, offer.block_size, blocks, loaded.host_blocks, offer.prefix_caching
@@ -60,7 +62,7 @@ class Serving:
             self.block_manager, self.sequences, self.scheduler, offer.prefix_caching, now
         )
         self._validator = Validator(
-            settings.role, self.assets.vocab_size, offer.context_tokens, offer.block_size, blocks
+            self.assets.vocab_size, offer.context_tokens, offer.block_size, blocks
         )
         self._queue_seconds = settings.queue_seconds
 
@@ -70,11 +72,14 @@ class Serving:
         """Takes the submission, or returns why not, having changed nothing."""
         if (session, message.attempt) in self.sequences.live:
             return Failure(Code.INTERNAL_ERROR, f"attempt {message.attempt} was submitted twice")
+        if self.is_for_other_role(message):
+            text = f"a {self.role} worker was sent a submission for the other role"
+            return Failure(Code.INTERNAL_ERROR, text)
         deadline = now + self._queue_seconds
         sequence = Sequence(session, message.attempt, _KINDS[type(message)], message.data, deadline)
         if isinstance(message, Prefill):
             sequence.exported_tokens = message.export_from
-        if refusal := self._validator.refusal(sequence):
+        if refusal := self._validator.refusal(sequence, self.role):
             return refusal
         if isinstance(message, Reserve):
             if message.source not in self.sources:
@@ -83,6 +88,25 @@ class Serving:
             self.imports.open(sequence, message.source)
         self.sequences.add(sequence)
         return None
+
+    def is_for_other_role(self, message: Reserve | Prefill | Generate) -> bool:
+        if isinstance(message, Generate):
+            tokens_left = message.data.sampling.max_tokens - len(message.data.generated)
+            return self.role == "prefill" and tokens_left > 1
+        return self.role != ("decode" if isinstance(message, Reserve) else "prefill")
+
+    def switch_to(self, role: Role) -> None:
+        """Takes new work in this role. Old work goes on, unless it may still wait for memory.
+
+        Memory is taken on decode and then on prefill. If a worker held reservations while exports
+        waited for its blocks, two such workers could wait for each other for ever. So the waiting
+        sequences are handed back, and so are the reservations whose prefill has not begun.
+        """
+        if role != self.role:
+            self.role = role
+            self.hand_back(admitted_too=False)
+            for sequence in self.imports.awaiting_first_chunk():
+                self.sequences.end(sequence, Outcome.DRAINING)
 
     def follow_up(self, session: int, message: Chunk | Release | Commit | Abort) -> None:
         sequence = self.sequences.live.get((session, message.attempt))

@@ -7,7 +7,7 @@ ranks would end every request on the worker.
 import math
 from dataclasses import dataclass
 
-from pd_engine.leader.sequence import Sequence, SequenceKind
+from pd_engine.leader.sequence import Sequence
 from pd_engine.protocol.errors import Code, Failure
 from pd_engine.protocol.sampling import Sampling
 from pd_engine.protocol.topology import Role
@@ -15,22 +15,18 @@ from pd_engine.protocol.topology import Role
 
 @dataclass(frozen=True, slots=True)
 class Validator:
-    role: Role
     vocab_size: int
     context_tokens: int
     block_size: int
     blocks: int
 
-    def refusal(self, sequence: Sequence) -> Failure | None:
-        if self._for_other_role(sequence):
-            message = f"a {self.role} worker was sent a submission for the other role"
-            return Failure(Code.INTERNAL_ERROR, message)
+    def refusal(self, sequence: Sequence, role: Role) -> Failure | None:
         if fault := self._fault(sequence):
             return Failure(Code.INVALID_REQUEST, fault)
         limit = min(self.context_tokens, self.blocks * self.block_size)
         if sequence.max_length > limit:
             needed = sequence.max_length
-            message = f"the request needs {needed} tokens; a {self.role} worker holds {limit}"
+            message = f"the request needs {needed} tokens; a {role} worker holds {limit}"
             return Failure(Code.CONTEXT_LENGTH_EXCEEDED, message)
         if sequence.exported_tokens % self.block_size or not 0 <= sequence.exported_tokens < len(
             sequence.tokens
@@ -43,13 +39,6 @@ class Validator:
 
     def are_tokens(self, *ids: int) -> bool:
         return not ids or (min(ids) >= 0 and max(ids) < self.vocab_size)
-
-    def _for_other_role(self, sequence: Sequence) -> bool:
-        if self.role == "decode":
-            return sequence.kind is SequenceKind.EXPORT
-        return (
-            sequence.kind is SequenceKind.IMPORT or sequence.max_length > len(sequence.tokens) + 1
-        )
 
     def _fault(self, sequence: Sequence) -> str | None:
         sampling = sequence.sampling

@@ -25,7 +25,11 @@ class SessionMessage(msgspec.Struct, frozen=True, tag=True):
 
 
 class Hello(SessionMessage, frozen=True, kw_only=True):
-    """A leader's first words, even while its ranks are still loading."""
+    """A leader's first words, even while its ranks are still loading.
+
+    It is sent again after each switch of role. A coordinator that knows nothing of switches then ends
+    the session, and learns the new role from the next one.
+    """
 
     name: str
     incarnation: str
@@ -33,6 +37,10 @@ class Hello(SessionMessage, frozen=True, kw_only=True):
     shape: Shape
     revision: str = ""
     pid: int = 0
+    can_switch: bool = False
+    """Whether it understands `Assign`."""
+    assignment: int = 0
+    """The number of the last `Assign` that it followed."""
 
 
 class PodInfo(msgspec.Struct, frozen=True):
@@ -150,6 +158,14 @@ class Goodbye(SessionMessage, frozen=True):
     """To a draining leader: all your replies have arrived, and no submission will follow."""
 
 
+class Assign(SessionMessage, frozen=True):
+    """Take new work in this role from now on, unless you have followed a higher number already."""
+
+    number: int
+    role: Role
+    revision: str
+
+
 class Reserve(SessionMessage, frozen=True):
     """To decode: hold blocks for the KV that `source`, an incarnation, will compute."""
 
@@ -237,7 +253,7 @@ class Outcome(StrEnum):
     """The answer is complete; or, for a `Prefill`, the blocks were held until `Release`."""
     ABORTED = "aborted"
     DRAINING = "draining"
-    """Take it elsewhere. This is no failure, and no retry."""
+    """Take it elsewhere: the worker is draining or has switched roles. This is no retry."""
     FAILED = "failed"
 
 
@@ -252,6 +268,7 @@ ToLeader = (
     | Introduce
     | Forget
     | Goodbye
+    | Assign
     | Reserve
     | Prefill
     | Generate

@@ -360,6 +360,11 @@ class PDClusterSpec(Section):
     """How the KV cache is stored, reused and transferred."""
     routing: Routing = Field(default_factory=Routing)
     """How requests are assigned to workers."""
+    role_switching: bool = False
+    """Whether a running worker moves to the other pool when one pool shrinks as the other grows, or
+    when a pool has lost its last worker. It keeps its process, its weights and its prefix cache. The
+    pools must be equal in all but `replicas` and `rollout`. If they are not, workers are stopped and
+    started instead, and `status.roleSwitching` says why."""
     timeouts: Timeouts = Field(default_factory=Timeouts)
     """The fleet's timeouts, in seconds. Fractions of a second are allowed."""
     rollout: Rollout = Field(default_factory=Rollout)

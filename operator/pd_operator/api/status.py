@@ -50,7 +50,7 @@ class WorkerState(StrEnum):
     """The worker's pods were requested, and not all of them have been seen yet."""
     STARTING = "Starting"
     JOINING = "Joining"
-    """The worker has loaded the model, but not every coordinator has heard from it yet."""
+    """The worker has loaded the model, but not every coordinator knows it in this pool's role yet."""
     READY = "Ready"
     LOST = "Lost"
     FAILED = "Failed"
@@ -71,11 +71,14 @@ class Problem(Document):
 
 class Worker(Document):
     name: str
-    """The worker's name. The replacement of a failed worker takes the same name."""
+    """The worker's name. The replacement of a failed worker takes the same name, and a worker
+    that switches roles keeps it."""
     incarnation: str
     """The id of this run of the worker. It is never reused."""
     revision: str
     """The hash of the spec that the worker runs."""
+    assignment: int = 0
+    """The number of times that the worker has been moved between the pools."""
     pods: int = 1
     """The number of pods that the worker spans."""
     scheduled_pods: int = 0
@@ -173,6 +176,15 @@ class AutoscalingStatus(Document):
         return self.prefill if role == "prefill" else self.decode
 
 
+class RoleSwitchingStatus(Document):
+    possible: bool
+    """Whether a change of the pools' sizes would now move workers between them."""
+    reason: str
+    """The cause as one word: `PoolsMatch`, `PoolsDiffer`, `RollingOut` or `NotSupported`."""
+    message: str
+    """The cause in plain words."""
+
+
 class PDClusterStatus(Document):
     observed_generation: int = 0
     """The generation of the spec that this status describes."""
@@ -194,6 +206,8 @@ class PDClusterStatus(Document):
     """The status of the decode pool."""
     autoscaling: AutoscalingStatus | None = None
     """What the autoscaler decided, and why. It is unset if `spec.autoscaling` is."""
+    role_switching: RoleSwitchingStatus | None = None
+    """Whether workers can switch roles. It is unset unless `spec.roleSwitching` is true."""
     conditions: list[Condition] = []
     """The conditions `Available`, `Ready`, `Progressing` and `Degraded`."""
 

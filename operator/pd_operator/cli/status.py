@@ -112,6 +112,8 @@ class _Report:
                     f"{label:10}{pool.ready_replicas} of {pool.desired_replicas} ready, "
                     f"{pool.updated_replicas} at revision {pool.revision}"
                 )
+            if (switching := self.status.role_switching) and not switching.possible:
+                yield plain(f"Roles:    {switching.message}", "yellow")
         yield plain(
             f"Requests: {requests.active} active, {requests.queued} queued "
             f"({waiting.prefill} for prefill, {waiting.decode} for decode)"

@@ -85,6 +85,10 @@ class KubeClient:
         options = {"preconditions": {"uid": uid}, "gracePeriodSeconds": grace_seconds}
         return await self._call("DELETE", kind.path(namespace, name), options)
 
+    async def post(self, kind: Kind, namespace: str, name: str, body: Object) -> Object:
+        """For a subresource, such as a pod's proxy."""
+        return await self._call("POST", kind.path(namespace, name), body)
+
     async def _write(self, method: str, kind: Kind, path: str, body: Object) -> Object:
         # Strict validation refuses a misspelt field in a user's template instead of dropping it.
         # Status is exempt, so that an operator that is newer than its CRDs keeps working.

@@ -17,19 +17,34 @@ from pd_operator.kube.kinds import Object
 from pd_operator.kube.object_status import is_overdue, is_terminating
 from pd_operator.kube.writer import Writer
 from pd_operator.metrics import Metrics
-from pd_operator.plan.actions import Action, CreateWorker, DeletePod, Event, Plan, ScalePool
+from pd_operator.plan.actions import (
+    Action,
+    AssignRoles,
+    CreateWorker,
+    DeletePod,
+    Event,
+    LabelPod,
+    Plan,
+    ScalePool,
+)
 
 log = logging.getLogger(__name__)
 
 
 class Executor:
     def __init__(
-        self, owner: Owner, children: Children, metrics: Metrics, refused: Callable[[], None]
+        self,
+        owner: Owner,
+        children: Children,
+        metrics: Metrics,
+        refused: Callable[[], None],
+        assign: Callable[[AssignRoles], None],
     ) -> None:
         self._owner = owner
         self._children = children
         self._metrics = metrics
         self._refused = refused
+        self._assign = assign
         self._log_fields = {"namespace": owner.namespace, "cluster": owner.name}
         self.refusals: dict[str, str] = {}
         """Why a worker's pod could not be created, by the worker's incarnation."""
@@ -88,6 +103,17 @@ class Executor:
                 await writer.delete_pod(action.name, action.uid, force=action.force)
             case ScalePool():
                 await self._children.scale(writer, action.role, action.replicas)
+            case AssignRoles():
+                self._assign(action)
+            case LabelPod():
+                await self._label(writer, action, pods)
+
+    async def _label(self, writer: Writer, action: LabelPod, pods: list[Object]) -> None:
+        ours = labels.of(self._owner.name, action.role) | {names.REVISION_LABEL: action.revision}
+        for pod in pods:
+            if (metadata := pod["metadata"])["name"] == action.name:
+                labelled = {**metadata, "labels": metadata["labels"] | ours}
+                await writer.replace(kinds.POD, {**pod, "metadata": labelled})
 
     async def _create(
         self, writer: Writer, worker: CreateWorker, suspect_nodes: set[str], key_id: str

@@ -1,20 +1,24 @@
-"""Polls /admin/fleet on each of a cluster's coordinators.
+"""Polls /admin/fleet on each of a cluster's coordinators, and sends them assignments.
 
-It polls in the background, so that a hung coordinator never delays the replacement of a pod.
+It does both in the background, so that a hung coordinator never delays the replacement of a pod.
 """
 
 import asyncio
+import logging
 import math
 import time
 from collections.abc import Callable, Sequence
 
 import aiohttp
 
+from pd_admin.assignments import ASSIGNMENTS_PATH, SignedAssignments
 from pd_admin.fleet import FLEET_PATH, FleetView
 from pd_operator.kube import kinds
 from pd_operator.kube.build.owner import ADMIN_PORT
 from pd_operator.kube.client import ApiError, KubeClient, in_cluster
 from pd_operator.kube.kinds import Object
+
+log = logging.getLogger(__name__)
 
 ANSWER_SECONDS = 3
 
@@ -33,6 +37,8 @@ class CoordinatorPoller:
         self._answers: dict[str, FleetView | None] = {}
         self._asked_at = -math.inf
         self._asking: asyncio.Task[None] | None = None
+        self._sending: dict[str, asyncio.Task[None]] = {}
+        """By the pod's UID."""
 
     def answers(self, pods: Sequence[Object]) -> list[FleetView | None]:
         return [self._answers.get(pod["metadata"]["uid"]) for pod in pods]
@@ -50,9 +56,31 @@ class CoordinatorPoller:
         self._answers = {pod["metadata"]["uid"]: a for pod, a in zip(pods, answers, strict=True)}
         self._on_answers()
 
+    def assign(self, pods: Sequence[Object], signed: SignedAssignments) -> None:
+        """Skips a coordinator that has not answered the last ones. A later plan repeats them."""
+        self._sending = {uid: task for uid, task in self._sending.items() if not task.done()}
+        for pod in pods:
+            if (uid := pod["metadata"]["uid"]) not in self._sending:
+                self._sending[uid] = asyncio.create_task(self._send(pod, signed.to_json()))
+
     def close(self) -> None:
-        if self._asking:
-            self._asking.cancel()
+        for task in filter(None, (self._asking, *self._sending.values())):
+            task.cancel()
+
+    async def _send(self, pod: Object, body: Object) -> None:
+        namespace, name = pod["metadata"]["namespace"], pod["metadata"]["name"]
+        try:
+            async with asyncio.timeout(ANSWER_SECONDS):
+                if in_cluster():
+                    url = admin_url(pod) + ASSIGNMENTS_PATH
+                    async with self._http.post(url, json=body, allow_redirects=False) as response:
+                        response.raise_for_status()
+                else:
+                    proxy = f"{name}:{ADMIN_PORT}/proxy{ASSIGNMENTS_PATH}"
+                    await self._client.post(kinds.POD, namespace, proxy, body)
+        except (ApiError, aiohttp.ClientError, OSError) as error:
+            cause = str(error) or "timed out"
+            log.warning("Cannot send assignments to %s/%s: %s", namespace, name, cause)
 
     async def _ask(self, pod: Object) -> FleetView | None:
         try:

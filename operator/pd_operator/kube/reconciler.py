@@ -15,6 +15,7 @@ from http import HTTPStatus
 
 import aiohttp
 
+from pd_admin.assignments import SignedAssignments
 from pd_operator.api import names
 from pd_operator.api.manifest import ManifestError, parse_spec
 from pd_operator.api.spec import PDClusterSpec
@@ -34,6 +35,7 @@ from pd_operator.kube.store import Store
 from pd_operator.kube.watch import Watcher
 from pd_operator.kube.writer import OutdatedError, Writer
 from pd_operator.plan import planner
+from pd_operator.plan.actions import AssignRoles
 from pd_operator.plan.observed import Coordinators, Observed
 
 log = logging.getLogger(__name__)
@@ -71,8 +73,10 @@ class Reconciler:
         self._poller = CoordinatorPoller(context.client, context.http, self.wake)
         self._secret = LinkSecret(context.client, owner)
         self._children = Children(context.client, context.store, owner, context.operator_namespace)
-        self._executor = Executor(owner, self._children, context.registry.metrics, self.wake)
         self._autoscaler = Autoscaler()
+        self._executor = Executor(
+            owner, self._children, context.registry.metrics, self.wake, self._assign
+        )
         self._spec_parsed_at = time.monotonic()
         self._needs_relist = False
         """This is set when a call failed, because it may have had an effect that the store lacks."""
@@ -104,6 +108,10 @@ class Reconciler:
     def _ask_coordinators(self) -> None:
         if self._context.leading():
             self._poller.refresh(self._running_coordinators())
+
+    def _assign(self, action: AssignRoles) -> None:
+        signed = SignedAssignments.of(action.assignments, self._secret.key)
+        self._poller.assign(self._running_coordinators(), signed)
 
     async def _guarded_round(self) -> float | None:
         """Runs one round. Returns the seconds until the next is due, or None if this one failed."""

@@ -27,6 +27,11 @@ class LinkSecret:
         self._encoded = base64.b64encode(secrets.token_urlsafe(32).encode()).decode()
         self._checked_at = -math.inf
 
+    @property
+    def key(self) -> str:
+        """The key as the pods get it. It is known once `ensure` has returned."""
+        return base64.b64decode(self._encoded).decode(errors="replace")
+
     async def ensure(self, writer: Writer) -> str:
         """Creates the Secret if it is missing. Returns the key's id, which does not reveal the key."""
         if time.monotonic() - self._checked_at > CHECK_SECONDS:

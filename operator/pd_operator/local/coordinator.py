@@ -13,11 +13,13 @@ from pathlib import Path
 
 import aiohttp
 
+from pd_admin.assignments import ASSIGNMENTS_PATH, SignedAssignments
 from pd_admin.fleet import FLEET_PATH, FleetView
 from pd_operator.api.spec import PDClusterSpec
 from pd_operator.api.status import Problem
 from pd_operator.local.ports import LOOPBACK, free_port, url_of
 from pd_operator.local.process import Launcher, Process
+from pd_operator.plan.actions import AssignRoles
 from pd_operator.plan.blueprint import EXIT_SECONDS
 from pd_operator.plan.causes import explain
 from pd_operator.plan.environment import variables
@@ -100,6 +102,15 @@ class LocalCoordinator:
             problem=self.problem,
             answers=[answer],
         )
+
+    async def assign(self, session: aiohttp.ClientSession, action: AssignRoles) -> None:
+        body = SignedAssignments.of(action.assignments, self._launcher.secret).to_json()
+        url, timeout = self.admin_url + ASSIGNMENTS_PATH, aiohttp.ClientTimeout(_ANSWER_SECONDS)
+        try:
+            async with session.post(url, json=body, timeout=timeout) as response:
+                response.raise_for_status()
+        except (TimeoutError, aiohttp.ClientError) as error:
+            log.warning("Cannot send assignments to the coordinator: %s", str(error) or "timed out")
 
     async def reconcile(self, wanted: Mapping[str, str], spec: PDClusterSpec) -> None:
         if not (spec.rollout.paused and self._environment):

@@ -63,7 +63,7 @@ class Launcher:
         self._on_exit = on_exit
         self._numbers = itertools.count()
         self._lifeline, self._our_end = os.pipe()
-        self._secret = secrets.token_urlsafe(32)
+        self.secret = secrets.token_urlsafe(32)
 
     async def start(
         self, program: str, environment: Mapping[str, str], sockets: Sequence[socket.socket] = ()
@@ -71,7 +71,7 @@ class Launcher:
         termination_log = self._folder / f"exit-{next(self._numbers)}"
         ours = variables(
             host=LOOPBACK,
-            secret=self._secret,
+            secret=self.secret,
             lifeline_fd=self._lifeline,
             termination_log=termination_log,
         )

@@ -18,7 +18,7 @@ from pd_operator.local.coordinator import LocalCoordinator
 from pd_operator.local.gpus import must_share
 from pd_operator.local.manifest_file import ManifestFile
 from pd_operator.local.workers import LocalWorkers
-from pd_operator.plan.actions import CreateWorker, DeletePod, Plan
+from pd_operator.plan.actions import AssignRoles, CreateWorker, DeletePod, LabelPod, Plan
 from pd_operator.plan.causes import NEEDS_INTERVENTION
 from pd_operator.plan.environment import coordinator_environment
 from pd_operator.plan.observed import Observed
@@ -92,6 +92,10 @@ class LocalReconciler:
                 await self._create(action)
             elif isinstance(action, DeletePod):
                 self._workers.delete(action)
+            elif isinstance(action, AssignRoles):
+                await self._coordinator.assign(session, action)
+            elif isinstance(action, LabelPod):
+                self._workers.label(action)
         held = spec.rollout.paused and coordinators.outdated and coordinators.ready == 1
         busy = decided.actions or self._workers.loading or not (coordinators.settled or held)
         return min(decided.wake_seconds, _BUSY_SECONDS) if busy else decided.wake_seconds

@@ -7,7 +7,7 @@ from pd_admin.fleet import FleetView
 from pd_operator.local.gpus import SHARED_KV_CACHE_TOKENS, least_used, visible_gpus
 from pd_operator.local.ports import LOOPBACK, free_port
 from pd_operator.local.process import Launcher, Process
-from pd_operator.plan.actions import CreateWorker, DeletePod
+from pd_operator.plan.actions import CreateWorker, DeletePod, LabelPod
 from pd_operator.plan.environment import variables, worker_environment
 from pd_operator.plan.observed import Pod
 
@@ -19,6 +19,8 @@ class _PodProcess:
     process: Process
     gpus: list[str]
     ready: bool = False
+    labels: LabelPod | None = None
+    """Set once the worker has moved out of the pool that it was created in."""
 
 
 class LocalWorkers:
@@ -63,6 +65,10 @@ class LocalWorkers:
         if pod := self._pods.get(action.name):
             (pod.process.kill if action.force else pod.process.terminate)()
 
+    def label(self, action: LabelPod) -> None:
+        if pod := self._pods.get(action.name):
+            pod.labels = action
+
     def observe(self, fleet: FleetView | None) -> list[Pod]:
         """Lists the processes as pods. One counts as ready once the coordinator has seen it ready."""
         loaded = {m.incarnation for m in fleet.workers if m.state == "Ready"} if fleet else set()
@@ -78,10 +84,10 @@ def _as_pod(name: str, pod: _PodProcess) -> Pod:
     return Pod(
         name=name,
         uid=str(pod.process.pid),
-        role=blueprint.role,
+        role=(pod.labels or blueprint).role,
         worker=pod.worker.name,
         incarnation=pod.worker.incarnation,
-        revision=blueprint.revision,
+        revision=(pod.labels or blueprint).revision,
         index=pod.index,
         count=blueprint.pool.pods_per_replica,
         started_at=pod.process.started_at,

@@ -8,6 +8,7 @@ part-way, or an action fails, the next plan makes up for it.
 from dataclasses import dataclass
 from typing import Literal
 
+from pd_admin.assignments import Assignment
 from pd_operator.api.names import Role, pod_name
 from pd_operator.api.status import PDClusterStatus
 from pd_operator.plan.blueprint import Blueprint
@@ -46,7 +47,23 @@ class ScalePool:
     replicas: int
 
 
-Action = CreateWorker | DeletePod | ScalePool
+@dataclass(frozen=True)
+class AssignRoles:
+    """Send these to every coordinator. Later plans repeat them until they are confirmed."""
+
+    assignments: tuple[Assignment, ...]
+
+
+@dataclass(frozen=True)
+class LabelPod:
+    """Change a pod's labels to those of the pool that its worker has moved to."""
+
+    name: str
+    role: Role
+    revision: str
+
+
+Action = CreateWorker | DeletePod | ScalePool | AssignRoles | LabelPod
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ from pd_operator.api.status import PDClusterStatus
 
 EXIT_SECONDS = 10
 """How long a draining process may outlive `drainSeconds` before it is killed."""
+_PINS = {"pinned_image", "pinned_model_revision"}
 
 
 def digest(value: object, length: int) -> str:
@@ -82,8 +83,12 @@ class Blueprint(Document):
 
     @cached_property
     def revision(self) -> str:
-        pins = {"pinned_image", "pinned_model_revision"}
-        return digest(self.model_dump(exclude_defaults=True, exclude=pins), 6)
+        return digest(self.model_dump(exclude_defaults=True, exclude=_PINS), 6)
+
+    def is_twin_of(self, other: Self) -> bool:
+        """Whether the two differ in nothing but the role, so that one worker could be of either."""
+        ours, theirs = (each.model_dump(exclude={"role", *_PINS}) for each in (self, other))
+        return ours == theirs
 
     @property
     def image(self) -> str | None:

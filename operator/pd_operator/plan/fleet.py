@@ -36,10 +36,11 @@ def combine(answers: Iterable[FleetView | None]) -> FleetView:
 
 
 def _merge(views: list[WorkerView]) -> WorkerView:
-    def precedence(view: WorkerView) -> tuple[int, float]:
+    def precedence(view: WorkerView) -> tuple[int, int, float]:
         known = view.state in _STATE_PRECEDENCE
         order = _STATE_PRECEDENCE.index(view.state) if known else len(_STATE_PRECEDENCE)
-        return order, view.lost_seconds or 0
+        return order, -view.assignment, view.lost_seconds or 0
 
     routes = sum(view.routes for view in views)
-    return min(views, key=precedence).model_copy(update={"routes": routes})
+    shared = {"routes": routes, "can_switch": all(view.can_switch for view in views)}
+    return min(views, key=precedence).model_copy(update=shared)

@@ -123,7 +123,7 @@ class Healer:
             state = WorkerState.STARTING
         if state is WorkerState.STARTING and self._has_loaded(worker, pods):
             state = WorkerState.JOINING
-        if state is WorkerState.JOINING and views.ready_everywhere(worker):
+        if state is WorkerState.JOINING and views.ready_everywhere(worker, self._pool.role):
             state = WorkerState.READY
         if state is WorkerState.LOST and views.state(worker) == "Ready":
             state = WorkerState.READY

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from pd_operator.api.names import Role, other_role
-from pd_operator.api.status import Worker
+from pd_operator.api.status import Worker, WorkerState
 from pd_operator.plan.pool import PoolPlan
 from pd_operator.plan.views import CoordinatorViews
 
@@ -57,9 +57,18 @@ class Pairing:
         return left < min(len(available), peer_min_available)
 
     def in_removal_order(self, pool: PoolPlan, workers: list[Worker]) -> list[Worker]:
-        """Sorts unready workers first, then unpaired ones, then the least busy, then the newest."""
+        """Sorts unready workers first, then unpaired ones, then the least busy, then the newest.
+
+        Of the unready ones, those that are joining come last, since they have loaded the model.
+        """
         available = {worker.incarnation for worker in self.available(pool, workers)}
         return sorted(
             workers,
-            key=lambda w: (w.ready, w.incarnation in available, self._views.load(w), -w.since),
+            key=lambda w: (
+                w.ready,
+                w.state is WorkerState.JOINING,
+                w.incarnation in available,
+                self._views.load(w),
+                -w.since,
+            ),
         )

@@ -1,7 +1,8 @@
 """Reconciles one PDCluster: from its spec and what exists, it decides what to do and to report.
 
-Each plan heals both pools, retires the old workers that a rollout can spare, brings both pools to
-size, and builds the status, in that order. The module of each step states its invariants.
+Each plan heals both pools, moves workers between them, retires the old workers that a rollout can
+spare, brings both pools to size, and builds the status, in that order. The module of each step states
+its invariants.
 """
 
 from collections.abc import Iterator, Sequence
@@ -9,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pd_operator.api.names import ROLES
 from pd_operator.api.spec import PDClusterSpec
 from pd_operator.api.status import ConditionType, PDClusterStatus, WorkerState
-from pd_operator.plan import capacity, conditions, report, rollout, scaling
+from pd_operator.plan import capacity, conditions, report, rollout, scaling, switching
 from pd_operator.plan.actions import Event, Plan, ScalePool
 from pd_operator.plan.blueprint import Blueprint, model_source
 from pd_operator.plan.budget import RolloutBudget
@@ -33,11 +34,23 @@ def plan(spec: PDClusterSpec, observed: Observed, now: float) -> Plan:
 
     for pool in pools:
         Healer(pool, spec, observed, views).heal()
+        switching.follow(pool, views)
+    role_switching = switching.evaluate(spec, pools, views, observed.status.role_switching)
     if not _pod_list_is_stale(pools, views):
+        for pool in pools:
+            if role_switching and role_switching.possible:
+                switching.rebalance(pool, pairing, views)
+            if spec.role_switching:
+                switching.cover(pool, pairing, views)
         _roll_and_resize(spec, pools, pairing, views)
 
     status = report.cluster_status(spec, observed, pins, by_role, pairing, views, now)
-    actions = [*_pin_pools(spec, observed), *(a for pool in pools for a in pool.actions())]
+    status = status.model_copy(update={"role_switching": role_switching})
+    actions = [
+        *switching.assignments(pools, views),
+        *_pin_pools(spec, observed),
+        *(action for pool in pools for action in pool.actions()),
+    ]
     events = [
         *(e for pool in pools for e in pool.events),
         *report.change_events(observed, status, actions),

@@ -3,17 +3,19 @@
 Invariants:
 - A worker's pods are created only by the plan that records its incarnation, so none is reused.
 - A pod is deleted only once its worker is recorded as leaving or failed.
+- A recorded worker's pods belong to the pool that lists it, whatever their labels say.
 
 So a stale list of pods can neither create a worker twice nor remove a second worker by mistake.
 """
 
+import dataclasses
 import itertools
 from collections.abc import Iterator
 
-from pd_operator.api.names import Role, pod_name, worker_name
+from pd_operator.api.names import Role, other_role, pod_name, worker_name
 from pd_operator.api.spec import PDClusterSpec
 from pd_operator.api.status import PDClusterStatus, Worker, WorkerState
-from pd_operator.plan.actions import Action, CreateWorker, DeletePod, Event
+from pd_operator.plan.actions import Action, CreateWorker, DeletePod, Event, LabelPod
 from pd_operator.plan.blueprint import Blueprint, digest
 from pd_operator.plan.observed import Observed, Pod
 
@@ -38,8 +40,13 @@ class PoolPlan:
         self._workers = {worker.incarnation: worker for worker in self.before.workers}
         self._created: dict[str, CreateWorker] = {}
         self._pods: dict[str, list[Pod]] = {}
+        peers = observed.status.pool(other_role(role)).workers
+        elsewhere = {worker.incarnation for worker in peers}
+        self._names_elsewhere = {w.name for w in peers if w.state is not WorkerState.STOPPING}
+        """A worker keeps its name when it moves, so the other pool may hold names of this one."""
         for pod in observed.pods:
-            if pod.role == role:
+            labelled = pod.role == role and pod.incarnation not in elsewhere
+            if labelled or pod.incarnation in self._workers:
                 self._pods.setdefault(pod.incarnation, []).append(pod)
                 if pod.incarnation not in self._workers:
                     self._adopt(pod)
@@ -128,7 +135,7 @@ class PoolPlan:
         """
         taken = {
             worker.name for worker in self.remaining if worker.state is not WorkerState.STOPPING
-        }
+        } | self._names_elsewhere
         numbered = (worker_name(self._observed.name, self.role, n) for n in itertools.count())
         names = itertools.chain([heals.name] if heals else [], numbered)
         name = next(name for name in names if name not in taken)
@@ -154,9 +161,29 @@ class PoolPlan:
         self.update(worker, state=WorkerState.DRAINING)
         self.events.append(Event("Normal", "Draining", f"Draining {worker.name}: {why}"))
 
+    def give(self, worker: Worker, peer: "PoolPlan", blueprint: Blueprint) -> None:
+        """Moves a worker to the other pool, in which `blueprint` describes it.
+
+        A worker that this plan creates simply starts in its new role.
+        """
+        key = worker.incarnation
+        creation = self._created.pop(key, None)
+        if creation:
+            peer._created[key] = dataclasses.replace(creation, blueprint=blueprint)
+        changes = {"revision": blueprint.revision, "assignment": worker.assignment + (not creation)}
+        peer._workers[key] = self._workers.pop(key).model_copy(update=changes)
+        peer._pods[key] = self._pods.pop(key, [])
+        self._names_elsewhere.add(worker.name)
+
     def actions(self) -> list[Action]:
         deletions = [action for worker in self.workers for action in self._deletions(worker)]
-        return [*deletions, *self._created.values()]
+        labels = [
+            LabelPod(pod.name, self.role, worker.revision)
+            for worker in self.active
+            for pod in self.pods(worker)
+            if pod.role != self.role and worker.state is not WorkerState.FAILED
+        ]
+        return [*deletions, *labels, *self._created.values()]
 
     def _deletions(self, worker: Worker) -> Iterator[DeletePod]:
         if not worker.leaving and worker.state is not WorkerState.FAILED:

@@ -99,6 +99,10 @@ def change_events(
         if was.revision and was.desired_replicas != pool.desired_replicas:
             counts = f"from {was.desired_replicas} to {pool.desired_replicas}"
             yield Event("Normal", "Scaling", f"Scaling the {role} pool {counts}")
+    switching, was_switching = status.role_switching, before.role_switching
+    is_news = switching and not (was_switching and was_switching.reason == switching.reason)
+    if switching and is_news and switching.reason in ("PoolsDiffer", "NotSupported"):
+        yield Event("Warning", "CannotSwitchRoles", switching.message)
     for action in actions:
         if isinstance(action, CreateWorker):
             what = f"{action.name} at revision {action.blueprint.revision}"

@@ -4,6 +4,7 @@ A coordinator that does not answer is left out, so its silence never makes a wor
 """
 
 from pd_admin.fleet import FleetView, WorkerView
+from pd_operator.api.names import Role
 from pd_operator.api.status import Worker
 from pd_operator.plan.fleet import combine
 from pd_operator.plan.observed import Coordinators
@@ -30,9 +31,9 @@ class CoordinatorViews:
         view = self.of(worker)
         return view.state if view else None
 
-    def ready_everywhere(self, worker: Worker) -> bool:
+    def ready_everywhere(self, worker: Worker, role: Role) -> bool:
         seen = [by_incarnation.get(worker.incarnation) for _, by_incarnation in self._answers]
-        return self.answered and all(view and view.state == "Ready" for view in seen)
+        return self.answered and all(v and v.state == "Ready" and v.role == role for v in seen)
 
     def lost_seconds(self, worker: Worker) -> float | None:
         """Returns how long the worker has been lost to every coordinator that answers.

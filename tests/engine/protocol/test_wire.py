@@ -14,10 +14,14 @@ from pd_engine.link.session import Frame, FrameKind
 from pd_engine.protocol import messages
 
 RELEASED = Path(__file__).with_name("wire-0.1.0.txt").read_text().splitlines()
+ONLY_WHEN_ANNOUNCED = {"Assign"}
+"""Later messages, each sent only to a peer that has said that it understands it."""
 
 
 def describe(kind, path, is_pinned):
     match kind:
+        case inspect.StructType() if kind.tag in ONLY_WHEN_ANNOUNCED:
+            pass
         case inspect.StructType():
             path = f"{path} {kind.tag_field}={kind.tag} " if kind.tag else path
             yield f"{path}: {'array' if kind.array_like else 'map'}"

@@ -43,7 +43,7 @@ class ModelBody(Body):
     )
 
 
-B = TypeVar("B", bound=Body)
+B = TypeVar("B", bound=BaseModel)
 
 
 def at_most(limit: int) -> BeforeValidator:
