@@ -23,15 +23,16 @@ _tasks: set[asyncio.Task[None]] = set()
 def run(program: Coroutine[Any, Any, None], settings: Settings) -> None:
     """Runs a coordinator, a leader or a rank, and exits with it.
 
-    An exception on the loop ends the process, unless it is one connection's. A core that raised may
-    have broken its invariants, and its peers are built to survive its death, not its mistakes.
+    An exception on the event loop ends the process, unless it concerns only one connection. A core
+    that raised may have broken its invariants, and the other processes can recover from its exit but
+    not from wrong messages.
     """
 
     def crash(_loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         error = context.get("exception")
         if isinstance(error, FatalError):
             exit_fatally(error, settings.termination_log)
-        if error is None or "transport" in context:  # costs one client's connection, at worst
+        if error is None or "transport" in context:  # At worst, one client is disconnected.
             log.warning("%s", context["message"])
         else:
             log.critical("%s", context["message"], exc_info=error)
@@ -70,7 +71,7 @@ def spawn(job: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
 
 
 def exit_with_parent(lifeline_fd: int) -> None:
-    """A pipe closes however its holder dies, even by SIGKILL, on Linux and macOS alike."""
+    """Exits when the parent's end of the pipe closes, which happens even if it gets SIGKILL."""
 
     def watch() -> None:
         with contextlib.suppress(OSError):
@@ -82,13 +83,13 @@ def exit_with_parent(lifeline_fd: int) -> None:
 
 
 def exit_fatally(error: FatalError, termination_log: str) -> NoReturn:
-    """Skips all destructors: destroying a NIXL agent with a read in flight aborts its source."""
+    """Skips destructors, because destroying a NIXL agent in mid-read crashes the worker it reads."""
     recorded = False
     if termination_log:
         with contextlib.suppress(OSError):
             Path(termination_log).write_text(str(error))
             recorded = True
-    # `pdcluster up` shares our terminal, and prints what was recorded.
+    # `pdcluster up` prints the termination log on this terminal, so do not print the error twice.
     if not (recorded and "PDCLUSTER_LIFELINE_FD" in os.environ):
         log.error("%s", error)
     os._exit(1)

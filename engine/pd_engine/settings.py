@@ -35,7 +35,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     drain_seconds: float = 120
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}(cluster={self.cluster!r}, ...)"  # never the secrets
+        return f"{type(self).__name__}(cluster={self.cluster!r}, ...)"  # Keeps secrets out of logs.
 
 
 class CoordinatorSettings(Settings, frozen=True, kw_only=True):
@@ -59,15 +59,16 @@ class WorkerSettings(Settings, frozen=True, kw_only=True):
     role: Role
     name: str
     incarnation: str
+    """Identifies this run of the worker. A replacement has the same name and a new incarnation."""
     revision: str = ""
     coordinators: str = "127.0.0.1:8003"
-    """Comma-separated `host:port`, or `@file` with one a line. Both are looked up again and again."""
+    """Comma-separated `host:port`, or `@file` with one a line. Both are looked up every second."""
 
     model: str
     """A Hugging Face id, or the path of a folder."""
     model_revision: str = ""
     served_names: str = ""
-    """Comma-separated. If empty, `model` and `cluster`."""
+    """Comma-separated. If it is empty, the names are those of `model` and `cluster`."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     max_context_tokens: int | None = None
     device: Literal["Auto", "Cpu", "Cuda"] = "Auto"

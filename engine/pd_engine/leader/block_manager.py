@@ -1,8 +1,8 @@
-"""Finds a sequence its blocks: from the prefix cache, from the host tier, or fresh.
+"""Finds blocks for a sequence: in the prefix cache, in the host tier, or fresh ones.
 
-A cached block that is taken for something else is first copied to the host. The ranks run copies in
-order with steps, so a step may be queued behind the copy at once. A read may not: it runs beside
-them, so a sequence that was admitted with a copy waits for the copy's end.
+Before a cached block is reused, its contents are copied to host memory. The ranks run copies and
+steps in order, so a step may be queued right behind the copy. A read runs beside both and could
+overtake the copy, so a sequence whose admission needed a copy waits for that copy to end.
 """
 
 from dataclasses import dataclass
@@ -18,8 +18,9 @@ from pd_engine.protocol.topology import blocks_for
 @dataclass(slots=True)
 class _PendingCopy:
     saved: list[tuple[int, bytes]]
-    """(slot, hash)"""
+    """The host slot and the hash of each block that is being saved."""
     restored: int
+    """How many blocks are being restored for `waiter`."""
     waiter: Sequence | None
 
 
@@ -34,16 +35,16 @@ class BlockManager:
         self._prefix_caching = prefix_caching
         self._copies: dict[int, _PendingCopy] = {}
 
-    def demand(self, sequence: Sequence) -> int:
-        """Blocks for its tokens and, if it will decode, one more."""
+    def blocks_needed(self, sequence: Sequence) -> int:
+        """Enough blocks for its tokens and, if it will decode, one more."""
         tokens = min(len(sequence.tokens) + self.block_size, sequence.max_length)
         return blocks_for(tokens, self.block_size)
 
     def admit(self, sequence: Sequence) -> bool:
-        """Gives the sequence all of its demand, or nothing."""
-        hashes = self._reusable(sequence)
+        """Gives the sequence all the blocks that it needs, or returns False and gives it none."""
+        hashes = self._reusable_hashes(sequence)
         hits = self.device.find(hashes)
-        missing = self.demand(sequence) - len(hits)
+        missing = self.blocks_needed(sequence) - len(hits)
         if missing > self.device.available_beside(hits):
             return False
         number = self._outbox.number()
@@ -57,7 +58,7 @@ class BlockManager:
     def is_copying(self, sequence: Sequence) -> bool:
         return any(copy.waiter is sequence for copy in self._copies.values())
 
-    def grow(self, sequence: Sequence) -> bool:
+    def append_block(self, sequence: Sequence) -> bool:
         if not self.device.available:
             return False
         fresh, evicted = self.device.take(sequence.number, 1)
@@ -66,7 +67,7 @@ class BlockManager:
         return True
 
     def copy_ended(self, number: int, ok: bool) -> Sequence | None:
-        """Returns the sequence that waited for it. After a failure, that one computes instead."""
+        """Returns the sequence that waited for the copy. If a restore failed, it is a cache miss."""
         copy = self._copies.pop(number)
         if ok:
             for slot, block_hash in copy.saved:
@@ -78,12 +79,12 @@ class BlockManager:
         return copy.waiter
 
     def publish(self, sequence: Sequence) -> None:
-        """Offers the cache every whole block below `computed`. Nothing else ever enters it."""
+        """Offers the prefix cache the sequence's whole blocks whose KV is computed or committed."""
         if self._prefix_caching:
             self._publish(sequence)
 
-    def set_aside(self, sequence: Sequence) -> None:
-        """Frees a preempted sequence's blocks, which move to the host as others take them."""
+    def release_preempted(self, sequence: Sequence) -> None:
+        """Releases a preempted sequence's blocks, to be saved to the host when others take them."""
         if self.host.total:
             self._publish(sequence)
         self.release(sequence)
@@ -92,8 +93,8 @@ class BlockManager:
         self.device.release(sequence.number)
         sequence.clear_blocks()
 
-    def forget(self, sequence: Sequence) -> None:
-        """Without a prefix cache, what was set aside is of no use once its sequence has ended."""
+    def discard_saved(self, sequence: Sequence) -> None:
+        """Without prefix caching, blocks saved at a preemption are useless once the sequence ends."""
         if not self._prefix_caching:
             self.device.withdraw(sequence.hashes)
             self.host.withdraw(sequence.hashes)
@@ -109,8 +110,12 @@ class BlockManager:
                 self.device.publish(sequence.block_table[index], sequence.hashes[index])
             sequence.published_blocks = whole
 
-    def _reusable(self, sequence: Sequence) -> list[bytes]:
-        """Whole blocks short of the last token, whose logits are needed."""
+    def _reusable_hashes(self, sequence: Sequence) -> list[bytes]:
+        """The hashes of the blocks that may come from a cache.
+
+        The last token is always computed, because its logits are needed. For prompt logprobs, that
+        is true of every token.
+        """
         scores_prompt = sequence.sampling.prompt_logprobs is not None and not sequence.generated
         if scores_prompt and sequence.kind is not SequenceKind.IMPORT:
             return []
@@ -123,7 +128,7 @@ class BlockManager:
             parent = sequence.hashes[-1]
         elif self._prefix_caching:
             parent = hashing.root(sequence.data.cache_salt)
-        else:  # a chain that no other sequence can hit
+        else:  # Start a chain of hashes that no other sequence can hit.
             parent = hashing.root(f"{sequence.session}/{sequence.attempt}")
         unhashed = sequence.tokens[len(sequence.hashes) * self.block_size :]
         sequence.hashes += hashing.chain(parent, unhashed, self.block_size)

@@ -1,7 +1,7 @@
-"""The leader's pure core: a worker's life, from loading through serving to its exit.
+"""The leader's pure core, which takes a worker from loading through serving to its exit.
 
-Tell it what happened, then call `advance` for what to send. Call that a few times a second anyway,
-for the timers. It raises `FatalError` when the worker must end at once.
+The shell calls a method for each event, and then `advance` to collect what to send. It also calls
+`advance` a few times a second, for the timeouts. `FatalError` means that the worker must exit now.
 """
 
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from pd_engine.protocol.messages import Outcome, ToCoordinator, ToLeader, Worker
 from pd_engine.settings import WorkerSettings
 
 GOODBYE_SECONDS = 2
-"""After `drainSeconds`, how long to wait for word that the last replies arrived."""
+"""After `drainSeconds`, how much longer to wait for each coordinator's `Goodbye`."""
 SLOW_LINK_SECONDS = 300
 """How long the warning of a slow KV link stays after its last slow read."""
 
@@ -53,8 +53,9 @@ class Leader:
         self._sessions: set[int] = set()
         self._said_goodbye: set[int] = set()
         self._greetings: list[tuple[int, ToCoordinator]] = []
+        """A new session's first messages, which must go out ahead of any update."""
         self._exit_error: FatalError | None = None
-        """Why the worker is draining itself, if it is."""
+        """Set when the worker has chosen to drain because of a fault. It exits with this error."""
 
     def opened(self, session: int) -> None:
         self._sessions.add(session)
@@ -87,7 +88,7 @@ class Leader:
             self.serving.follow_up(session, message)
 
     def malformed(self, session: int, kind: str, attempt: int, error: str) -> None:
-        """A message that says which attempt it is about, and is otherwise unreadable."""
+        """Fails an attempt when a message names it but cannot otherwise be decoded."""
         failure = Failure(Code.INVALID_REQUEST, f"the worker could not read a {kind}: {error}")
         if self.serving and (sequence := self.serving.sequences.live.get((session, attempt))):
             self.serving.sequences.end(sequence, Outcome.FAILED, failure)
@@ -100,7 +101,7 @@ class Leader:
                 assert self.serving
                 if isinstance(report, commands.ReadEnded) and report.failure:
                     self.serving.imports.read_failed(report.number, report.failure)
-                if reports := self._pending.count(rank, report, now):
+                if reports := self._pending.record(rank, report, now):
                     self.serving.ended(reports, now)
             case commands.DrainAsked():
                 self.drain(now)
@@ -115,21 +116,21 @@ class Leader:
                         self._offer(session, self.serving)
 
     def drain(self, now: float) -> None:
-        """Take no new work, finish what was admitted, and exit."""
+        """From now on the worker takes no new work. It finishes what has started, and then exits."""
         if self.drain_deadline is None:
             self.drain_deadline = now + self._settings.drain_seconds
             if self.serving:
                 self.serving.hand_back(admitted_too=False)
 
     def advance(self, now: float) -> Effects:
-        self._watch(now)
+        self._check_timeouts(now)
         outgoing, self._greetings = self._greetings, []
         if self.serving:
             self.serving.advance(now)
             self._warn_of_slow_link(self.serving, now)
             draining = self.drain_deadline is not None
-            news = self.serving.reporter.news(now, draining, self._warnings.current)
-            outgoing += [(session, item) for session in sorted(self._sessions) for item in news]
+            updates = self.serving.reporter.updates(now, draining, self._warnings.current)
+            outgoing += [(session, item) for session in sorted(self._sessions) for item in updates]
         outgoing += self._outbox.messages
         for_ranks = self._outbox.commands
         self._outbox.messages, self._outbox.commands = [], []
@@ -149,7 +150,9 @@ class Leader:
             self._warnings.add(WarningReason.SLOW_KV_TRANSPORT, message, now + SLOW_LINK_SECONDS)
 
     def _offer(self, session: int, serving: Serving) -> None:
-        self._greetings += [(session, item) for item in (*serving.reporter.so_far(), serving.offer)]
+        self._greetings += [
+            (session, item) for item in (*serving.reporter.snapshot(), serving.offer)
+        ]
 
     def _submit(
         self,
@@ -170,7 +173,7 @@ class Leader:
         if reserves:
             self._outbox.send(session, messages.TransferEnded(attempt, complete=False))
 
-    def _watch(self, now: float) -> None:
+    def _check_timeouts(self, now: float) -> None:
         settings = self._settings
         if self.serving is None:
             if now >= self._startup_deadline:
@@ -190,6 +193,6 @@ class Leader:
     def _is_drained(self, now: float) -> bool:
         if self.drain_deadline is None:
             return False
-        # A coordinator says goodbye only once it has every reply, so no sequence is left by then.
-        everyone_agrees = self.serving is None or self._sessions <= self._said_goodbye
-        return everyone_agrees or now >= self.drain_deadline + GOODBYE_SECONDS
+        # A coordinator says goodbye only when it has all its replies, so no sequence is left by then.
+        all_said_goodbye = self.serving is None or self._sessions <= self._said_goodbye
+        return all_said_goodbye or now >= self.drain_deadline + GOODBYE_SECONDS

@@ -1,7 +1,8 @@
-"""Prefill's side of the handoff: it names finished blocks, and holds them until told to let go.
+"""Prefill's side of the handoff: it announces finished blocks, and holds them until `Release`.
 
-It never writes to another worker, and never waits for one. A read that comes after an abort may
-find another prompt's KV, but decode cannot commit it, since only `release` vouches for the blocks.
+Prefill never writes to another worker, and never waits for one. After an abort its blocks are
+reused, so a late read may fetch another prompt's KV. That KV is never used, because a commit needs
+the `DONE` reply that only `release` sends.
 """
 
 from msgspec.structs import replace
@@ -18,19 +19,22 @@ from pd_engine.protocol.topology import blocks_for
 def next_chunk(
     sequence: Sequence, computed: int, block_size: int, fingerprint: str
 ) -> Chunk | None:
-    """What decode can read once a step has reached `computed`. Only the last has a partial block."""
+    """What decode may read once `computed` tokens have KV, if there is anything new.
+
+    Only the last chunk may end in a partial block.
+    """
     last = computed == len(sequence.tokens)
     start, end = sequence.exported_tokens, computed if last else computed - computed % block_size
     if end <= start:
         return None
     sequence.exported_tokens = end
     blocks = sequence.block_table[start // block_size : blocks_for(end, block_size)]
-    seal = ExportSummary(fingerprint, token_hash(sequence.tokens)) if last else None
-    return Chunk(sequence.attempt, start, end, blocks, summary=seal)
+    summary = ExportSummary(fingerprint, token_hash(sequence.tokens)) if last else None
+    return Chunk(sequence.attempt, start, end, blocks, summary=summary)
 
 
-def filled(chunk: Chunk, digests_by_rank: list[list[bytes]], sample: Sample | None) -> Chunk:
-    """Adds what only the ranks could know."""
+def with_results(chunk: Chunk, digests_by_rank: list[list[bytes]], sample: Sample | None) -> Chunk:
+    """Completes a chunk with its step's checksums and, for the last chunk, the first token."""
     digests = [list(by_rank) for by_rank in zip(*digests_by_rank, strict=True)]
     return replace(chunk, digests=digests, sample=sample)
 

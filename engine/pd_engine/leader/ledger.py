@@ -1,8 +1,8 @@
-"""Who holds each block of one tier of memory: the device's blocks, or the host's slots.
+"""Records who holds each block of one tier of memory: the device's blocks, or the host's slots.
 
-A holder is a sequence, a read or a copy. A read or a copy holds what it touches in its own name, so
-a block outlives a request for as long as anything can still write to it. A block that nobody holds
-is cached if it was published under a hash, and otherwise free.
+A holder is a sequence, a read or a copy. Reads and copies hold their blocks themselves, so a block
+stays held after its request has ended for as long as anything can still write to it. A block that
+nobody holds is cached if it was published under a hash, and is free otherwise.
 """
 
 from collections import OrderedDict
@@ -15,14 +15,14 @@ from pd_engine.protocol.messages import BlockCounts
 class Taken(NamedTuple):
     blocks: list[int]
     evicted: list[tuple[int, bytes]]
-    """Those of `blocks` that were cached, coldest first, with the hash of what they still contain."""
+    """Those of `blocks` that were cached, least recently used first, each with its contents' hash."""
 
 
 class Ledger:
     def __init__(self, total: int) -> None:
         self.total = total
         self.changed: set[bytes] = set()
-        """Hashes that came or went, for whoever reports them."""
+        """The hashes that were published or evicted since `StatusReporter` last cleared this set."""
         self._free = list(reversed(range(total)))
         self._cached: OrderedDict[int, None] = OrderedDict()
         self._references: dict[int, int] = {}
@@ -55,11 +55,11 @@ class Ledger:
         return blocks
 
     def available_beside(self, blocks: list[int]) -> int:
-        """How many could be taken after sharing `blocks`."""
+        """How many blocks would still be available once `blocks` were held."""
         return self.available - sum(block in self._cached for block in blocks)
 
     def take(self, holder: int, count: int) -> Taken:
-        """Blocks to write to: free ones first, then the least recently used."""
+        """Gives a holder blocks to write to: free ones first, then the least recently used."""
         assert count <= self.available
         taken = Taken([], [])
         for _ in range(count):
@@ -84,11 +84,11 @@ class Ledger:
         self._holdings.setdefault(holder, []).extend(blocks)
 
     def quarantine(self, holder: int) -> None:
-        """Counts apart the blocks of a read that nobody wants any more, until its release."""
+        """Counts a read's blocks as quarantined: its request has ended, but it may still write."""
         self._quarantined.update(self._holdings[holder])
 
     def release(self, holder: int) -> None:
-        """Once for each holder. Later blocks go first, so that a prefix is evicted from its end."""
+        """Releases all of a holder's blocks, last first, so that a prefix is evicted from its end."""
         for block in reversed(self._holdings.pop(holder)):
             self._references[block] -= 1
             if self._references[block]:
@@ -109,6 +109,7 @@ class Ledger:
             self.changed.add(block_hash)
 
     def withdraw(self, hashes: Iterable[bytes]) -> None:
+        """Removes these hashes from the cache, and frees their blocks if nobody holds them."""
         for block_hash in hashes:
             block = self._block_of.get(block_hash)
             if block is not None:

@@ -18,7 +18,7 @@ from pd_engine.settings import WorkerSettings
 log = logging.getLogger(__name__)
 
 EXIT_REPORT_SECONDS = 0.2
-"""A rank's link and its process end a moment apart, and either may have the better explanation."""
+"""A rank's link and process end a moment apart. Wait this long for both, to give the best reason."""
 
 
 async def run(settings: WorkerSettings) -> None:
@@ -26,10 +26,10 @@ async def run(settings: WorkerSettings) -> None:
     if min(ranks, pods) < 1 or ranks % pods or not 0 <= settings.pod_index < pods:
         message = f"pod {settings.pod_index} of {pods} cannot run an equal share of {ranks} ranks"
         raise FatalError(Cause.INVALID_TOPOLOGY, message)
-    await (_lead(settings) if settings.pod_index == 0 else _follow(settings))
+    await (_run_leader_pod(settings) if settings.pod_index == 0 else _run_other_pod(settings))
 
 
-async def _lead(settings: WorkerSettings) -> None:
+async def _run_leader_pod(settings: WorkerSettings) -> None:
     shell = LeaderShell(settings)
     on_termination(shell.drain)
 
@@ -79,8 +79,8 @@ async def _lead(settings: WorkerSettings) -> None:
         raise error
 
 
-async def _follow(settings: WorkerSettings) -> None:
-    """The ranks talk to the leader themselves. This only passes SIGTERM on, and shares their fate."""
+async def _run_other_pod(settings: WorkerSettings) -> None:
+    """Runs a pod with no leader: passes SIGTERM on to its ranks, and exits when one of them does."""
     pod = Pod(settings, str(Address(settings.leader_host, settings.rank_port)))
 
     def drain() -> None:

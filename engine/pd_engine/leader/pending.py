@@ -1,4 +1,4 @@
-"""Counts the ranks' reports: a command has ended only when it has ended on all of them."""
+"""Collects the ranks' reports. A command has ended only when every rank has reported on it."""
 
 from pd_engine.protocol.commands import Command, Copy, CopyEnded, Read, ReadEnded, Step, StepEnded
 
@@ -10,18 +10,18 @@ class PendingCommands:
         self._ranks = ranks
         self._reports: dict[int, dict[int, CommandEnded]] = {}
         self._in_order: dict[int, None] = {}
-        """Steps and copies that are out. Reads depend on a peer, and have timers of their own."""
-        self._progress = 0.0
+        """Steps and copies in flight. Reads wait on another worker, so `imports.py` times them."""
+        self._progressed_at = 0.0
 
     def sent(self, command: Command, now: float) -> None:
         if isinstance(command, Step | Copy | Read):
             self._reports[command.number] = {}
         if isinstance(command, Step | Copy):
             if not self._in_order:
-                self._progress = now
+                self._progressed_at = now
             self._in_order[command.number] = None
 
-    def count(self, rank: int, report: CommandEnded, now: float) -> list[CommandEnded] | None:
+    def record(self, rank: int, report: CommandEnded, now: float) -> list[CommandEnded] | None:
         """Returns every rank's report, in rank order, if this one was the last."""
         reports = self._reports[report.number]
         assert rank not in reports
@@ -31,12 +31,12 @@ class PendingCommands:
         del self._reports[report.number]
         if report.number in self._in_order:
             del self._in_order[report.number]
-            self._progress = now
+            self._progressed_at = now
         return [reports[rank] for rank in range(self._ranks)]
 
     def stalled_ranks(self, since: float) -> list[int]:
-        """Those that owe the oldest step, if no step has ended after `since`."""
-        if not self._in_order or self._progress > since:
+        """The ranks yet to report the oldest step or copy, if none has ended after `since`."""
+        if not self._in_order or self._progressed_at > since:
             return []
         reports = self._reports[next(iter(self._in_order))]
         return [rank for rank in range(self._ranks) if rank not in reports]

@@ -12,7 +12,7 @@ from pd_engine.settings import WorkerSettings
 
 
 class RankProcess:
-    """A child tied to this process by a socket pair. Either one's death closes it."""
+    """A rank's process. It shares a socket pair with this one, so each notices when the other dies."""
 
     def __init__(self, rank: int, leader: str) -> None:
         self.rank = rank
@@ -66,7 +66,7 @@ class Pod:
             raise FatalError(Cause.PORT_TAKEN, message) from None
 
     async def end(self, grace_seconds: float) -> None:
-        """Kills what is left: a frozen rank, or one stuck in a collective, cannot exit by itself."""
+        """Waits for the ranks and kills the rest, since a frozen or stuck one cannot exit by itself."""
         exits = [process.exited for process in self.ranks.values()]
         await asyncio.wait(exits, timeout=grace_seconds)
         for process in self.ranks.values():

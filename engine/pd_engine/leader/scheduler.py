@@ -1,9 +1,9 @@
-"""Decides what runs in each step, and hands out what the step produced.
+"""Continuous batching with chunked prefill: plans each step, and sends out the tokens it produced.
 
-A step is one flat batch: a token for each sequence that is decoding, then as much of the oldest
-prompts as the budget allows. More than one step is out at a time, so the ranks never wait for the
-leader. A single stage is sent the next step before the tokens of this one are known; a pipeline is
-sent a step for each stage, with different sequences in each.
+A step is one flat batch. It has one token for each sequence that is decoding, and the oldest prompts
+fill the rest of the token budget. Several steps are in flight at once, so that the ranks never wait
+for the leader. Without pipeline parallelism, the next step is sent before this one's tokens are
+known. With it, there is one step for each stage, and each step has different sequences.
 """
 
 from collections import defaultdict
@@ -32,8 +32,10 @@ class SchedulerConfig:
 class _ScheduledSequence:
     sequence: Sequence
     end: int
+    """How many of its tokens will have KV after the step."""
     samples: bool
     chunk: Chunk | None
+    """For an export, what decode may read after the step."""
 
 
 class Scheduler:
@@ -55,17 +57,17 @@ class Scheduler:
     def advance(self) -> None:
         while self._make_room():
             self._sequences.admit()
-            if len(self.steps_in_flight) >= max(2, self._stages) or not self._plan_step():
+            if len(self.steps_in_flight) >= max(2, self._stages) or not self._schedule_step():
                 return
 
     def step_ended(self, number: int, reports: list[StepEnded]) -> None:
-        """Takes every rank's report, in rank order."""
+        """Applies a step's results. `reports` has one from each rank, in rank order."""
         samples = reports[self._config.shape.sampling_rank].samples
         failures = {key: failure for report in reports for key, failure in report.failures.items()}
         outputs: defaultdict[int, list[tuple[int, Sample]]] = defaultdict(list)
         finished = []
-        for share in self.steps_in_flight.pop(number):
-            sequence = share.sequence
+        for scheduled in self.steps_in_flight.pop(number):
+            sequence = scheduled.sequence
             sequence.steps_in_flight -= 1
             if sequence.state is SequenceState.ENDED:
                 self._sequences.free_blocks(sequence)
@@ -73,12 +75,14 @@ class Scheduler:
             if sequence.number in failures:
                 self._sequences.end(sequence, Outcome.FAILED, failures[sequence.number])
                 continue
-            sequence.computed_tokens = share.end
+            sequence.computed_tokens = scheduled.end
             self._block_manager.publish(sequence)
-            sample = samples[sequence.number] if share.samples else None
-            if share.chunk:
+            sample = samples[sequence.number] if scheduled.samples else None
+            if scheduled.chunk:
                 digests = [report.digests.get(sequence.number, []) for report in reports]
-                self._outbox.send(sequence.session, exports.filled(share.chunk, digests, sample))
+                self._outbox.send(
+                    sequence.session, exports.with_results(scheduled.chunk, digests, sample)
+                )
                 if sample:
                     sequence.move(SequenceState.EXPORTED)
             elif sample:
@@ -98,51 +102,58 @@ class Scheduler:
             if sequence.state is SequenceState.RUNNING
         ]
 
-    def _wanted(self, sequence: Sequence) -> int:
-        """How many of its tokens a new step could compute."""
-        known = len(sequence.tokens) - sequence.scheduled_tokens
-        goes_on = len(sequence.tokens) + 1 < sequence.max_length
-        return 1 if known == 0 and goes_on and self._stages == 1 else max(known, 0)
+    def _schedulable_tokens(self, sequence: Sequence) -> int:
+        """How many of the sequence's tokens a new step could compute.
 
-    def _is_full(self, sequence: Sequence) -> bool:
+        If all its known tokens are scheduled, a step in flight is sampling the next one. The ranks of
+        a single stage will have that token by the time they need it, so it can be scheduled too.
+        """
+        unscheduled = len(sequence.tokens) - sequence.scheduled_tokens
+        may_continue = len(sequence.tokens) + 1 < sequence.max_length
+        if unscheduled == 0 and may_continue and self._stages == 1:
+            return 1
+        return max(unscheduled, 0)
+
+    def _needs_block(self, sequence: Sequence) -> bool:
         capacity = len(sequence.block_table) * self._block_manager.block_size
-        return sequence.scheduled_tokens == capacity and self._wanted(sequence) > 0
+        return sequence.scheduled_tokens == capacity and self._schedulable_tokens(sequence) > 0
 
     def _make_room(self) -> bool:
-        """Gives a block to each sequence that needs one for its next token.
+        """Gives a block to each sequence whose next token needs one. False means that one must wait.
 
-        With none left, the youngest is preempted, but only once no step is out. The oldest never is,
-        so it always finishes: at worst it waits for reservations to commit, or quarantine to end.
+        When no block is left, the youngest sequence is preempted, once no step is in flight. The
+        oldest is never preempted, so it always finishes. At worst it waits for imports to commit, or
+        for quarantined blocks to be released.
         """
-        for sequence in [s for s in self._running() if self._is_full(s)]:
-            while sequence.state is SequenceState.RUNNING and not self._block_manager.grow(
-                sequence
-            ):
-                rivals = [rival for rival in self._running() if rival.kind is SequenceKind.LOCAL]
-                if self.steps_in_flight or len(rivals) == 1:
+        for sequence in [s for s in self._running() if self._needs_block(s)]:
+            while sequence.state is SequenceState.RUNNING:
+                if self._block_manager.append_block(sequence):
+                    break
+                preemptible = [s for s in self._running() if s.kind is SequenceKind.LOCAL]
+                if self.steps_in_flight or len(preemptible) == 1:
                     return False
-                self._sequences.preempt(rivals[-1])
+                self._sequences.preempt(preemptible[-1])
         return True
 
-    def _plan_step(self) -> bool:
+    def _schedule_step(self) -> bool:
         running = self._running()
-        wants = [(sequence, self._wanted(sequence)) for sequence in running]
-        fair_share = -(-len(running) // self._stages)
-        decodes = [want for want in wants if want[1] == 1][:fair_share]
+        wants = [(sequence, self._schedulable_tokens(sequence)) for sequence in running]
+        decodes_per_step = -(-len(running) // self._stages)
+        decodes = [want for want in wants if want[1] == 1][:decodes_per_step]
         prompts = [want for want in wants if want[1] > 1]
         if not decodes and not prompts and not self._sequences.retired:
             return False
 
         step = Step(self._outbox.number(), [], {}, self._sequences.retired)
         self._sequences.retired = []
-        shares = self.steps_in_flight[step.number] = []
+        batch = self.steps_in_flight[step.number] = []
         budget = self._config.batch_tokens
         for sequence, wanted in decodes + prompts:
             if not budget:
                 break
             count = min(wanted, budget)
             budget -= count
-            shares.append(self._add_slice(step, sequence, count))
+            batch.append(self._add_slice(step, sequence, count))
         self._outbox.commands.append(step)
         return True
 
@@ -156,10 +167,8 @@ class Scheduler:
             )
         if not sequence.sent_blocks:
             step.admitted[sequence.number] = sequence.current_data()
-        tokens, new_blocks = (
-            sequence.tokens[start:end],
-            sequence.block_table[sequence.sent_blocks :],
-        )
+        tokens = sequence.tokens[start:end]
+        new_blocks = sequence.block_table[sequence.sent_blocks :]
         digest = chunk.blocks if chunk and self._config.checksums else []
         step.slices.append(Slice(sequence.number, start, tokens, new_blocks, samples, digest))
         sequence.scheduled_tokens, sequence.sent_blocks = end, len(sequence.block_table)

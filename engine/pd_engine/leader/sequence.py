@@ -1,4 +1,4 @@
-"""One attempt, as one worker sees it."""
+"""A sequence is one attempt at a request, as the worker that runs it sees it."""
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -8,26 +8,27 @@ from pd_engine.protocol.sampling import Sampling, SequenceData
 
 class SequenceKind(Enum):
     EXPORT = auto()
-    """Compute the prompt and token 1, for decode to read."""
+    """Computes the prompt and the first token, and holds the KV for a decode worker to read."""
     IMPORT = auto()
-    """Read the prompt's KV from prefill. A commit makes it `LOCAL`."""
+    """Reads the prompt's KV from a prefill worker. It becomes `LOCAL` when it is committed."""
     LOCAL = auto()
-    """Compute whatever is missing, and decode to the end."""
+    """Computes whatever KV it lacks, and decodes to the end."""
 
 
 class SequenceState(Enum):
     WAITING = auto()
-    """For blocks. It holds none."""
+    """It has no blocks, because it is new or was preempted."""
     COPYING = auto()
     """Its blocks are being saved to the host, or restored from it."""
     READING = auto()
+    """Its blocks are reserved, and each chunk is read into them as prefill finishes it."""
     TRANSFERRED = auto()
-    """Every read has landed. Only prefill's word is missing."""
+    """Every read has succeeded, and it is waiting for `Commit`."""
     RUNNING = auto()
     EXPORTED = auto()
-    """Computed, and held for decode's reads."""
+    """Its KV is computed, and is held until decode has read it."""
     ENDED = auto()
-    """It has had its `Reply`."""
+    """Its `Reply` has been sent. It keeps its blocks until its last step in flight has ended."""
 
 
 TRANSITIONS = {
@@ -53,19 +54,28 @@ class Sequence:
     kind: SequenceKind
     data: SequenceData
     deadline: float | None
-    """For its first admission. After that, None: a preempted sequence waits as long as it takes."""
+    """When it fails if it has not started. None once it has, so a preempted one waits without limit."""
     exported_tokens: int = 0
-    """Of an export: the tokens that decode has, or that a planned chunk will bring."""
+    """For an export, the tokens that decode has cached or that a scheduled chunk covers."""
     state: SequenceState = SequenceState.WAITING
-    number: int = 0
-    block_table: list[int] = field(default_factory=list)
-    computed_tokens: int = 0
-    scheduled_tokens: int = 0
-    published_blocks: int = 0
-    sent_blocks: int = 0
-    steps_in_flight: int = 0
-    hashes: list[bytes] = field(default_factory=list)
     tokens: list[int] = field(init=False)
+    """The prompt, and then what has been generated."""
+    hashes: list[bytes] = field(default_factory=list)
+    """The hashes of its whole blocks, as far as they have been needed."""
+
+    number: int = 0
+    """Identifies it to the ledger and the ranks. It gets a new one each time it is admitted."""
+    block_table: list[int] = field(default_factory=list)
+    """Empty while it is not admitted."""
+    computed_tokens: int = 0
+    """The leading tokens whose KV is in its blocks and can be trusted."""
+    scheduled_tokens: int = 0
+    """The leading tokens whose KV will be there once the steps in flight have run."""
+    published_blocks: int = 0
+    """The leading blocks that have been offered to the prefix cache."""
+    sent_blocks: int = 0
+    """The leading blocks that the ranks have been told about."""
+    steps_in_flight: int = 0
 
     def __post_init__(self) -> None:
         self.tokens = self.data.prompt + self.data.generated
@@ -98,6 +108,6 @@ class Sequence:
         self.state = state
 
     def current_data(self) -> SequenceData:
-        """All that the sampling rank needs in order to go on from here."""
+        """Everything that the ranks need to continue the sequence from here."""
         prompt = self.data.prompt
         return SequenceData(prompt, self.tokens[len(prompt) :], self.sampling)

@@ -1,6 +1,7 @@
-"""The sequences that a worker owes a `Reply`, from their arrival to that reply.
+"""The sequences on a worker, from their arrival until their `Reply`.
 
-They are admitted first come, first served. `end` is the only way out, so each gets one reply.
+They are admitted in order of arrival. `end` is the only way to leave the table, and it sends the
+reply, so every sequence gets exactly one.
 """
 
 from collections import deque
@@ -19,9 +20,9 @@ class SequenceTable:
         """By session and attempt."""
         self.waiting: deque[Sequence] = deque()
         self.admitted: dict[Sequence, None] = {}
-        """Those that have blocks, longest admitted first."""
+        """Those that have blocks, in order of admission. The dict serves as an ordered set."""
         self.retired: list[int] = []
-        """Tenancies that the ranks have yet to be told to forget."""
+        """The numbers of sequences that the next step will tell the ranks to forget."""
         self.preemptions = 0
         self._outbox = outbox
         self._block_manager = block_manager
@@ -55,7 +56,7 @@ class SequenceTable:
         sequence.move(SequenceState.WAITING)
         del self.admitted[sequence]
         self._retire(sequence)
-        self._block_manager.set_aside(sequence)
+        self._block_manager.release_preempted(sequence)
         self.waiting.appendleft(sequence)
         self.preemptions += 1
 
@@ -70,11 +71,11 @@ class SequenceTable:
         sequence.move(SequenceState.ENDED)
         del self.live[sequence.session, sequence.attempt]
         self._outbox.send(sequence.session, Reply(sequence.attempt, outcome, failure))
-        self._block_manager.forget(sequence)
+        self._block_manager.discard_saved(sequence)
         self.free_blocks(sequence)
 
     def free_blocks(self, sequence: Sequence) -> None:
-        """Releases an ended sequence's blocks, unless a queued step can still touch them."""
+        """Releases an ended sequence's blocks, unless a step in flight may still write to them."""
         if sequence.block_table and not sequence.steps_in_flight:
             self._retire(sequence)
             self._block_manager.release(sequence)
@@ -88,7 +89,9 @@ class SequenceTable:
         self._block_manager.publish(sequence)
         importing = sequence.kind is SequenceKind.IMPORT
         sequence.move(SequenceState.READING if importing else SequenceState.RUNNING)
-        if sequence.deadline is not None:
+        if sequence.deadline is not None:  # This is its first admission.
             sequence.deadline = None
-            news = Reserved if importing else Started
-            self._outbox.send(sequence.session, news(sequence.attempt, sequence.computed_tokens))
+            message_type = Reserved if importing else Started
+            self._outbox.send(
+                sequence.session, message_type(sequence.attempt, sequence.computed_tokens)
+            )

@@ -1,4 +1,4 @@
-"""A loaded worker's work: hands each message about an attempt, and each report, to its owner."""
+"""A loaded worker: builds its parts, and passes each message and report to the part that needs it."""
 
 from typing import cast
 
@@ -67,7 +67,7 @@ class Serving:
     def submit(
         self, session: int, message: Reserve | Prefill | Generate, now: float
     ) -> Failure | None:
-        """Takes the submission, or returns why not, having changed nothing."""
+        """Queues a new sequence, or changes nothing and returns why it is refused."""
         if (session, message.attempt) in self.sequences.live:
             return Failure(Code.INTERNAL_ERROR, f"attempt {message.attempt} was submitted twice")
         deadline = now + self._queue_seconds
@@ -85,9 +85,10 @@ class Serving:
         return None
 
     def follow_up(self, session: int, message: Chunk | Release | Commit | Abort) -> None:
+        """Handles a message about an attempt that was submitted earlier."""
         sequence = self.sequences.live.get((session, message.attempt))
         if sequence is None:
-            return  # It has had its reply, and a late message brings nothing back.
+            return  # The attempt has had its reply, and a late message must not revive it.
         match message:
             case Chunk():
                 self.imports.chunk(sequence, message)
@@ -120,6 +121,7 @@ class Serving:
         self.sources.closed(session)
 
     def hand_back(self, admitted_too: bool) -> None:
+        """Returns sequences to their coordinators, which will run them on another worker."""
         for sequence in list(self.sequences.live.values()):
             if admitted_too or sequence.deadline is not None:
                 self.sequences.end(sequence, Outcome.DRAINING)
@@ -128,4 +130,4 @@ class Serving:
         self.sequences.expire(now)
         self.imports.advance(now)
         self.scheduler.advance()
-        self.sources.sweep(self.imports.sources_in_use())
+        self.sources.forget_unused(self.imports.sources_in_use())

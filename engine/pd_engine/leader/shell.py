@@ -21,7 +21,10 @@ TICK_SECONDS = 0.1
 
 
 class AwakeClock:
-    """Stands still while the process does, so that a pause is never blamed on a step or a read."""
+    """A clock that skips the time for which this process was paused.
+
+    Otherwise, after a pause, every step and read in flight would seem to have timed out.
+    """
 
     def __init__(self, now: float) -> None:
         self._looked_at = now
@@ -43,7 +46,7 @@ class LeaderShell:
         self.loaded = asyncio.Event()
         self._loop = asyncio.get_running_loop()
         self.outcome: asyncio.Future[FatalError | None] = self._loop.create_future()
-        """None, once the worker has drained."""
+        """Resolves when the worker should exit: to None if it drained, and otherwise to the error."""
         self._advancing = False
 
     def now(self) -> float:
@@ -60,7 +63,7 @@ class LeaderShell:
         self.tell(lambda: self.core.drain(self.now()))
 
     def tell(self, event: Callable[[], None]) -> None:
-        """Events that arrive together are planned for together."""
+        """Applies an event now and advances the core later, so a burst of events shares one step."""
         if self.outcome.done():
             return
         try:
@@ -106,14 +109,14 @@ class LeaderShell:
 
 
 class _MessageHeader(msgspec.Struct):
-    """As much of a message as it takes to answer it."""
+    """The fields that are enough to fail the attempt of a message that cannot be decoded."""
 
     type: str
     attempt: int
 
 
 class CoordinatorHandler:
-    """The handler of the sessions."""
+    """Passes what happens on the coordinators' sessions to the core."""
 
     def __init__(self, shell: LeaderShell) -> None:
         self._shell = shell
@@ -142,7 +145,7 @@ class CoordinatorHandler:
 
 
 class RankHandler:
-    """The handler of the ranks' links. Losing one ends the worker."""
+    """Passes the ranks' reports to the core. Losing a rank's link ends the worker."""
 
     def __init__(self, shell: LeaderShell, lost: Callable[[int, str], object]) -> None:
         self._shell = shell
@@ -150,7 +153,8 @@ class RankHandler:
         self._rank_of: dict[int, int] = {}
 
     def opened(self, peer: Peer) -> None:
-        peer.ignore_silence(True)  # loading holds the interpreter; `startupSeconds` bounds it
+        # A loading rank may hold the GIL too long to send heartbeats. `startupSeconds` limits that.
+        peer.ignore_silence(True)
 
     def received(self, peer: Peer, message: Report) -> None:
         if isinstance(message, Joined) and peer.id not in self._rank_of:

@@ -6,7 +6,7 @@ from pd_engine.protocol.topology import Source
 
 
 class Sources:
-    """A source is kept while any coordinator vouches for it, or any import still names it."""
+    """A source is kept until every coordinator has forgotten it and no import is reading from it."""
 
     def __init__(self, outbox: Outbox, fingerprint: str) -> None:
         self._outbox = outbox
@@ -30,7 +30,7 @@ class Sources:
         for sessions in self._sessions.values():
             sessions.discard(session)
 
-    def sweep(self, in_use: set[str]) -> None:
+    def forget_unused(self, in_use: set[str]) -> None:
         for incarnation, sessions in list(self._sessions.items()):
             if not sessions and incarnation not in in_use:
                 del self._sessions[incarnation]

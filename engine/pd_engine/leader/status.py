@@ -1,4 +1,4 @@
-"""What a leader tells every coordinator without being asked: its room, its totals, its prefixes."""
+"""What a leader tells every coordinator unasked: its spare room, its totals and its cached prefixes."""
 
 import math
 from bisect import bisect_left
@@ -22,10 +22,10 @@ BUSY_WINDOW_SECONDS = 3
 
 
 def _backlog(sequence: Sequence) -> int:
+    """The prompt tokens that this worker has yet to compute for the sequence."""
     if sequence.kind is SequenceKind.IMPORT:
         return 0
-    computed = sequence.computed_tokens
-    tokens = len(sequence.tokens) - computed
+    tokens = len(sequence.tokens) - sequence.computed_tokens
     return tokens if tokens > 1 and sequence.state is not SequenceState.EXPORTED else 0
 
 
@@ -55,38 +55,40 @@ class StatusReporter:
         self._step_counts[bisect_left(STEP_BUCKETS, seconds)] += 1
         self._step_seconds += seconds
 
-    def so_far(self) -> list[ToCoordinator]:
-        """For a new session."""
+    def snapshot(self) -> list[ToCoordinator]:
+        """Brings a new session up to date."""
         return [self._status, self._totals, CacheUpdate(list(self._prefixes), [])]
 
-    def news(
+    def updates(
         self, now: float, draining: bool, warnings: tuple[WorkerWarning, ...]
     ) -> list[ToCoordinator]:
+        """The messages whose contents have changed since the last call."""
         self._track_busy(now)
-        news: list[ToCoordinator] = []
-        if cache_news := self._cache_news():
-            news.append(cache_news)
+        updates: list[ToCoordinator] = []
+        if cache_update := self._cache_update():
+            updates.append(cache_update)
         if (status := self._current_status(draining, warnings)) != self._status:
             self._status = status
-            news.append(status)
+            updates.append(status)
         due = not self._was_busy or now - self._totals_at >= TOTALS_SECONDS
         if due and (totals := self._current_totals()) != self._totals:
             self._totals, self._totals_at = totals, now
-            news.append(totals)
-        return news
+            updates.append(totals)
+        return updates
 
     def _track_busy(self, now: float) -> None:
+        """Keeps an exponential moving average of whether a step is in flight."""
         kept = math.exp((self._looked_at - now) / BUSY_WINDOW_SECONDS)
         self._busy_ratio = self._busy_ratio * kept + self._was_busy * (1 - kept)
         self._looked_at, self._was_busy = now, bool(self._scheduler.steps_in_flight)
 
     def _current_status(self, draining: bool, warnings: tuple[WorkerWarning, ...]) -> Status:
         block_manager, sequences = self._block_manager, self._sequences
+        awaited_blocks = sum(map(block_manager.blocks_needed, sequences.waiting))
         return Status(
             blocks=block_manager.device.counts(),
             host_blocks=block_manager.host.counts(),
-            spare_blocks=block_manager.device.available
-            - sum(map(block_manager.demand, sequences.waiting)),
+            spare_blocks=block_manager.device.available - awaited_blocks,
             spare_sequences=sequences.max_sequences - len(sequences.live),
             waiting=len(sequences.waiting),
             backlog=sum(map(_backlog, sequences.live.values())),
@@ -103,20 +105,20 @@ class StatusReporter:
             busy_ratio=round(self._busy_ratio, 2),
         )
 
-    def _cache_news(self) -> CacheUpdate | None:
+    def _cache_update(self) -> CacheUpdate | None:
         device, host = self._block_manager.device, self._block_manager.host
         if not device.changed and not host.changed:
             return None
         changed = sorted(device.changed | host.changed) if self._prefix_caching else []
         device.changed.clear()
         host.changed.clear()
-        news = CacheUpdate([], [])
+        update = CacheUpdate([], [])
         for block_hash in changed:
             prefix, kept = short(block_hash), device.has(block_hash) or host.has(block_hash)
             if kept and prefix not in self._prefixes:
                 self._prefixes.add(prefix)
-                news.gained.append(prefix)
+                update.gained.append(prefix)
             elif not kept and prefix in self._prefixes:
                 self._prefixes.remove(prefix)
-                news.lost.append(prefix)
-        return news if news.gained or news.lost else None
+                update.lost.append(prefix)
+        return update if update.gained or update.lost else None

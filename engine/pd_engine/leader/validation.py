@@ -1,7 +1,7 @@
-"""What a leader refuses at once, before a submission can hold or compute anything.
+"""Refuses a sequence that this worker cannot run, before it holds or computes anything.
 
-The coordinator has checked all this. The leader checks again because a bad value that reached the
-ranks would end every request on the worker.
+The coordinator has already made these checks. The leader repeats them because a bad value that
+reached the ranks could crash them, and so fail every request on the worker.
 """
 
 import math
@@ -25,19 +25,16 @@ class Validator:
         if self._for_other_role(sequence):
             message = f"a {self.role} worker was sent a submission for the other role"
             return Failure(Code.INTERNAL_ERROR, message)
-        if fault := self._fault(sequence):
-            return Failure(Code.INVALID_REQUEST, fault)
+        if problem := self._invalid_field(sequence):
+            return Failure(Code.INVALID_REQUEST, problem)
         limit = min(self.context_tokens, self.blocks * self.block_size)
         if sequence.max_length > limit:
             needed = sequence.max_length
             message = f"the request needs {needed} tokens; a {self.role} worker holds {limit}"
             return Failure(Code.CONTEXT_LENGTH_EXCEEDED, message)
-        if sequence.exported_tokens % self.block_size or not 0 <= sequence.exported_tokens < len(
-            sequence.tokens
-        ):
-            message = (
-                f"cannot export {len(sequence.tokens)} tokens from token {sequence.exported_tokens}"
-            )
+        start, length = sequence.exported_tokens, len(sequence.tokens)
+        if start % self.block_size or not 0 <= start < length:
+            message = f"cannot export {length} tokens from token {start}"
             return Failure(Code.KV_HANDOFF_MISMATCH, message)
         return None
 
@@ -51,7 +48,7 @@ class Validator:
             sequence.kind is SequenceKind.IMPORT or sequence.max_length > len(sequence.tokens) + 1
         )
 
-    def _fault(self, sequence: Sequence) -> str | None:
+    def _invalid_field(self, sequence: Sequence) -> str | None:
         sampling = sequence.sampling
         if not sequence.data.prompt:
             return "the prompt is empty"

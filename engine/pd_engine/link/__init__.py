@@ -1,1 +1,1 @@
-"""Sessions that are ordered or dead, carried by ZeroMQ."""
+"""Sessions over ZeroMQ. A session delivers every message in order, or it ends."""

@@ -1,4 +1,4 @@
-"""`host:port`, and looking it up without holding the loop."""
+"""Parses `host:port`, and resolves it without blocking the event loop."""
 
 import asyncio
 import socket

@@ -52,7 +52,7 @@ class Channel(Generic[M]):
         self._pieces: list[bytes] = []
         self._piece_bytes = 0
         self._inbox: deque[list[bytes] | str] = deque()
-        """Messages, as their pieces, and last the reason for the end."""
+        """Each message as a list of its pieces. A final string says why the session ended."""
         self._parsing: asyncio.Future[M | _Unparsed] | None = None
         self._interval = heartbeat_seconds(peer_seconds)
         self._timer = self._loop.call_later(self._interval, self._tick)
@@ -71,11 +71,11 @@ class Channel(Generic[M]):
         for start in range(0, len(payload), PIECE_BYTES):
             end = start + PIECE_BYTES
             kind = FrameKind.PIECE if end < len(payload) else FrameKind.MESSAGE
-            if not self._put(self._session.send(payload[start:end], kind)):
+            if not self._send_frame(self._session.send(payload[start:end], kind)):
                 return
 
     def close(self, reason: str) -> None:
-        """What has arrived but was not yet handled is dropped."""
+        """Ends the session, and drops the messages that have arrived but have not been handled."""
         self._parsing = None
         self._inbox = deque(entry for entry in self._inbox if isinstance(entry, str))
         self.end(reason)
@@ -84,7 +84,7 @@ class Channel(Generic[M]):
         self._session.ignores_silence = ignore
 
     def end(self, reason: str) -> None:
-        """Unlike `close`, lets the handler hear the peer's last words first."""
+        """Ends the session. Unlike with `close`, the handler first gets the messages that arrived."""
         self._session.end(reason)
         if self._on_end is not None:
             on_end, self._on_end = self._on_end, None
@@ -96,10 +96,10 @@ class Channel(Generic[M]):
         self._loop.call_soon(self._deliver)
 
     def probe(self) -> None:
-        """Sends a heartbeat now. A socket that has lost the connection says so when asked to send."""
-        self._put(self._session.heartbeat())
+        """Sends a heartbeat now, because only a send reveals that a ROUTER's connection is gone."""
+        self._send_frame(self._session.heartbeat())
 
-    def take(self, data: bytes) -> None:
+    def receive(self, data: bytes) -> None:
         frame = framing.unpack(data)
         if frame is None:
             self.end("the peer sent bytes that are not a frame")
@@ -117,7 +117,7 @@ class Channel(Generic[M]):
                 self._pieces, self._piece_bytes = [], 0
                 self._deliver()
 
-    def _put(self, frame: Frame[bytes]) -> bool:
+    def _send_frame(self, frame: Frame[bytes]) -> bool:
         sent = self._transmit(framing.pack(frame))
         if not sent:
             self.close("the peer has stopped reading")
@@ -127,7 +127,7 @@ class Channel(Generic[M]):
         self._timer = self._loop.call_later(self._interval, self._tick)
         heartbeat = self._session.tick(time.monotonic())
         if heartbeat is not None:
-            self._put(heartbeat)
+            self._send_frame(heartbeat)
         elif self._session.ended is not None:
             self.end(self._session.ended)
 
@@ -145,7 +145,7 @@ class Channel(Generic[M]):
             if not self._parsing.done():
                 return False
             parsing, self._parsing = self._parsing, None
-            self._hand_over(parsing.result())
+            self._dispatch(parsing.result())
             return True
         if not self._inbox:
             return False
@@ -153,7 +153,7 @@ class Channel(Generic[M]):
         if isinstance(entry, str):
             self._handler.closed(self, entry)
         elif len(entry) <= _MOST_PIECES_ON_THE_LOOP:
-            self._hand_over(self._parse(entry))
+            self._dispatch(self._parse(entry))
         else:
             self._parsing = self._loop.run_in_executor(None, self._parse, entry)
             self._parsing.add_done_callback(self._deliver)
@@ -166,7 +166,7 @@ class Channel(Generic[M]):
         except (msgspec.DecodeError, ValueError, RecursionError) as error:
             return _Unparsed(payload, error)
 
-    def _hand_over(self, parsed: M | _Unparsed) -> None:
+    def _dispatch(self, parsed: M | _Unparsed) -> None:
         if not isinstance(parsed, _Unparsed):
             self._handler.received(self, parsed)
         elif isinstance(parsed.error, msgspec.ValidationError):

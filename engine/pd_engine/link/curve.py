@@ -25,7 +25,7 @@ def secure_dialer(socket: zmq.Socket[bytes], secret: str) -> None:
 
 
 def secure_listener(context: Context, socket: zmq.Socket[bytes], secret: str) -> SocketReader:
-    """CURVE alone admits any key pair. The returned pump answers ZeroMQ's question of whom to admit."""
+    """CURVE alone admits any key pair, so the returned reader checks each key for ZeroMQ (ZAP)."""
     socket.curve_server = True
     socket.curve_secretkey = _keys(secret, b"listener").private
     socket.zap_domain = b"pdcluster"

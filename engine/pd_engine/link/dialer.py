@@ -1,4 +1,4 @@
-"""The side of a link that calls: one session after another, each on a connection of its own."""
+"""The side of a link that connects. It opens one session after another, each on a new connection."""
 
 import asyncio
 import itertools
@@ -41,15 +41,16 @@ class _Connection(Generic[M]):
         self.channel: Channel[M] | None = None
         self.refused = False
         """Something accepted the connection, and hung up before a session opened."""
-        self.over = asyncio.Event()
+        self.closed = asyncio.Event()
 
-        # ZeroMQ must not reconnect unseen. Told never to, it drops a closing peer's last words.
+        # ZeroMQ must not reconnect by itself, which would hide a break. But with reconnection turned
+        # off it drops a closing peer's last messages, so the interval is made very long instead.
         socket.reconnect_ivl = _NEVER_MILLISECONDS
         events = zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
         self._monitor = sockets.watch(socket, events, self._connection_lost)
-        self._pump = sockets.SocketReader(socket, self._take)
+        self._reader = sockets.SocketReader(socket, self._receive)
         self._deadline = asyncio.get_running_loop().call_later(
-            peer_seconds, self._pump.when_empty, self._give_up
+            peer_seconds, self._reader.when_empty, self._give_up
         )
         socket.connect(f"tcp://{address}")
         self._transmit(framing.OPENING)
@@ -57,47 +58,47 @@ class _Connection(Generic[M]):
     def close(self) -> None:
         if self.channel is not None:
             self.channel.close("shutting down")
-        elif not self.over.is_set():
-            self._hang_up()
+        elif not self.closed.is_set():
+            self._disconnect()
 
-    def _take(self, parts: list[bytes]) -> None:
+    def _receive(self, parts: list[bytes]) -> None:
         if self.channel is not None:
-            self.channel.take(parts[0] if len(parts) == 1 else b"")
+            self.channel.receive(parts[0] if len(parts) == 1 else b"")
         elif parts == [framing.OPENING]:
             self.channel = Channel(
-                self._handler, self._decoder, self._peer_seconds, self._transmit, self._hang_up
+                self._handler, self._decoder, self._peer_seconds, self._transmit, self._disconnect
             )
             self._handler.opened(self.channel)
         else:
-            self._hang_up()
+            self._disconnect()
 
     def _transmit(self, data: bytes) -> bool:
         try:
-            self._pump.send(data)
+            self._reader.send(data)
         except zmq.Again:
             return False
         return True
 
     def _connection_lost(self, event: int) -> None:
         self.refused |= event == zmq.EVENT_DISCONNECTED and self.channel is None
-        self._pump.when_empty(self._end)
+        self._reader.when_empty(self._end)
 
     def _end(self) -> None:
         if self.channel is not None:
             self.channel.end("disconnected")
         else:
-            self._hang_up()
+            self._disconnect()
 
     def _give_up(self) -> None:
         if self.channel is None:
-            self._hang_up()
+            self._disconnect()
 
-    def _hang_up(self) -> None:
+    def _disconnect(self) -> None:
         self._deadline.cancel()
         self._socket.disable_monitor()
         self._monitor.close()
-        self._pump.close(sockets.FLUSH_MILLISECONDS if self.channel is not None else 0)
-        self.over.set()
+        self._reader.close(sockets.FLUSH_MILLISECONDS if self.channel is not None else 0)
+        self.closed.set()
 
 
 class Dialer(Generic[M]):
@@ -110,35 +111,39 @@ class Dialer(Generic[M]):
         secret: str,
         peer_seconds: float,
     ) -> None:
-        """`address` is `host:port`. The host is looked up for each call, and need not exist yet."""
+        """`address` is `host:port`. The host is looked up for each connection, and need not exist."""
         self._address = Address.parse(address)
         self._handler = handler
         self._decoder: msgspec.msgpack.Decoder[M] = msgspec.msgpack.Decoder(message_type)
         self._secret = secret
         self._peer_seconds = peer_seconds
         self._context: sockets.Context = zmq.Context()
-        self._call: _Connection[M] | None = None
+        self._connection: _Connection[M] | None = None
         self._terminated: asyncio.Future[None] | None = None
         self._dialing = spawn(self._dial())
 
     @property
     def connected(self) -> bool:
-        call = self._call
-        return call is not None and call.channel is not None and not call.over.is_set()
+        connection = self._connection
+        return (
+            connection is not None
+            and connection.channel is not None
+            and not connection.closed.is_set()
+        )
 
     def retire(self) -> None:
         """Keeps the present session, if there is one, and opens no other."""
         self._dialing.cancel()
-        if self._call is not None and not self.connected:
-            self._call.close()
+        if self._connection is not None and not self.connected:
+            self._connection.close()
 
     def close(self) -> None:
         """Ends the session, and goes on for a moment delivering what was sent."""
         if self._terminated is not None:
             return
         self._dialing.cancel()
-        if self._call is not None:
-            self._call.close()
+        if self._connection is not None:
+            self._connection.close()
         self._terminated = sockets.terminate(self._context)
 
     async def wait_closed(self) -> None:
@@ -149,16 +154,16 @@ class Dialer(Generic[M]):
         delay, refusals = _FIRST_RETRY_SECONDS, 0
         for turn in itertools.count():
             if found := await self._address.resolve():
-                self._call = call = self._place_call(found[turn % len(found)])
-                await call.over.wait()
-                if call.channel is not None:
+                self._connection = connection = self._connect(found[turn % len(found)])
+                await connection.closed.wait()
+                if connection.channel is not None:
                     delay, refusals = _FIRST_RETRY_SECONDS, 0
-                elif call.refused and (refusals := refusals + 1) == _REFUSALS_BEFORE_WARNING:
+                elif connection.refused and (refusals := refusals + 1) == _REFUSALS_BEFORE_WARNING:
                     log.warning("%s keeps hanging up: does it have the same secret?", self._address)
             await asyncio.sleep(delay)
             delay = min(2 * delay, _LONGEST_RETRY_SECONDS)
 
-    def _place_call(self, address: Address) -> _Connection[M]:
+    def _connect(self, address: Address) -> _Connection[M]:
         socket = sockets.link_socket(self._context, zmq.DEALER, address.host)
         if self._secret:
             curve.secure_dialer(socket, self._secret)

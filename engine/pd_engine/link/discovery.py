@@ -1,6 +1,6 @@
-"""Keeps a leader in session with every coordinator, as they come and go.
+"""Keeps a leader in session with every coordinator, as coordinators come and go.
 
-Names only ever add dialers. A session outlives its name, so a DNS outage ends none.
+A session stays open when its address disappears from DNS, so an outage of DNS ends no session.
 """
 
 import asyncio

@@ -5,7 +5,7 @@ import struct
 from pd_engine.link.session import Frame, FrameKind
 
 PIECE_BYTES = 32 * 1024
-"""Each piece is a sign of life, so a large message on a slow link is never taken for silence."""
+"""Messages are cut into pieces, so that a large one on a slow link is not mistaken for silence."""
 MAX_MESSAGE_BYTES = 256 * 1024 * 1024
 
 _HEADER = struct.Struct("!BQ")

@@ -18,10 +18,10 @@ class Peer(Protocol):
         """Never blocks, raises or calls the handler. After the session's end it does nothing."""
 
     def close(self, reason: str) -> None:
-        """Ends the session, after trying to deliver what was sent. `closed` follows, later."""
+        """Ends the session, after trying to deliver what was sent. `closed` is called later."""
 
     def ignore_silence(self, ignore: bool) -> None:
-        """While patient, this end takes only a gap or a disconnect for the end, not silence."""
+        """While this is on, only a lost message or a disconnect ends the session at this end."""
 
 
 class Handler(Protocol[M_contra]):
@@ -32,6 +32,6 @@ class Handler(Protocol[M_contra]):
     def received(self, peer: Peer, message: M_contra) -> None: ...
 
     def malformed(self, peer: Peer, payload: bytes, error: str) -> None:
-        """In place of `received`, for MessagePack that is not a message. The session goes on."""
+        """Replaces `received` for valid MessagePack that is no known message. The session goes on."""
 
     def closed(self, peer: Peer, reason: str) -> None: ...

@@ -1,4 +1,4 @@
-"""The side of a link that waits: one ROUTER socket, and a session for each connection to it."""
+"""The side of a link that listens, with one ROUTER socket and a session for each connection."""
 
 import asyncio
 import errno
@@ -47,10 +47,12 @@ class Listener(Generic[M]):
         self._socket = sockets.link_socket(self._context, zmq.ROUTER, address.host)
         self._socket.router_mandatory = True
         self._socket.backlog = 1024
-        self._side_pumps = [sockets.watch(self._socket, zmq.EVENT_DISCONNECTED, self._someone_left)]
+        self._side_readers = [
+            sockets.watch(self._socket, zmq.EVENT_DISCONNECTED, self._on_disconnect)
+        ]
         if secret:
-            self._side_pumps.append(curve.secure_listener(self._context, self._socket, secret))
-        self._pump = sockets.SocketReader(self._socket, self._take)
+            self._side_readers.append(curve.secure_listener(self._context, self._socket, secret))
+        self._reader = sockets.SocketReader(self._socket, self._receive)
         try:
             self._socket.bind(f"tcp://{address}")
         except zmq.ZMQError as error:
@@ -69,19 +71,19 @@ class Listener(Generic[M]):
         for probe in self._probes:
             probe.cancel()
         self._socket.disable_monitor()
-        self._pump.close(sockets.FLUSH_MILLISECONDS)
-        for pump in self._side_pumps:
-            pump.close()
+        self._reader.close(sockets.FLUSH_MILLISECONDS)
+        for reader in self._side_readers:
+            reader.close()
         self._terminated = sockets.terminate(self._context)
 
     async def wait_closed(self) -> None:
         assert self._terminated is not None, "call close first"
         await asyncio.shield(self._terminated)
 
-    def _take(self, parts: list[bytes]) -> None:
+    def _receive(self, parts: list[bytes]) -> None:
         connection, data = parts[0], parts[1] if len(parts) == 2 else b""
         if channel := self._channels.get(connection):
-            channel.take(data)
+            channel.receive(data)
         elif data == framing.OPENING:
             self._open(connection)
         else:
@@ -99,18 +101,18 @@ class Listener(Generic[M]):
 
     def _transmit(self, connection: bytes, data: bytes) -> bool:
         try:
-            self._pump.send(data, to=connection)
+            self._reader.send(data, to=connection)
         except zmq.Again:
             return False
         except zmq.ZMQError as error:
             if error.errno != errno.EHOSTUNREACH:
                 raise
             if channel := self._channels.get(connection):
-                self._pump.when_empty(partial(channel.end, "disconnected"))
+                self._reader.when_empty(partial(channel.end, "disconnected"))
         return True
 
-    def _someone_left(self, _event: int) -> None:
-        """ZeroMQ says that a connection closed, but not whose. A moment later, sends to it fail."""
+    def _on_disconnect(self, _event: int) -> None:
+        """ZeroMQ does not say which connection closed, so probe them all: a send to that one fails."""
         for probe in self._probes:
             probe.cancel()
         self._probes = [self._loop.call_later(delay, self._probe) for delay in _PROBE_DELAYS]

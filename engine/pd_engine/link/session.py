@@ -1,8 +1,8 @@
-"""The rule of a session: ordered or dead.
+"""The rule of a session: it delivers every message in order, or it ends.
 
-Frames that carry something are numbered, and heartbeats repeat the latest number, so even the loss
-of a last message shows. A gap, the peer's word or silence ends the session, and nothing is sent
-again. This is a pure core: it is told the time, and does not look inside what it carries.
+Frames that carry data are numbered, and heartbeats repeat the latest number, so even the loss of the
+last message is noticed. A gap, a `CLOSE` frame or a long silence ends the session, and nothing is
+ever sent again. This is a pure core, which is told the time and does not look inside messages.
 """
 
 from enum import IntEnum
@@ -29,7 +29,7 @@ class Frame(msgspec.Struct, Generic[Body], frozen=True):
     sequence: int
     body: Body | None = None
     reason: str = ""
-    """With `CLOSE`."""
+    """Only a `CLOSE` frame has one."""
 
 
 def heartbeat_seconds(peer_seconds: float) -> float:
@@ -55,9 +55,9 @@ class Session(Generic[Body]):
         self._sent = self._received = 0
         self._heard = self._ticked = now
         self.ignores_silence = False
-        """While set, silence does not count."""
+        """While this is set, the peer's silence does not end the session."""
         self.ended: str | None = None
-        """Why the session ended. The first reason stands."""
+        """Why the session ended. Only the first reason is kept."""
 
     def send(self, body: Body, kind: FrameKind = FrameKind.MESSAGE) -> Frame[Body]:
         self._sent += 1
@@ -80,7 +80,7 @@ class Session(Generic[Body]):
 
     def tick(self, now: float) -> Frame[Body] | None:
         """Call every `heartbeat_seconds`. Returns the heartbeat to send, unless the session is over."""
-        # If this process was the one that stood still, the peer's words may be waiting unread.
+        # If this process was itself paused, the peer's frames may be waiting unread.
         was_paused = now - self._ticked > self._peer_seconds / 2
         self._ticked = now
         if was_paused or self.ignores_silence:

@@ -31,7 +31,7 @@ def link_socket(context: Context, kind: int, ip: str) -> zmq.Socket[bytes]:
     socket.ipv6 = ":" in ip
     socket.sndhwm = socket.rcvhwm = _QUEUE_FRAMES
     socket.maxmsgsize = 2 * PIECE_BYTES
-    # A ROUTER cannot hang up, so only the kernel can reap the connection of a host that vanished.
+    # A ROUTER cannot close one connection, so the kernel must close that of a host that vanished.
     socket.tcp_keepalive = 1
     socket.tcp_keepalive_idle = 30
     return socket
@@ -40,8 +40,8 @@ def link_socket(context: Context, kind: int, ip: str) -> zmq.Socket[bytes]:
 class SocketReader:
     """Reads a socket whenever it has messages.
 
-    ZeroMQ's descriptor signals only changes, and a send can swallow the signal. So every send is
-    followed by a look at the socket, and a turn that stops early asks for another.
+    ZeroMQ's file descriptor is edge-triggered, and a send can consume the edge. So the socket is
+    checked after every send, and again whenever reading stopped early to let the event loop run.
     """
 
     def __init__(
@@ -64,7 +64,7 @@ class SocketReader:
         self._socket.send(data, _DONTWAIT)
 
     def when_empty(self, callback: Callable[[], None]) -> None:
-        """Calls back once all that has arrived was read. A disconnect must not overtake messages."""
+        """Calls back once all that has arrived is read, so that a disconnect overtakes no message."""
         self._when_empty.append(callback)
         self._schedule()
 
@@ -79,7 +79,7 @@ class SocketReader:
             self._loop.call_soon(self._read)
 
     def _read(self) -> None:
-        self._scheduled = True  # The loop below sees whatever a handler's sends would hide.
+        self._scheduled = True  # A handler's sends need no extra check, since reading goes on.
         finished = False
         try:
             finished = self._read_some()

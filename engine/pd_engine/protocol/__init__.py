@@ -1,1 +1,1 @@
-"""The words that the programs share. Nothing here does I/O."""
+"""The messages and types that the engine's processes share. Nothing here does I/O."""

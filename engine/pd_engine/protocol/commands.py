@@ -1,7 +1,7 @@
-"""The link between a leader and its ranks: ordered commands down, facts up.
+"""The messages between a leader and its ranks: the leader sends commands, and the ranks send reports.
 
-A worker starts with `Joined`, `Load`, `Loaded`, `Allocate`, `Allocated`. After that every rank gets
-the same commands, and answers each numbered one with exactly one fact of the same number.
+A worker starts with `Joined`, `Load`, `Loaded`, `Allocate` and `Allocated`. After that every rank
+gets the same commands, and answers each numbered one with exactly one report of the same number.
 `Step` and `Copy` run one after another, in the order sent. A `Read` starts at once, beside them.
 """
 
@@ -18,7 +18,7 @@ class RankMessage(msgspec.Struct, frozen=True, tag=True):
 
 
 class Load(RankMessage, frozen=True):
-    """All ranks have joined: meet at rank 0's `torch.distributed` store, and load the weights."""
+    """Tells the ranks to meet at rank 0's `torch.distributed` store, and to load the weights."""
 
     store: str
 
@@ -29,16 +29,16 @@ class Allocate(RankMessage, frozen=True):
 
 
 class Slice(msgspec.Struct, frozen=True, array_like=True):
-    """One sequence's share of a step: compute the KV of `tokens`, from position `start` on."""
+    """One sequence's part of a step, which computes the KV of `tokens` from position `start` on."""
 
     sequence: int
-    """The number of its tenancy, so a sequence that was preempted comes back under a new one."""
+    """The sequence's number. One that was preempted comes back under a new number."""
     start: int
     tokens: list[int]
-    """Empty means one token: the one that this sequence sampled last. The leader does not know it
-    yet, since it plans ahead. Only a worker with a single pipeline stage is sent this."""
+    """If empty, the step computes the token that this sequence sampled last, which the leader does
+    not know yet because it schedules ahead. That happens only without pipeline parallelism."""
     new_blocks: list[int]
-    """To append to the sequence's block table, which the ranks keep."""
+    """Blocks to append to the ranks' copy of the sequence's block table."""
     sample: bool
     digest: list[int] = []
     """Blocks to checksum once the step has run."""
@@ -58,9 +58,9 @@ class Copy(RankMessage, frozen=True):
 
     number: int
     offloads: list[tuple[int, int]]
-    """(block, slot)"""
+    """Pairs of a device block and the host slot to save it in."""
     restores: list[tuple[int, int]]
-    """(slot, block)"""
+    """Pairs of a host slot and the device block to restore it to."""
 
 
 class Read(RankMessage, frozen=True):
@@ -72,7 +72,7 @@ class Read(RankMessage, frozen=True):
     source_blocks: list[int]
     blocks: list[int]
     digests: list[list[bytes]] = []
-    """By block, then by source rank. If given, the bytes that landed are checked against them."""
+    """Checksums by block and then by source rank. If given, what was read is checked against them."""
 
 
 class AddSource(RankMessage, frozen=True):
@@ -80,7 +80,7 @@ class AddSource(RankMessage, frozen=True):
 
 
 class ForgetSource(RankMessage, frozen=True):
-    """Sent only while no read from that source is out."""
+    """Sent only while no read from that source is in flight."""
 
     incarnation: str
 
@@ -96,12 +96,12 @@ class Joined(RankMessage, frozen=True):
     pod: str
     node: str
     store: str = ""
-    """From rank 0 of several: the `host:port` of its store."""
+    """The `host:port` of the `torch.distributed` store. Only rank 0 of several has one."""
 
 
 class ModelFacts(msgspec.Struct, frozen=True):
     fingerprint: str
-    """Of the weights, config, tokenizer files and dtype. The same under any sharding."""
+    """A hash of the weights, config, tokenizer files and dtype. It does not depend on the sharding."""
     revision: str
     """The Hugging Face commit that was loaded; empty for a folder."""
     geometry: Geometry
@@ -114,7 +114,7 @@ class Loaded(RankMessage, frozen=True):
     blocks: int
     """What `kv_cache_tokens` asks for or, if that is unset, what this rank has room for."""
     assets: Assets | None = None
-    """From rank 0."""
+    """Only rank 0 sends these."""
 
 
 class Allocated(RankMessage, frozen=True):
@@ -134,7 +134,7 @@ class StepEnded(RankMessage, frozen=True):
     failures: dict[int, Failure] = {}
     """Sequences that could not be sampled, such as one with a bad grammar. The rest go on."""
     digests: dict[int, list[bytes]] = {}
-    """By sequence: one for each block of its `Slice.digest`."""
+    """By sequence, a checksum for each block in its `Slice.digest`."""
 
 
 class CopyEnded(RankMessage, frozen=True):
@@ -143,7 +143,7 @@ class CopyEnded(RankMessage, frozen=True):
 
 
 class ReadEnded(RankMessage, frozen=True):
-    """Evidence: no byte of this read can land any more, whether it failed or not."""
+    """Whether the read failed or not, it can write no more bytes, so its blocks may be reused."""
 
     number: int
     failure: Failure | None = None
@@ -161,7 +161,7 @@ class Warned(RankMessage, frozen=True):
 
 
 class Failed(RankMessage, frozen=True):
-    """A rank's last words."""
+    """Says why a rank is about to exit."""
 
     cause: Cause
     message: str

@@ -1,4 +1,4 @@
-"""Names for runs of tokens.
+"""The hashes by which the prefix cache and the router recognize blocks of tokens.
 
 A block's hash covers the salt and every token up to the block's end, so equal hashes mean equal
 KV. It is SHA-256 because clients choose the tokens: a collision would hand one client another's KV.
@@ -27,5 +27,5 @@ def chain(parent: bytes, tokens: Sequence[int], block_size: int) -> list[bytes]:
 
 
 def short(block_hash: bytes) -> int:
-    """Enough to route by, where a collision costs only time."""
+    """A shorter form for routing, where a collision can only cause a cache miss."""
     return int.from_bytes(block_hash[:7])

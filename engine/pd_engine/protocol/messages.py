@@ -1,7 +1,11 @@
-"""The session between a coordinator and a leader. docs/architecture.md draws the handoff.
+"""The messages between a coordinator and a leader. docs/architecture.md draws the handoff.
 
-Every submission (`Reserve`, `Prefill`, `Generate`) gets exactly one `Reply`, and every `Reserve`
-exactly one `TransferEnded` as well, unless the session ends first.
+`Reserve`, `Prefill` and `Generate` are called submissions, because each starts a sequence on a
+worker. Unless the session ends first, every submission gets exactly one `Reply`, and every `Reserve`
+also gets exactly one `TransferEnded`.
+
+Different releases talk to each other during an upgrade. So tags and field names on the wire never
+change, even where the Python name has, and a new field needs a default.
 """
 
 from enum import StrEnum
@@ -25,7 +29,7 @@ class SessionMessage(msgspec.Struct, frozen=True, tag=True):
 
 
 class Hello(SessionMessage, frozen=True, kw_only=True):
-    """A leader's first words, even while its ranks are still loading."""
+    """A leader's first message. It is sent even while the ranks are still loading."""
 
     name: str
     incarnation: str
@@ -42,7 +46,7 @@ class PodInfo(msgspec.Struct, frozen=True):
 
 
 class Offer(SessionMessage, frozen=True, kw_only=True):
-    """All ranks have loaded: this is what the worker serves."""
+    """Says what the worker serves, once all of its ranks have loaded."""
 
     source: Source
     names: list[str]
@@ -80,9 +84,9 @@ class Status(SessionMessage, frozen=True, kw_only=True):
     blocks: BlockCounts = BlockCounts()
     host_blocks: BlockCounts = BlockCounts()
     spare_blocks: int = field(name="room", default=0)
-    """Blocks left for new submissions, once those that wait have had theirs."""
+    """The blocks that would be left for new sequences if all the waiting ones were admitted."""
     spare_sequences: int = field(name="seats", default=0)
-    """Likewise, sequences."""
+    """How many more sequences it could take."""
     waiting: int = 0
     backlog: int = 0
     """Prompt tokens that it has yet to compute."""
@@ -91,20 +95,20 @@ class Status(SessionMessage, frozen=True, kw_only=True):
 
 
 class Totals(SessionMessage, frozen=True, kw_only=True):
-    """Counts since the worker started, so that every coordinator reports the same."""
+    """Counts since the worker started, so that every coordinator's metrics show the same values."""
 
     preemptions: int = 0
     prompt_tokens: int = 0
-    """Those that this worker computed itself."""
+    """The prompt tokens that this worker computed itself."""
     step_counts: list[int] = []
-    """Steps in each of `STEP_BUCKETS`, then those above."""
+    """A histogram of step times: one count for each of `STEP_BUCKETS`, and one for longer steps."""
     step_seconds: float = 0
     busy_ratio: float = 0
     """The share of the last few seconds in which a step was running."""
 
 
 class CacheUpdate(SessionMessage, frozen=True, tag="CacheNews"):
-    """Prefixes that the worker gained and lost, by `hashing.short`. Only a hint for routing."""
+    """The blocks that entered and left the prefix cache, by `hashing.short`. It only guides routing."""
 
     gained: list[int]
     lost: list[int]
@@ -131,11 +135,11 @@ class Forget(SessionMessage, frozen=True):
 
 
 class Goodbye(SessionMessage, frozen=True):
-    """To a draining leader: all your replies have arrived, and no submission will follow."""
+    """Tells a draining leader that all its replies have arrived, and that no submission will follow."""
 
 
 class Reserve(SessionMessage, frozen=True):
-    """To decode: hold blocks for the KV that `source`, an incarnation, will compute."""
+    """Asks decode to reserve blocks for the KV that the prefill incarnation `source` will compute."""
 
     attempt: int
     data: SequenceData = field(name="submission")
@@ -143,12 +147,14 @@ class Reserve(SessionMessage, frozen=True):
 
 
 class Reserved(SessionMessage, frozen=True):
+    """Decode holds the blocks, and already has the KV of the first `cached_tokens`."""
+
     attempt: int
     cached_tokens: int
 
 
 class Prefill(SessionMessage, frozen=True):
-    """To prefill: compute the submission's KV, and export it from the token `export_from` on."""
+    """Asks prefill to compute the sequence's KV, and to export it from token `export_from` on."""
 
     attempt: int
     data: SequenceData = field(name="submission")
@@ -156,7 +162,7 @@ class Prefill(SessionMessage, frozen=True):
 
 
 class Generate(SessionMessage, frozen=True):
-    """Compute the whole answer here, with no handoff. Prefill takes this for a single token."""
+    """Asks for the whole answer with no handoff. Prefill accepts this only for a single token."""
 
     attempt: int
     data: SequenceData = field(name="submission")
@@ -185,23 +191,25 @@ class Chunk(SessionMessage, frozen=True):
     blocks: list[int]
     digests: list[list[bytes]] = []
     summary: ExportSummary | None = field(name="seal", default=None)
-    """On the last chunk only, as is `sample`."""
+    """Only the last chunk has this and `sample`, which is the first generated token."""
     sample: Sample | None = None
 
 
 class TransferEnded(SessionMessage, frozen=True, tag="Drained"):
-    """No read of this attempt is out on any rank. If `complete`, all of them landed and checked out."""
+    """No read for this attempt is in flight on any rank. `complete` says that all the KV arrived."""
 
     attempt: int
     complete: bool
 
 
 class Release(SessionMessage, frozen=True):
+    """Tells prefill that decode has read everything. Prefill releases the blocks, and replies."""
+
     attempt: int
 
 
 class Commit(SessionMessage, frozen=True):
-    """Prefill held its blocks throughout, so what was read is good. Decode from `token` on."""
+    """Tells decode that prefill held its blocks throughout, so it may decode from `token` on."""
 
     attempt: int
     token: int
@@ -209,7 +217,7 @@ class Commit(SessionMessage, frozen=True):
 
 class Tokens(SessionMessage, frozen=True):
     samples: list[tuple[int, Sample]]
-    """(attempt, sample)"""
+    """What one step sampled, each with its attempt."""
 
 
 class Abort(SessionMessage, frozen=True):
@@ -218,10 +226,10 @@ class Abort(SessionMessage, frozen=True):
 
 class Outcome(StrEnum):
     DONE = "done"
-    """The answer is complete; or, for a `Prefill`, the blocks were held until `Release`."""
+    """The answer is complete or, for a `Prefill`, the blocks were held until `Release`."""
     ABORTED = "aborted"
     DRAINING = "draining"
-    """Take it elsewhere. This is no failure, and no retry."""
+    """The worker is shutting down. The request moves to another one, without using up a retry."""
     FAILED = "failed"
 
 

@@ -1,4 +1,4 @@
-"""What to generate, and what was generated. A submission alone is enough to compute it anywhere."""
+"""Sampling parameters, the data of a sequence, and what sampling produces."""
 
 from typing import Literal
 
@@ -11,7 +11,7 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     max_tokens: int
     """Counts `SequenceData.generated` too, as does `min_tokens`."""
     min_tokens: int = 0
-    """Until then, the stop tokens cannot be sampled."""
+    """The stop tokens cannot be sampled until this many tokens have been generated."""
     stop_tokens: tuple[int, ...] = ()
     """Includes the model's end-of-sequence tokens, unless the client said `ignore_eos`."""
     temperature: float = 0
@@ -33,22 +33,24 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """An llguidance grammar that the generated tokens follow."""
 
     def finish_reason(self, token: int, generated: int) -> FinishReason | None:
-        """Whether `token`, the `generated`-th, is the last. Coordinator and leader both ask here."""
+        """Why `token` ends the answer, if it does. Coordinator and leader share this, so they agree."""
         if token in self.stop_tokens:
             return "stop"
         return "length" if generated >= self.max_tokens else None
 
 
 class SequenceData(msgspec.Struct, frozen=True):
+    """A sequence as it is sent to a leader or a rank. It is enough to resume on any worker."""
+
     prompt: list[int]
     generated: list[int]
-    """What the client already has. Penalties and grammar state are rebuilt from it."""
+    """The tokens generated so far. Penalties and the grammar's state are rebuilt from them."""
     sampling: Sampling
     cache_salt: str = ""
 
 
 class Logprobs(msgspec.Struct, frozen=True, array_like=True):
-    """From the model's own distribution: before bias, penalties, grammar and temperature."""
+    """Taken from the model's own distribution, before bias, penalties, grammar and temperature."""
 
     chosen: float
     top: list[tuple[int, float]]
@@ -58,4 +60,4 @@ class Sample(msgspec.Struct, frozen=True, array_like=True, gc=False):
     token: int
     logprobs: Logprobs | None = None
     prompt_logprobs: list[Logprobs] | None = None
-    """With token 1 only, if asked for: one for each prompt token but the first."""
+    """One for each prompt token but the first. They come with the first sample, if asked for."""

@@ -13,7 +13,7 @@ Role = Literal["prefill", "decode"]
 
 
 class Shape(msgspec.Struct, frozen=True):
-    """Rank `stage * tensor + i` is the i-th of its pipeline stage."""
+    """A worker's tensor and pipeline parallel sizes. Rank `stage * tensor + i` is i-th in its stage."""
 
     tensor: int = 1
     pipeline: int = 1
@@ -60,7 +60,7 @@ def part(total: int, parts: int, index: int) -> range:
 
 
 def shard_of(geometry: Geometry, shape: Shape, rank: int) -> Shard:
-    """Ranks split the KV heads. When they outnumber them, the heads split the ranks instead."""
+    """The KV heads are divided among the ranks. With more ranks than heads, each head is replicated."""
     stage, index = divmod(rank, shape.tensor)
     heads = geometry.kv_heads
     if shape.tensor <= heads:
@@ -79,7 +79,7 @@ class Source(msgspec.Struct, frozen=True):
     shape: Shape
     blocks: int
     endpoints: list[bytes]
-    """By rank. Only the transport looks inside."""
+    """One for each rank. Only the transport knows their format."""
 
 
 def blocks_for(tokens: int, block_size: int) -> int:
