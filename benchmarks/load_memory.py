@@ -7,9 +7,8 @@ from pathlib import Path
 
 from benchmarks.figure import Figure, markdown
 from benchmarks.server import MODEL
-from pd_engine.model.config import parse_config
-from pd_engine.model.files import locate
-from pd_engine.model.share import share_of, weight_bytes
+from pd_engine.checkpoint.files import locate
+from pd_engine.models.config import parse_config, partition_of, weight_bytes
 from pd_engine.protocol.topology import Shape
 
 _RANKS = [(Shape(1, 1), 0), (Shape(3, 1), 1), (Shape(1, 3), 1), (Shape(3, 2), 0)]
@@ -19,7 +18,7 @@ def run(rounds: int) -> list[Figure]:
     files = locate(MODEL)
     files.weights()
     config = parse_config(files.config())
-    whole = weight_bytes(config, share_of(config, Shape(), 0)) / 1e6
+    whole = weight_bytes(config, partition_of(config, Shape(), 0)) / 1e6
     figures = []
     with ProcessPoolExecutor(
         1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
@@ -28,7 +27,7 @@ def run(rounds: int) -> list[Figure]:
             peaks = [
                 pool.submit(_growth, files.folder, shape, rank).result() for _ in range(rounds)
             ]
-            share = weight_bytes(config, share_of(config, shape, rank)) / 1e6
+            share = weight_bytes(config, partition_of(config, shape, rank)) / 1e6
             work = f"Rank {rank} of {shape.tensor}×{shape.pipeline}, of {whole:.0f} MB of weights"
             figures.append(Figure(work, "peak MB", peaks, "its share", [share] * rounds))
     return figures
@@ -38,9 +37,9 @@ def _growth(folder: Path, shape: Shape, rank: int) -> float:
     """In a fresh process, from after its imports. The pages of mapped files count."""
     import torch
 
+    from pd_engine.checkpoint.tensors import Checkpoint
     from pd_engine.kernels.select import select_kernels
-    from pd_engine.model.checkpoint import Checkpoint
-    from pd_engine.model.weights import load_weights
+    from pd_engine.models.model import load_model
 
     files, device = locate(str(folder)), torch.device("cpu")
     config = parse_config(files.config())
@@ -49,7 +48,7 @@ def _growth(folder: Path, shape: Shape, rank: int) -> float:
     before = _peak_megabytes()
     checkpoint = Checkpoint(files.weights())
     checkpoint.fingerprint(files.assets(), config.dtype, from_hub=False)
-    load_weights(checkpoint, config, share_of(config, shape, rank), kernels, device)
+    load_model(config, partition_of(config, shape, rank), checkpoint, kernels, device, lambda x: x)
     return _peak_megabytes() - before
 
 

@@ -5,8 +5,8 @@ import random
 
 import torch
 
-from pd_engine.model.config import parse_config
-from pd_engine.model.files import locate
+from pd_engine.checkpoint.files import locate
+from pd_engine.models.config import parse_config
 from pd_engine.protocol.commands import Allocate, Slice, Step
 from pd_engine.protocol.sampling import Sampling, SequenceData
 from pd_engine.protocol.topology import Shape, blocks_for

@@ -59,15 +59,17 @@ def part(total: int, parts: int, index: int) -> range:
     return range(start, start + size + (index < longer))
 
 
-def shard_of(geometry: Geometry, shape: Shape, rank: int) -> Shard:
+def kv_heads_of(heads: int, ranks: int, index: int) -> range:
     """The KV heads are divided among the ranks. With more ranks than heads, each head is replicated."""
+    if ranks <= heads:
+        return part(heads, ranks, index)
+    head = next(h for h in range(heads) if index in part(ranks, heads, h))
+    return range(head, head + 1)
+
+
+def shard_of(geometry: Geometry, shape: Shape, rank: int) -> Shard:
     stage, index = divmod(rank, shape.tensor)
-    heads = geometry.kv_heads
-    if shape.tensor <= heads:
-        kv_heads = part(heads, shape.tensor, index)
-    else:
-        head = next(h for h in range(heads) if index in part(shape.tensor, heads, h))
-        kv_heads = range(head, head + 1)
+    kv_heads = kv_heads_of(geometry.kv_heads, shape.tensor, index)
     return Shard(part(geometry.layers, shape.pipeline, stage), kv_heads)
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import psutil
 import torch
 
-from pd_engine.model.config import ModelConfig
-from pd_engine.model.transformer import Transformer
+from pd_engine.models.config import ModelConfig
+from pd_engine.models.model import Model
 from pd_engine.protocol.commands import Slice, Step
 from pd_engine.protocol.errors import Cause, FatalError
 from pd_engine.protocol.sampling import Sampling, SequenceData
@@ -65,7 +65,7 @@ def cpu_blocks(config: ModelConfig, block_size: int, memory: int) -> int:
     return max(blocks_for(config.context_tokens, block_size) + 1, roomy)
 
 
-def gpu_blocks(model: Transformer, block_size: int) -> int:
+def gpu_blocks(model: Model, block_size: int) -> int:
     """Call after `rehearse`, whose peak the allocator still holds: what is free now is left over."""
     free, total = torch.cuda.mem_get_info(model.device)
     torch.cuda.empty_cache()
@@ -82,7 +82,7 @@ def gpu_blocks(model: Transformer, block_size: int) -> int:
 
 
 def rehearse(
-    model: Transformer, group: Group, grammars: Grammars | None, settings: WorkerSettings
+    model: Model, group: Group, grammars: Grammars | None, settings: WorkerSettings
 ) -> None:
     """Runs the largest steps there can be, which also compiles the kernels and connects the ranks."""
     tokens, seats = settings.batch_limits(cuda=model.device.type == "cuda")

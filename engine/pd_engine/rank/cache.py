@@ -11,7 +11,7 @@ import weakref
 import torch
 from torch import Tensor
 
-from pd_engine.model.transformer import Transformer
+from pd_engine.models.model import Model
 from pd_engine.protocol.commands import Copy, CopyEnded
 from pd_engine.rank.device import wait_for
 
@@ -19,8 +19,8 @@ log = logging.getLogger(__name__)
 
 
 class Cache:
-    def __init__(self, model: Transformer, block_size: int, blocks: int, slots: int = 0) -> None:
-        block = _block_shape(model, block_size)
+    def __init__(self, model: Model, block_size: int, blocks: int, slots: int = 0) -> None:
+        block = model.block_shape(block_size)
         self.block_size = block_size
         self.blocks = torch.empty(blocks, *block, dtype=model.dtype, device=model.device)
         self.slots = torch.empty(slots, *block, dtype=model.dtype)
@@ -42,13 +42,9 @@ class Cache:
         return CopyEnded(command.number, ok)
 
 
-def block_bytes(model: Transformer, block_size: int) -> int:
+def block_bytes(model: Model, block_size: int) -> int:
     """Of this rank's part of one block."""
-    return math.prod(_block_shape(model, block_size)) * model.dtype.itemsize
-
-
-def _block_shape(model: Transformer, block_size: int) -> tuple[int, ...]:
-    return len(model.share.kv_heads), len(model.share.layers), 2, block_size, model.config.head_size
+    return math.prod(model.block_shape(block_size)) * model.dtype.itemsize
 
 
 def _pin(tensor: Tensor, owner: Cache) -> None:

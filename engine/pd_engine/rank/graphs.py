@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from pd_engine.kernels.interface import Batch
-from pd_engine.model.transformer import Transformer
+from pd_engine.models.model import Model
 from pd_engine.protocol.topology import blocks_for
 from pd_engine.rank.batch import Span, aligned, lay_out
 from pd_engine.rank.cache import Cache
@@ -47,9 +47,7 @@ def graph_sizes(max_sequences: int) -> list[int]:
 
 
 class DecodeGraphs:
-    def __init__(
-        self, model: Transformer, cache: Cache, sizes: list[int], record: Recorder
-    ) -> None:
+    def __init__(self, model: Model, cache: Cache, sizes: list[int], record: Recorder) -> None:
         self.largest = sizes[-1]
         self._model, self._cache, self._sizes = model, cache, sizes
         self._tokens, self._batch = lay_out([], cache.block_size, model.device, self.largest)
@@ -90,5 +88,7 @@ class DecodeGraphs:
             max_query=1,
             max_length=self._model.positions,
         )
-        inputs = self._tokens[:size] if self._model.share.embeds else self._hidden[:size].clone()
+        inputs = (
+            self._tokens[:size] if self._model.partition.embeds else self._hidden[:size].clone()
+        )
         self._hidden[:size] = self._model.forward(inputs, batch, self._cache.blocks)

@@ -19,7 +19,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from pd_engine.model.share import aligned_part
+from pd_engine.layers.partition import aligned_part
 from pd_engine.protocol.errors import Cause, FatalError
 from pd_engine.protocol.topology import Shape
 from pd_engine.settings import WorkerSettings

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pd_engine.model.transformer import Transformer
+from pd_engine.models.model import Model
 from pd_engine.protocol.commands import Slice, Step, StepEnded
 from pd_engine.protocol.errors import Failure
 from pd_engine.protocol.sampling import Sample, SequenceData
@@ -47,7 +47,7 @@ class _Sequence:
 class Runner:
     def __init__(
         self,
-        model: Transformer,
+        model: Model,
         cache: Cache,
         group: Group,
         grammars: Grammars | None,
@@ -99,7 +99,7 @@ class Runner:
         ends = list(itertools.accumulate(len(span.tokens) for span in spans))
 
         hidden = self._forward(spans, tokens=ends[-1])
-        if self._model.share.predicts:
+        if self._model.partition.predicts:
             return self._predict(slices, ends, hidden)
         self._group.send(hidden)
         wait_for(self._model.device)
@@ -107,7 +107,7 @@ class Runner:
 
     def _forward(self, spans: list[Span], tokens: int) -> Tensor:
         model, hidden = self._model, None
-        if not model.share.embeds:
+        if not model.partition.embeds:
             shape = (tokens, model.config.hidden_size)
             hidden = self._group.receive(torch.empty(shape, dtype=model.dtype, device=model.device))
         if self._graphs and tokens == len(spans) <= self._graphs.largest:

@@ -6,13 +6,11 @@ from collections.abc import Callable
 
 import torch
 
+from pd_engine.checkpoint.files import ModelFiles
+from pd_engine.checkpoint.tensors import Checkpoint
 from pd_engine.kernels.select import select_kernels
-from pd_engine.model.checkpoint import Checkpoint
-from pd_engine.model.config import ModelConfig
-from pd_engine.model.files import ModelFiles
-from pd_engine.model.share import share_of, weight_bytes
-from pd_engine.model.transformer import Transformer
-from pd_engine.model.weights import load_weights, refuse_unused
+from pd_engine.models.config import ModelConfig, partition_of, refuse_unused, weight_bytes
+from pd_engine.models.model import load_model
 from pd_engine.protocol.assets import Assets
 from pd_engine.protocol.commands import Allocate, Loaded, ModelFacts
 from pd_engine.protocol.topology import blocks_for
@@ -40,8 +38,8 @@ class Startup:
         device: torch.device,
     ) -> None:
         self._settings, self._group, self._cuda = settings, group, device.type == "cuda"
-        share = share_of(config, group.shape, group.rank)
-        size = weight_bytes(config, share)
+        partition = partition_of(config, group.shape, group.rank)
+        size = weight_bytes(config, partition)
         self._host_bytes = 0 if self._cuda else size
         budget.require_host_memory(self._host_bytes, "a rank's weights", budget.WEIGHTS_HINT)
 
@@ -58,8 +56,7 @@ class Startup:
         with budget.explaining_exhaustion(
             f"{size / 2**30:.1f} GiB of weights", budget.WEIGHTS_HINT
         ):
-            weights = load_weights(checkpoint, config, share, kernels, device)
-            self.model = Transformer(config, share, weights, kernels, device, group.summed)
+            self.model = load_model(config, partition, checkpoint, kernels, device, group.summed)
         log.info("Loaded in %.1f s", time.monotonic() - started)
 
         # Not left for the first grammar: it holds the interpreter, and so the heartbeats, too long.

@@ -6,9 +6,8 @@ import socket
 from collections.abc import Callable
 from queue import SimpleQueue
 
-from pd_engine.model.config import parse_config
-from pd_engine.model.files import locate
-from pd_engine.model.share import share_of
+from pd_engine.checkpoint.files import locate
+from pd_engine.models.config import parse_config, partition_of
 from pd_engine.protocol.commands import Allocate, Copy, Load, Report, Step
 from pd_engine.settings import WorkerSettings
 from pd_engine.transport.interface import Transport
@@ -30,7 +29,7 @@ def work(
     # A model or a shape that cannot work is refused before the seconds that torch takes to import.
     files = locate(settings.model, settings.model_revision)
     config = parse_config(files.config(), settings.dtype, settings.max_context_tokens)
-    share_of(config, settings.shape, rank)
+    partition_of(config, settings.shape, rank)
 
     # OpenMP reads this as torch loads. By default its idle threads spin on other workers' cores.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")

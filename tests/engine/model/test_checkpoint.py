@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from pd_engine.model.checkpoint import Checkpoint
+from pd_engine.checkpoint.tensors import Checkpoint
 from pd_engine.protocol.errors import FatalError
 
 VALUES = 100_000

@@ -1,13 +1,17 @@
 """What is read from `config.json`, what is refused, and how a model divides among ranks."""
 
+import subprocess
+import sys
+from dataclasses import replace
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pd_engine.model.config import Llama3Scaling, parse_config
-from pd_engine.model.share import share_of
+from pd_engine.layers.rotary import Llama3Scaling, Rope
+from pd_engine.models.config import parse_config, partition_of
 from pd_engine.protocol.errors import Cause, FatalError
-from pd_engine.protocol.topology import Shape
+from pd_engine.protocol.topology import Shape, shard_of
 
 LLAMA = {
     "model_type": "llama",
@@ -38,8 +42,8 @@ def test_the_layouts_of_transformers_4_and_5_mean_the_same():
     new = LLAMA | {"rope_parameters": LLAMA3_ROPE | {"rope_theta": 5e5}, "dtype": "bfloat16"}
     config = parse_config(old)
 
-    assert config == parse_config(new)
-    assert (config.rope_theta, config.rope_scaling) == (5e5, Llama3Scaling(8, 1, 4, 512))
+    assert config == replace(parse_config(new), family=config.family)
+    assert config.rope == Rope(64, 5e5, Llama3Scaling(8, 1, 4, 512))
     assert (config.dtype, config.head_size, config.context_tokens) == ("bfloat16", 64, 8192)
 
 
@@ -73,6 +77,7 @@ def test_a_window_that_is_switched_off_is_no_window():
         ({"num_key_value_heads": 2}, "num_key_value_heads = 2 does not divide the 9 heads"),
         ({"hidden_size": "wide"}, 'hidden_size = "wide" is invalid'),
         ({"num_hidden_layers": 0}, "num_hidden_layers = 0 is invalid"),
+        ({"num_hidden_layers": 10**9}, "it must be 4096 or fewer"),
         ({"head_dim": 7}, "odd head_dim of 7"),
         ({"dtype": "float8_e4m3fn"}, 'dtype = "float8_e4m3fn" is not implemented'),
     ],
@@ -98,7 +103,7 @@ def test_a_context_beyond_the_models_is_refused():
 )
 def test_a_shape_that_cannot_work_is_told_those_that_can(shape, fault):
     with pytest.raises(FatalError) as raised:
-        share_of(parse_config(LLAMA), shape, 0)
+        partition_of(parse_config(LLAMA), shape, 0)
     assert str(raised.value) == (
         f"InvalidTopology: {fault}; use tensorParallel 1 to 9 (1, 3, 9 split evenly) "
         "and pipelineParallel 1 to 30"
@@ -114,12 +119,35 @@ def test_a_stage_holds_everything_once_and_each_head_beside_its_kv_head(
     sizes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": 8}
     config = parse_config(LLAMA | sizes | {"vocab_size": width, "intermediate_size": width + 1})
     shape = Shape(data.draw(st.integers(1, heads)), 1)
-    shares = [share_of(config, shape, rank) for rank in range(shape.ranks)]
+    partitions = [partition_of(config, shape, rank) for rank in range(shape.ranks)]
+    split = [partition.split_heads(heads, kv_heads) for partition in partitions]
 
-    for name, total in {"heads": heads, "vocab": width, "intermediate": width + 1}.items():
-        parts = [getattr(share, name) for share in shares]
+    def assert_cover(parts, total):
         assert all(parts)
         assert [index for part in parts for index in part] == list(range(total))
-    for share in shares:
-        each = len(share.heads) // len(share.kv_heads)
-        assert [head // group for head in share.heads] == sorted([*share.kv_heads] * each)
+
+    for total in config.vocab_size, config.intermediate_size:
+        assert_cover([partition.split(total) for partition in partitions], total)
+    assert_cover([queries.held for queries, _ in split], heads)
+    assert_cover([kv.held for _, kv in split if not kv.replica], kv_heads)
+    for rank, (queries, kv) in enumerate(split):
+        each = len(queries.held) // len(kv.held)
+        assert [head // group for head in queries.held] == sorted([*kv.held] * each)
+        assert kv.held == shard_of(config.geometry(1), shape, rank).kv_heads
+
+
+def test_every_family_is_checked_and_sized_without_importing_torch():
+    script = f"""
+import sys
+from pd_engine.models import FAMILIES
+from pd_engine.models.config import parse_config, partition_of, weight_bytes
+from pd_engine.protocol.topology import Shape
+import pd_engine.rank.work
+
+for name in FAMILIES:
+    config = parse_config({LLAMA} | dict(model_type=name, architectures=None), "auto", 100)
+    assert config.geometry(16).layers == 30
+    assert weight_bytes(config, partition_of(config, Shape(2, 2), 3)) > 0
+assert "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

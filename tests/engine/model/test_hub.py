@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from pd_engine.model import files
+from pd_engine.checkpoint import files
 
 COMMIT = "c0ffee" + "0" * 34
 NEEDED = {
@@ -25,7 +25,7 @@ NEEDED = {
 FILES = NEEDED | {"consolidated.safetensors": b"all", "model.bin": b"old", "modeling.py": b"code"}
 FETCH = """
 import sys
-from pd_engine.model.files import locate
+from pd_engine.checkpoint.files import locate
 from pd_engine.protocol.errors import FatalError
 try:
     found = locate(*sys.argv[1:])

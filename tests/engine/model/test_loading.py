@@ -8,9 +8,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from pd_engine.model.config import parse_config
-from pd_engine.model.files import locate
-from pd_engine.model.share import share_of, weight_bytes
+from pd_engine.checkpoint.files import locate
+from pd_engine.models.config import parse_config, partition_of, weight_bytes
 from pd_engine.protocol.commands import Allocate
 from pd_engine.protocol.errors import Cause, FatalError
 from pd_engine.protocol.topology import Shape
@@ -77,6 +76,8 @@ def test_rank_zero_reports_the_assets_that_the_model_has(folder):
         (lambda f: edit_tensors(f, {DOWN: torch.ones(96, 8)}), "calls for [96, 160]"),
         (lambda f: edit_tensors(f, {DOWN: torch.ones(96, 160).char()}), "quantization is not"),
         (lambda f: edit_tensors(f, {f"{DOWN}_scale": torch.ones(())}), "weight_scale has no place"),
+        (lambda f: edit_tensors(f, {DOWN.replace("1", "3"): torch.ones(())}), "has no place"),
+        (lambda f: edit_tensors(f, {DOWN.replace("weight", "bias"): torch.ones(())}), "no place"),
     ],
 )
 def test_a_damaged_model_is_refused_with_the_cause(folder, damage, words):
@@ -93,12 +94,30 @@ def test_a_path_that_cannot_be_looked_at_is_refused(name):
         locate(name)
 
 
-@pytest.mark.parametrize("checkpoint", [checkpoints.tiny_llama, checkpoints.tiny_llama3])
-def test_the_estimate_of_the_weights_counts_every_matrix(checkpoint):
+@pytest.mark.parametrize(
+    "checkpoint",
+    [
+        checkpoints.tiny_llama,
+        checkpoints.tiny_llama3,
+        checkpoints.tiny_qwen2,
+        checkpoints.tiny_qwen3,
+    ],
+)
+def test_the_size_of_the_weights_counts_every_tensor(checkpoint):
     config = parse_config(locate(str(checkpoint())).config())
-    stored = load_file(checkpoint() / "model.safetensors").values()
-    matrices = sum(tensor.nbytes for tensor in stored if tensor.dim() == 2)
-    assert weight_bytes(config, share_of(config, Shape(), 0)) == matrices
+    stored = sum(tensor.nbytes for tensor in load_file(checkpoint() / "model.safetensors").values())
+    assert weight_bytes(config, partition_of(config, Shape(), 0)) == stored
+
+
+def test_a_checkpoint_may_hold_rope_frequencies_and_a_head_that_the_config_ties(folder):
+    def logits():
+        return start(folder).model.logits(torch.ones(1, 96))
+
+    untied = logits()
+    edit_tensors(folder, {"model.layers.2.self_attn.rotary_emb.inv_freq": torch.ones(16)})
+    config = json.loads((folder / "config.json").read_text()) | {"tie_word_embeddings": True}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert torch.equal(logits(), untied)
 
 
 def test_a_cpu_gets_a_full_context_and_more_where_that_is_cheap():

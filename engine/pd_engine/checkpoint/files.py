@@ -12,7 +12,7 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
-from pd_engine.model.options import load_failed
+from pd_engine.checkpoint.options import load_failed
 
 log = logging.getLogger(__name__)
 

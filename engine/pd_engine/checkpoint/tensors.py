@@ -17,7 +17,7 @@ from typing import Any, Protocol
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from pd_engine.model.options import load_failed
+from pd_engine.checkpoint.options import load_failed
 
 _HASHING_THREADS, _PIECE_BYTES, _SAMPLE_BYTES = 8, 2**18, 2**12
 _HUB_BLOB = re.compile(r"(.*/)?blobs/(?P<sha256>[0-9a-f]{64})")

@@ -1,0 +1,1 @@
+"""Finding, fetching, reading and fingerprinting the files of a model."""

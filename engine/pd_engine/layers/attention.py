@@ -1,0 +1,62 @@
+"""Causal self-attention with grouped KV heads. The tensor ranks divide the heads."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from pd_engine.layers.config import LayerConfig
+from pd_engine.layers.formats.interface import Matrix
+from pd_engine.layers.layer import Layer, Step, TokenKV
+from pd_engine.layers.linear import Linear, RowParallelLinear
+from pd_engine.layers.norm import AllHeadsNorm, PerHeadNorm
+from pd_engine.layers.partition import Heads, Partition
+from pd_engine.layers.rotary import Rotary
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Attention(Layer):
+    def __init__(
+        self,
+        name: str,
+        config: LayerConfig,
+        partition: Partition,
+        *,
+        qkv_bias: bool = False,
+        output_bias: bool = False,
+        qk_norm: type[PerHeadNorm | AllHeadsNorm] | None = None,
+    ) -> None:
+        """`qk_norm` normalizes queries and keys before they are rotated."""
+        hidden, size = config.hidden_size, config.head_size
+        heads, kv_heads = partition.split_heads(config.heads, config.kv_heads)
+
+        def projection(letter: str, heads: Heads) -> Matrix:
+            rows = range(heads.held.start * size, heads.held.stop * size)
+            return Matrix.by_rows(f"{name}.{letter}_proj", heads.total * size, hidden, rows)
+
+        q, k, v = projection("q", heads), projection("k", kv_heads), projection("v", kv_heads)
+        o = Matrix.by_columns(f"{name}.o_proj", hidden, q.outputs, q.rows)
+        self.qkv = Linear(config.weight_format, q, k, v, bias=qkv_bias)
+        self.query_norm = qk_norm(f"{name}.q_norm", config, heads) if qk_norm else None
+        self.key_norm = qk_norm(f"{name}.k_norm", config, kv_heads) if qk_norm else None
+        self.rotary = Rotary(f"{name}.rotary_emb", config.rope)
+        self.output = RowParallelLinear(config.weight_format, o, partition, bias=output_bias)
+        self.stores = TokenKV(len(kv_heads.held), size)
+        self._heads, self._kv_heads, self._head_size = len(heads.held), len(kv_heads.held), size
+        self._scale = 1 / math.sqrt(size)
+
+    def __call__(self, step: Step, x: Tensor) -> Tensor:
+        heads, kv_heads = self._heads, self._kv_heads
+        qkv = self.qkv(step, x).view(x.shape[0], heads + 2 * kv_heads, self._head_size)
+        queries, keys, values = qkv.split_with_sizes((heads, kv_heads, kv_heads), 1)
+        if self.query_norm and self.key_norm:
+            self.query_norm(step, queries)
+            self.key_norm(step, keys)
+        # Queries and keys lie side by side, so one call rotates both.
+        self.rotary(step, qkv.narrow(1, 0, heads + kv_heads))
+
+        cache = step.cache.select(2, self.cache_layer)
+        step.kernels.store(keys, values, cache, step.batch.slots)
+        return self.output(step, step.kernels.attend(queries, cache, step.batch, self._scale))

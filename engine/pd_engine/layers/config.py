@@ -1,0 +1,27 @@
+"""The sizes and options of a model that its layers are built from."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pd_engine.layers.formats.interface import WeightFormat
+    from pd_engine.layers.rotary import Rope
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerConfig:
+    """Sizes are those of the whole model."""
+
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    norm_eps: float
+    rope: Rope
+    weight_format: WeightFormat
+    tied_head: bool
+    """The output head is the embedding, unless the checkpoint has one of its own."""

@@ -1,0 +1,71 @@
+"""The two ends of a model: tokens in and logits out. The tensor ranks divide the vocabulary."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from pd_engine.layers.config import LayerConfig
+from pd_engine.layers.layer import Layer, Step
+from pd_engine.layers.partition import Partition
+from pd_engine.layers.tensor_slice import TensorSlice
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from pd_engine.kernels.interface import Kernels
+    from pd_engine.layers.loader import Loader
+
+
+class Embedding(Layer):
+    def __init__(self, name: str, config: LayerConfig, partition: Partition) -> None:
+        self.slices = [_vocabulary_rows(name, config, partition)]
+        self._vocab = partition.split(config.vocab_size)
+        self._sharded = partition.tensor_size > 1
+
+    def load(self, loader: Loader) -> None:
+        self.weight = loader.read(*self.slices)
+
+    def __call__(self, step: Step, tokens: Tensor) -> Tensor:
+        if not self._sharded:
+            return self.weight.index_select(0, tokens)
+        # One rank has each token's row, and the others add zeros to it.
+        nearest = tokens.clamp(self._vocab.start, self._vocab.stop - 1)
+        rows = self.weight.index_select(0, nearest - self._vocab.start)
+        return step.all_reduce(rows.masked_fill_((nearest != tokens)[:, None], 0))
+
+
+class OutputHead(Layer):
+    def __init__(
+        self,
+        name: str,
+        config: LayerConfig,
+        partition: Partition,
+        embedding_name: str,
+        embedding: Embedding | None,
+    ) -> None:
+        """`embedding` is this rank's, if it has one. A tied head then reads nothing more."""
+        self._own = _vocabulary_rows(name, config, partition)
+        self._tied, self._embedding = config.tied_head, embedding
+        if not self._tied:
+            self.slices = [self._own]
+        else:
+            self.optional_tensors = [self._own.name]
+            self.slices = [] if embedding else [_vocabulary_rows(embedding_name, config, partition)]
+
+    def load(self, loader: Loader) -> None:
+        if self._own.name in loader.source:
+            weight = loader.read(self._own)
+        elif self._tied and self._embedding:
+            weight = self._embedding.weight
+        else:
+            weight = loader.read(*self.slices)
+        self._weight = loader.kernels.pack(weight)
+
+    def __call__(self, kernels: Kernels, x: Tensor) -> Tensor:
+        """Returns the logits of this rank's part of the vocabulary."""
+        return kernels.linear(x, self._weight)
+
+
+def _vocabulary_rows(name: str, config: LayerConfig, partition: Partition) -> TensorSlice:
+    ranges = partition.split(config.vocab_size), range(config.hidden_size)
+    return TensorSlice(f"{name}.weight", (config.vocab_size, config.hidden_size), ranges)

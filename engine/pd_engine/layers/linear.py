@@ -1,0 +1,69 @@
+"""Linear layers, in any weight format.
+
+A block's first projection is split among the tensor ranks by its outputs, and its last by its
+inputs. So each rank computes a part of the block's result, and one all-reduce adds the parts up.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from pd_engine.layers.formats.interface import Matrix, WeightFormat
+from pd_engine.layers.layer import Layer, Step
+from pd_engine.layers.partition import Partition
+from pd_engine.layers.tensor_slice import TensorSlice
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from pd_engine.layers.loader import Loader
+
+
+class Linear(Layer):
+    """One or more matrices that take the same input, multiplied as one."""
+
+    def __init__(self, weight_format: WeightFormat, *matrices: Matrix, bias: bool = False) -> None:
+        self._format, self._matrices = weight_format, matrices
+        self._biases = [
+            TensorSlice(f"{matrix.name}.bias", (matrix.outputs,), (matrix.rows,))
+            for matrix in matrices
+            if bias
+        ]
+        weights = [piece for matrix in matrices for piece in weight_format.slices(matrix)]
+        self.slices = weights + self._biases
+
+    def load(self, loader: Loader) -> None:
+        self._weight = self._format.load(loader, self._matrices)
+        self._bias = loader.read(*self._biases) if self._biases else None
+
+    def __call__(self, step: Step, x: Tensor) -> Tensor:
+        return self._format.linear(step.kernels, x, self._weight, self._bias)
+
+
+class RowParallelLinear(Linear):
+    """Takes this rank's part of the inputs, and returns the sum across the ranks."""
+
+    def __init__(
+        self, weight_format: WeightFormat, matrix: Matrix, partition: Partition, bias: bool = False
+    ) -> None:
+        # The bias must enter the sum once, so only the first rank adds it.
+        super().__init__(weight_format, matrix, bias=bias and partition.tensor_rank == 0)
+        self._sharded = partition.tensor_size > 1
+
+    def __call__(self, step: Step, x: Tensor) -> Tensor:
+        x = super().__call__(step, x)
+        return step.all_reduce(x) if self._sharded else x
+
+
+class GatedLinear(Layer):
+    """`silu(gate(x)) * up(x)`"""
+
+    def __init__(self, weight_format: WeightFormat, gate: Matrix, up: Matrix) -> None:
+        self._format, self._gate, self._up = weight_format, gate, up
+        self.slices = weight_format.slices(gate) + weight_format.slices(up)
+
+    def load(self, loader: Loader) -> None:
+        self._weight = self._format.load_gated(loader, self._gate, self._up)
+
+    def __call__(self, step: Step, x: Tensor) -> Tensor:
+        return self._format.gated_linear(step.kernels, x, self._weight)

@@ -1,0 +1,30 @@
+"""The feed-forward block. The tensor ranks divide its intermediate width."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from pd_engine.layers.config import LayerConfig
+from pd_engine.layers.formats.interface import Matrix
+from pd_engine.layers.layer import Layer, Step
+from pd_engine.layers.linear import GatedLinear, RowParallelLinear
+from pd_engine.layers.partition import Partition
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class GatedMLP(Layer):
+    """SwiGLU: `down(silu(gate(x)) * up(x))`"""
+
+    def __init__(self, name: str, config: LayerConfig, partition: Partition) -> None:
+        hidden, width = config.hidden_size, config.intermediate_size
+        held = partition.split(width)
+        gate = Matrix.by_rows(f"{name}.gate_proj", width, hidden, held)
+        up = Matrix.by_rows(f"{name}.up_proj", width, hidden, held)
+        down = Matrix.by_columns(f"{name}.down_proj", hidden, width, held)
+        self.gate_up = GatedLinear(config.weight_format, gate, up)
+        self.down = RowParallelLinear(config.weight_format, down, partition)
+
+    def __call__(self, step: Step, x: Tensor) -> Tensor:
+        return self.down(step, self.gate_up(step, x))

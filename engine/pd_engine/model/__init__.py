@@ -1,1 +1,0 @@
-"""Model families, their checkpoints and their shards."""

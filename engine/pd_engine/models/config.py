@@ -1,0 +1,164 @@
+"""A model's `config.json`, and all that follows from it without torch and without the weights.
+
+An option that would change the answers, and that is not implemented, is refused by name.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from pd_engine.checkpoint.options import Options, load_failed
+from pd_engine.layers.config import LayerConfig
+from pd_engine.layers.formats import read_weight_format
+from pd_engine.layers.partition import Partition
+from pd_engine.layers.rotary import read_rope
+from pd_engine.models import FAMILIES
+from pd_engine.models.decoder import Decoder, Family
+from pd_engine.protocol.errors import Cause, FatalError
+from pd_engine.protocol.topology import Geometry, Shape, part
+
+ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
+MAX_LAYERS = 4096
+"""Every layer is built in order to size the model, so an absurd count must be refused first."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig(LayerConfig):
+    family: Family
+    layers: int
+    dtype: str
+    context_tokens: int
+
+    @cached_property
+    def whole(self) -> Decoder:
+        """All of the model's layers, unsharded. They describe it, and are never loaded."""
+        return Decoder(self.family, self, partition_of(self, Shape(), 0))
+
+    def geometry(self, block_size: int) -> Geometry:
+        layers, kv = self.whole.cache_layers, self.whole.token_kv
+        return Geometry(layers, kv.heads, kv.head_size, block_size, ITEM_BYTES[self.dtype])
+
+
+def parse_config(
+    fields: dict[str, Any], dtype: str = "auto", max_context_tokens: int | None = None
+) -> ModelConfig:
+    options = Options(fields)
+    family = _family(options)
+    weight_format = read_weight_format(options)
+    _refuse_unimplemented(options)
+
+    hidden_size = options.positive("hidden_size", int)
+    heads = options.positive("num_attention_heads", int)
+    kv_heads = options.positive("num_key_value_heads", int, heads)
+    if heads % kv_heads:
+        raise options.refusal("num_key_value_heads", f"does not divide the {heads} heads")
+    head_size = options.positive("head_dim", int, family.default_head_size or hidden_size // heads)
+    layers = options.positive("num_hidden_layers", int)
+    if layers > MAX_LAYERS:
+        raise options.refusal("num_hidden_layers", f"is invalid: it must be {MAX_LAYERS} or fewer")
+    return ModelConfig(
+        family=family,
+        weight_format=weight_format,
+        rope=read_rope(options, head_size),
+        dtype=_stored_dtype(options) if dtype == "auto" else dtype,
+        context_tokens=_context_tokens(options, family, max_context_tokens),
+        vocab_size=options.positive("vocab_size", int),
+        hidden_size=hidden_size,
+        intermediate_size=options.positive("intermediate_size", int),
+        layers=layers,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=head_size,
+        norm_eps=options.get("rms_norm_eps", float, family.default_norm_eps),
+        tied_head=options.get("tie_word_embeddings", bool, False),
+    )
+
+
+def partition_of(config: ModelConfig, shape: Shape, rank: int) -> Partition:
+    """Refuses a shape that cannot work."""
+    _check_shape(config, shape)
+    stage, tensor_rank = divmod(rank, shape.tensor)
+    return Partition(
+        layers=part(config.layers, shape.pipeline, stage),
+        tensor_rank=tensor_rank,
+        tensor_size=shape.tensor,
+        embeds=stage == 0,
+        predicts=stage == shape.pipeline - 1,
+    )
+
+
+def weight_bytes(config: ModelConfig, partition: Partition) -> int:
+    layers = Decoder(config.family, config, partition).walk()
+    elements = sum(piece.elements for layer in layers for piece in layer.slices)
+    return elements * ITEM_BYTES[config.dtype]
+
+
+def refuse_unused(names: Iterable[str], config: ModelConfig) -> None:
+    """A tensor that no layer reads means that the model computes something that we do not."""
+    known: set[str] = set()
+    for layer in config.whole.walk():
+        known.update((piece.name for piece in layer.slices), layer.optional_tensors)
+    for name in names:
+        if name not in known:
+            raise load_failed(f"the checkpoint's {name} has no place in the model of config.json")
+
+
+def _family(options: Options) -> Family:
+    kind = FAMILIES.get(options.get("model_type", str))
+    if kind is None:
+        reason = f"is an unsupported architecture; the engine runs {', '.join(FAMILIES)}"
+        raise options.refusal("model_type", reason)
+    family = kind(options)
+    options.only("architectures", [family.architecture])
+    return family
+
+
+def _refuse_unimplemented(options: Options) -> None:
+    options.only("dual_chunk_attention_config")
+    options.only("hidden_act", "silu", "swish")
+    options.only("is_causal", True)
+    if any(kind != "full_attention" for kind in options.get("layer_types", list, [])):
+        raise options.refusal("layer_types", 'is not implemented; only "full_attention" is')
+
+
+def _stored_dtype(options: Options) -> str:
+    name = "dtype" if options.fields.get("dtype") else "torch_dtype"
+    options.only(name, *ITEM_BYTES)
+    return options.get(name, str, "float32")
+
+
+def _context_tokens(options: Options, family: Family, asked: int | None) -> int:
+    own = options.positive("max_position_embeddings", int)
+    context = asked or own
+    if context > own:
+        raise load_failed(
+            f"spec.model.maxContextTokens: {context} is beyond the model's {own} positions; "
+            f"use {own} or fewer"
+        )
+    window = family.sliding_window
+    if window is not None and window < context:
+        raise load_failed(
+            f"config.json: sliding_window = {window} is not implemented; set "
+            f"spec.model.maxContextTokens to {window} or fewer, where the window changes nothing"
+        )
+    return context
+
+
+def _check_shape(config: ModelConfig, shape: Shape) -> None:
+    if shape.tensor > config.heads:
+        fault = f"tensorParallel {shape.tensor} is more than the model's {config.heads} heads"
+    elif shape.pipeline > config.layers:
+        fault = f"pipelineParallel {shape.pipeline} is more than the model's {config.layers} layers"
+    else:
+        return
+    even = [
+        str(tensor)
+        for tensor in range(1, config.heads + 1)
+        if config.heads % tensor == 0 and 0 in (config.kv_heads % tensor, tensor % config.kv_heads)
+    ]
+    raise FatalError(
+        Cause.INVALID_TOPOLOGY,
+        f"{fault}; use tensorParallel 1 to {config.heads} ({', '.join(even)} split evenly) "
+        f"and pipelineParallel 1 to {config.layers}",
+    )

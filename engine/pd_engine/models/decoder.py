@@ -1,0 +1,59 @@
+"""What every family shares: an embedding, a stack of the family's layers, a norm and a head."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+from pd_engine.checkpoint.options import Options
+from pd_engine.layers.config import LayerConfig
+from pd_engine.layers.embedding import Embedding, OutputHead
+from pd_engine.layers.layer import Layer, Step
+from pd_engine.layers.norm import RMSNorm
+from pd_engine.layers.partition import Partition
+from pd_engine.layers.residual import Residual
+
+_EMBEDDING = "model.embed_tokens"
+
+
+class DecoderLayer(Layer, ABC):
+    @abstractmethod
+    def __call__(self, step: Step, residual: Residual) -> None:
+        """Adds this layer's results to the residual stream."""
+
+
+class Family(ABC):
+    architecture: ClassVar[str]
+    """The one entry that `architectures` in `config.json` may have."""
+    default_head_size: ClassVar[int | None] = None
+    """For a config without `head_dim`. If this is unset too, the heads divide the hidden size."""
+    default_norm_eps: ClassVar[float] = 1e-6
+    sliding_window: int | None = None
+    """Attention has no window, so a model that needs one is served only with a context within it."""
+
+    @abstractmethod
+    def __init__(self, options: Options) -> None:
+        """Reads the options that only this family has, and refuses those that it cannot honor."""
+
+    @abstractmethod
+    def layer(self, name: str, config: LayerConfig, partition: Partition) -> DecoderLayer:
+        """`name` is what the names of the layer's tensors start with, such as `model.layers.0`."""
+
+
+class Decoder(Layer):
+    """One rank's part of a model. What belongs to another pipeline stage is None."""
+
+    def __init__(self, family: Family, config: LayerConfig, partition: Partition) -> None:
+        self.embedding = Embedding(_EMBEDDING, config, partition) if partition.embeds else None
+        self.layers = [
+            family.layer(f"model.layers.{number}", config, partition) for number in partition.layers
+        ]
+        self.norm = self.head = None
+        if partition.predicts:
+            self.norm = RMSNorm("model.norm", config)
+            self.head = OutputHead("lm_head", config, partition, _EMBEDDING, self.embedding)
+
+        storing = [(layer, layer.stores) for layer in self.walk() if layer.stores]
+        for index, (layer, _) in enumerate(storing):
+            layer.cache_layer = index
+        self.cache_layers = len(storing)
+        # The cache is one tensor, so all layers must store the same for a token.
+        [self.token_kv] = {stores for _, stores in storing}

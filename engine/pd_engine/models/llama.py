@@ -1,0 +1,41 @@
+"""Llama 2 and 3, and the many models that share their architecture, such as SmolLM2."""
+
+from pd_engine.checkpoint.options import Options
+from pd_engine.layers.attention import Attention
+from pd_engine.layers.config import LayerConfig
+from pd_engine.layers.layer import Step
+from pd_engine.layers.mlp import GatedMLP
+from pd_engine.layers.norm import RMSNorm
+from pd_engine.layers.partition import Partition
+from pd_engine.layers.residual import Residual
+from pd_engine.models.decoder import DecoderLayer, Family
+
+
+class LlamaLayer(DecoderLayer):
+    """Attention and then a SwiGLU MLP, each with an RMS norm on its input."""
+
+    def __init__(
+        self, name: str, config: LayerConfig, partition: Partition, attention: Attention
+    ) -> None:
+        self.attention_norm = RMSNorm(f"{name}.input_layernorm", config)
+        self.attention = attention
+        self.mlp_norm = RMSNorm(f"{name}.post_attention_layernorm", config)
+        self.mlp = GatedMLP(f"{name}.mlp", config, partition)
+
+    def __call__(self, step: Step, residual: Residual) -> None:
+        residual.add(self.attention(step, residual.normalized(self.attention_norm)))
+        residual.add(self.mlp(step, residual.normalized(self.mlp_norm)))
+
+
+class Llama(Family):
+    architecture = "LlamaForCausalLM"
+
+    def __init__(self, options: Options) -> None:
+        options.only("mlp_bias", False)
+        self.bias = options.get("attention_bias", bool, False)
+
+    def layer(self, name: str, config: LayerConfig, partition: Partition) -> LlamaLayer:
+        attention = Attention(
+            f"{name}.self_attn", config, partition, qkv_bias=self.bias, output_bias=self.bias
+        )
+        return LlamaLayer(name, config, partition, attention)
