@@ -8,4 +8,4 @@ run = Run(int(sys.argv[1]))
 try:
     run.play()
 finally:
-    print(run.fleet.manifest, run.world.story(), sep="\n")
+    print(run.fleet.manifest, run.world.format_timeline(), sep="\n")

@@ -1,4 +1,8 @@
-"""The invariants, kept from what crosses a core's boundary, and compared with the core's own state."""
+"""Checks the invariants after every event.
+
+Each audit keeps its own record of the messages that enter and leave a core, and compares that record
+with the core's state, so that it does not depend on the code that it checks.
+"""
 
 from pd_engine.protocol import commands, messages
 from pd_engine.protocol.messages import Outcome
@@ -13,7 +17,7 @@ class WorkerAudit:
         self._owes_reply = set()
         self._owes_transfer_ended = set()
         self._reads = {}
-        """By number: the attempt, its blocks, and the ranks on which it can still land."""
+        """By a read's number: its attempt, its blocks, and the ranks on which it may still write."""
         self._queued = {}
         """By the number of a step or a copy: the blocks that it touches, and who has yet to report."""
         self._tables = {}
@@ -37,7 +41,7 @@ class WorkerAudit:
         self._owes_reply = {key for key in self._owes_reply if key[0] != session}
         self._owes_transfer_ended = {key for key in self._owes_transfer_ended if key[0] != session}
 
-    def landed(self, rank, read):
+    def read_landed(self, rank, read):
         _, blocks, ranks = self._reads[read.number]
         self._require_held(blocks, "a read landed in")
         ranks.remove(rank)
@@ -83,8 +87,8 @@ class WorkerAudit:
         known = {s.number for s in sequences} | self._tables.keys()
         known |= self._queued.keys() | self._serving.imports._by_read.keys()
         for ledger, kind in ((device, "blocks"), (host, "host slots")):
-            strays = ledger._holdings.keys() - known
-            require(not strays, "{} are held by {}, which is nobody", kind, strays)
+            unknown = ledger._holdings.keys() - known
+            require(not unknown, "{} are held by {}, which is nobody", kind, unknown)
             ledger.counts()
 
     def _require_held(self, blocks, what):
@@ -125,7 +129,7 @@ class WorkerAudit:
         return touched
 
     def _claim(self, blocks):
-        """Somebody is about to fill these from their start."""
+        """Records that a step, read or copy is about to fill these blocks from their start."""
         for _, landing, _ in self._reads.values():
             require(not set(blocks) & set(landing), "blocks {} were reused under a read", blocks)
         for block in blocks:
@@ -150,7 +154,7 @@ class CoordinatorAudit:
         self._routes = set()
         self._exports = set()
         self._held = set()
-        self._drained = set()
+        self._transferred = set()
 
     def receiving(self, session, message):
         if isinstance(message, messages.Reply):
@@ -158,7 +162,7 @@ class CoordinatorAudit:
             if (session, message.attempt) in self._exports and message.outcome is Outcome.DONE:
                 self._held.add(message.attempt)
         elif isinstance(message, messages.TransferEnded) and message.complete:
-            self._drained.add(message.attempt)
+            self._transferred.add(message.attempt)
 
     def closed(self, session):
         self._routes = {route for route in self._routes if route[0] != session}
@@ -170,7 +174,7 @@ class CoordinatorAudit:
             self._exports.add((session, message.attempt))
         elif isinstance(message, messages.Release):
             require(
-                message.attempt in self._drained,
+                message.attempt in self._transferred,
                 "attempt {} was released before its transfer ended",
                 message.attempt,
             )

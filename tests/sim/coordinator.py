@@ -1,4 +1,4 @@
-"""A coordinator, which is the production core in the simulator's shell, and its clients."""
+"""The production coordinator core in a simulated shell, and the clients that it serves."""
 
 from pd_admin.fleet import FleetView
 from pd_engine.coordinator import effects, fleet
@@ -11,7 +11,7 @@ from tests.sim.audit import CoordinatorAudit
 from tests.sim.worker import TICK_SECONDS
 from tests.sim.world import Process, require
 
-_CHATTER = (messages.Status, messages.Totals, messages.CacheUpdate)
+_NOT_LOGGED = (messages.Status, messages.Totals, messages.CacheUpdate)
 
 
 class Client:
@@ -51,7 +51,7 @@ class Coordinator(Process):
         self.every(TICK_SECONDS, self.tick)
 
     def submit(self, client):
-        """As the API does: waits for a model, tokenizes for it, and submits."""
+        """Stands in for the API, which waits for a cohort and then submits the request to it."""
         client.coordinator = self
         self.clients[client.name] = client
         self.run(self._submit, client)
@@ -68,7 +68,7 @@ class Coordinator(Process):
         self.ends[end.id] = end
 
     def received(self, end, message):
-        if not isinstance(message, _CHATTER):
+        if not isinstance(message, _NOT_LOGGED):
             self.log("<-", end.peer.owner.name, message)
         self.audit.receiving(end.id, message)
         self.core.received(end.id, message, self.world.now)
@@ -85,7 +85,7 @@ class Coordinator(Process):
         self.log("exits")
         self.alive = False
         for end in self.ends.values():
-            end.hang_up()
+            end.disconnect()
         for client in self.clients.values():
             if client.ending is None:
                 client.end("connection reset")

@@ -1,4 +1,4 @@
-"""Everything that goes wrong. Each fault says which errors it can excuse."""
+"""The faults that the simulator injects. Each lists the errors that it may cause clients to see."""
 
 import math
 
@@ -17,21 +17,21 @@ LOSABLE = (
 )
 
 
-def fault(*excuses):
+def fault(*allowed_errors):
     def register(function):
-        FAULTS[function.__name__] = function, excuses
+        FAULTS[function.__name__] = function, allowed_errors
         return function
 
     return register
 
 
-class NoVictim(Exception):
-    """There is nothing for the fault to strike at this moment."""
+class NoTarget(Exception):
+    """The fault has nothing to act on at this moment."""
 
 
 def _any(run, options):
     if not options:
-        raise NoVictim
+        raise NoTarget
     return run.random.choice(options)
 
 
@@ -39,19 +39,19 @@ def _worker(run, role=None):
     return _any(run, run.fleet.role(role) if role else run.fleet.workers)
 
 
-def _a_while(run, forever=True):
-    """Below the timeouts, past them, or for good."""
+def _duration(run, forever=True):
+    """A time that is shorter than the timeouts, longer than them, or endless."""
     return _any(run, [0.3, 1.2, 2, 4, 7] + [math.inf] * forever)
 
 
 def _later(run, seconds, action, *args):
     if seconds < math.inf:
-        run.world.after(seconds, run.world.fate, action, *args)
+        run.world.after(seconds, run.world.outside, action, *args)
         run.disturbed_until = max(run.disturbed_until, run.world.now + seconds)
 
 
 def _cut(run, *directions, forever=False):
-    seconds = _a_while(run, forever)
+    seconds = _duration(run, forever)
     for direction in directions:
         run.fleet.network.cut_until[direction] = run.world.now + seconds
     _later(run, seconds, lambda: None)
@@ -80,7 +80,7 @@ def starve(run):
         run.ask(longest=True)
 
 
-@fault(Code.NO_CAPACITY)  # if it keeps happening to a worker that is still loading
+@fault(Code.NO_CAPACITY)  # A request can run out of time if its replacement is evicted too.
 def evict(run):
     run.fleet.evict(_worker(run))
 
@@ -97,14 +97,14 @@ def roll_model(run):
 
 @fault()
 def repeat_late(run):
-    """A message about an attempt that has been cleaned up."""
+    """Delivers a message again, after the worker has finished with its attempt."""
     worker = _worker(run)
     follow_ups = messages.Chunk | messages.Release | messages.Commit | messages.Abort
     end, message = _any(
         run,
         [
             (end, message)
-            for end, message in worker.heard
+            for end, message in worker.message_log
             if isinstance(message, follow_ups)
             and (end.id, message.attempt) not in worker.core.serving.sequences.live
         ],
@@ -114,13 +114,13 @@ def repeat_late(run):
 
 @fault()
 def fail_copy(run):
-    _any(run, _worker(run).ranks).mishaps.append("fail_copy")
+    _any(run, _worker(run).ranks).pending_faults.append("fail_copy")
 
 
 @fault(Code.INVALID_REQUEST)
 def fail_sampling(run):
     worker = _worker(run)
-    worker.ranks[worker.settings.shape.sampling_rank].mishaps.append("fail_sampling")
+    worker.ranks[worker.settings.shape.sampling_rank].pending_faults.append("fail_sampling")
 
 
 @fault(Code.INVALID_REQUEST)
@@ -148,17 +148,17 @@ def power_off(run):
 @fault(*ANY)
 def freeze_worker(run):
     worker = _worker(run)
-    _freeze(run, [worker, *worker.ranks], _a_while(run))
+    _freeze(run, [worker, *worker.ranks], _duration(run))
 
 
 @fault(*ANY)
 def freeze_leader(run):
-    _freeze(run, [_worker(run)], _a_while(run))
+    _freeze(run, [_worker(run)], _duration(run))
 
 
 @fault(*ANY)
 def freeze_rank(run):
-    _freeze(run, [_any(run, _worker(run).ranks)], _a_while(run))
+    _freeze(run, [_any(run, _worker(run).ranks)], _duration(run))
 
 
 @fault(*ANY)
@@ -177,7 +177,7 @@ def kill_coordinator(run):
 
 @fault(*ANY)
 def freeze_coordinator(run):
-    _freeze(run, [_any(run, run.fleet.coordinators)], _a_while(run, forever=False))
+    _freeze(run, [_any(run, run.fleet.coordinators)], _duration(run, forever=False))
 
 
 @fault(*ANY)
@@ -214,27 +214,27 @@ def lose_message(run):
     def lose(message):
         if type(message).__name__ != kind:
             return message
-        run.world.fate.log("lost:", message)
+        run.world.outside.log("lost:", message)
         run.world.reached[f"lost {kind}"] += 1
         return None
 
-    run.fleet.network.meddlers.append(lose)
+    run.fleet.network.interceptors.append(lose)
 
 
 @fault(*ANY)
 def fail_read(run):
-    _any(run, _worker(run, "decode").ranks).mishaps.append("fail")
+    _any(run, _worker(run, "decode").ranks).pending_faults.append("fail")
 
 
 @fault(*ANY)
 def hang_read(run):
-    _any(run, _worker(run, "decode").ranks).mishaps.append("hang")
+    _any(run, _worker(run, "decode").ranks).pending_faults.append("hang")
 
 
 @fault(Code.KV_HANDOFF_MISMATCH)
 def corrupt_read(run):
     checked = [w for w in run.fleet.role("decode") if w.settings.verify_checksums]
-    _any(run, _any(run, checked).ranks).mishaps.append("corrupt")
+    _any(run, _any(run, checked).ranks).pending_faults.append("corrupt")
 
 
 def _short(chunk):
@@ -265,14 +265,14 @@ DISTORTIONS = (_short, _long, _rounded, _without_prefix, _other_tokens, _other_m
 
 
 def distorting(distort):
-    def meddle(message):
+    def intercept(message):
         return (
             distort(message) if isinstance(message, messages.Chunk) and message.summary else message
         )
 
-    return meddle
+    return intercept
 
 
 @fault(Code.KV_HANDOFF_MISMATCH)
 def distort_chunk(run):
-    run.fleet.network.meddlers.append(distorting(_any(run, DISTORTIONS)))
+    run.fleet.network.interceptors.append(distorting(_any(run, DISTORTIONS)))

@@ -1,4 +1,4 @@
-"""A whole fleet: the production planner, with the simulator as its third shell."""
+"""A whole simulated fleet. The operator's production planner creates and replaces its workers."""
 
 from pd_engine.settings import CoordinatorSettings, WorkerSettings, from_environment
 from pd_operator.api.spec import PDClusterSpec
@@ -39,7 +39,7 @@ class Fleet:
     def __init__(self, world, manifest, coordinators=1):
         self.world = world
         self.network = Network(world)
-        self.everyone = {}
+        self.all_workers = {}
         """Every worker that there has been, by incarnation."""
         self.pods = {}
         self.status = PDClusterStatus()
@@ -57,7 +57,7 @@ class Fleet:
         return [worker for worker in self.workers if worker.settings.role == role]
 
     def weights(self, fingerprint):
-        serving = (w for w in self.everyone.values() if w.core.serving)
+        serving = (w for w in self.all_workers.values() if w.core.serving)
         return next(
             w.weights for w in serving if w.core.serving.offer.source.fingerprint == fingerprint
         )
@@ -104,7 +104,7 @@ class Fleet:
         when = self.world.now + seconds
         if self._next_plan is None or when < self._next_plan:
             self._next_plan = when
-            self.world.after(seconds, self.world.fate, self._reconcile, when)
+            self.world.after(seconds, self.world.outside, self._reconcile, when)
 
     def _reconcile(self, when):
         if when != self._next_plan:
@@ -115,12 +115,14 @@ class Fleet:
         self.status = outcome.status
         for action in outcome.actions:
             if isinstance(action, CreateWorker):
-                self.world.fate.log("the operator creates", action.name, action.incarnation)
+                self.world.outside.log("the operator creates", action.name, action.incarnation)
                 settings = from_environment(WorkerSettings, worker_environment("sim", action, 0))
-                worker = self.everyone[action.incarnation] = Worker(self, settings)
+                worker = self.all_workers[action.incarnation] = Worker(self, settings)
                 self.pods[action.pod_names[0]] = worker
             elif isinstance(action, DeletePod) and action.name in self.pods:
-                self.world.fate.log("the operator deletes", action.name, "by force" * action.force)
+                self.world.outside.log(
+                    "the operator deletes", action.name, "by force" * action.force
+                )
                 if action.force:
                     self.pods.pop(action.name).die(137)
                 else:

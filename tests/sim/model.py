@@ -1,7 +1,7 @@
-"""A model whose KV says whose it is.
+"""A stand-in for a model, whose KV shows which tokens it was computed from.
 
-The tag of a position is a hash of the weights and of every token up to it, and the next token follows
-from the last tag. So KV is right exactly when its tags are, and any worker gives the same answer.
+The KV of a position is a tag: a hash of the weights and of every token up to that position. The next
+token follows from the last tag. So wrong KV is always noticed, and every worker gives the same answer.
 """
 
 VOCABULARY = 50

@@ -1,4 +1,4 @@
-"""Sessions, run by the production `Session` core, over connections that lose, hold and reset."""
+"""A network that can lose, delay and reset. Its sessions run the production `Session` core."""
 
 from pd_engine.link.session import Session
 
@@ -10,16 +10,16 @@ class Network:
         self.world = world
         self.cut_until = {}
         """By (from, to). As with TCP, what is sent meanwhile arrives when the link heals."""
-        self.meddlers = []
-        """Each may change a message in flight, or return None to lose it. It is dropped once it has."""
+        self.interceptors = []
+        """Each may change one message in flight, or lose it by returning None, and is then removed."""
 
     def is_cut(self, source, target):
         return self.cut_until.get((source, target), 0) > self.world.now
 
     def connect(self, leader, coordinator, peer_seconds):
         session = next(self.world.ids)
-        near = End(self, session, leader, peer_seconds)
-        far = End(self, session, coordinator, peer_seconds)
+        near = SessionEnd(self, session, leader, peer_seconds)
+        far = SessionEnd(self, session, coordinator, peer_seconds)
         near.peer, far.peer = far, near
         coordinator.opened(far)
         leader.opened(near)
@@ -30,16 +30,16 @@ class Network:
         seconds = max(held, self.world.jitter(LATENCY))
         self.world.post((end.owner.name, target.name, end.id), seconds, target, action, *args)
 
-    def meddle(self, message):
-        for meddler in self.meddlers:
-            changed = meddler(message)
+    def intercept(self, message):
+        for interceptor in self.interceptors:
+            changed = interceptor(message)
             if changed is not message:
-                self.meddlers.remove(meddler)
+                self.interceptors.remove(interceptor)
                 return changed
         return message
 
 
-class End:
+class SessionEnd:
     def __init__(self, network, session, owner, peer_seconds):
         self.id = session
         self.owner = owner
@@ -49,8 +49,8 @@ class End:
         self._closed = False
 
     def send(self, *messages):
-        """What a core sends at one go travels as one packet."""
-        frames = [self._session.send(self._network.meddle(message)) for message in messages]
+        """The messages of one call to a core's `advance` travel as one packet."""
+        frames = [self._session.send(self._network.intercept(message)) for message in messages]
         self._network.carry(self, self.peer._take, [f for f in frames if f.body is not None])
 
     def tick(self):
@@ -62,8 +62,8 @@ class End:
         self._session.end(reason)
         self._check()
 
-    def hang_up(self):
-        """What the kernel does for a process that died."""
+    def disconnect(self):
+        """Tells the peer that the connection closed, as the kernel does when a process dies."""
         self._network.carry(self, self.peer.close, "disconnected")
 
     def _take(self, frames):

@@ -1,6 +1,6 @@
-"""A rank with tags for KV, and reads that behave as NIXL's were measured to.
+"""A simulated rank. Its KV is the tags of `model.py`, and its reads behave as NIXL's were seen to.
 
-A read cannot be cancelled. It waits without limit for a frozen source, lands whatever the source
+A read cannot be cancelled. It waits without limit for a frozen source, copies whatever the source
 holds by then, and fails only when the source dies or the link has been down for a while.
 """
 
@@ -45,31 +45,33 @@ class Rank(Process):
         self.block_seconds = 0
         """How long a block occupies the link from a source, which carries one read at a time."""
         self._link_free_at = {}
-        self.mishaps = []
-        """What is in store: fail, hang, corrupt, fail_copy, fail_sampling."""
+        self.pending_faults = []
+        """Each waits for a command that it fits: fail, hang, corrupt, fail_copy or fail_sampling."""
 
-    def report(self, fact):
+    def report(self, report):
         self.world.post(
-            (self.name, "facts"),
+            (self.name, "reports"),
             self.world.jitter(0.0002),
             self.worker,
             self.worker.reported,
             self.index,
-            fact,
+            report,
         )
 
-    def obey(self, command):
+    def execute(self, command):
         settings = self.worker.settings
         match command:
             case commands.Step() | commands.Copy():
                 seconds = self.world.jitter(STEP_SECONDS) * self.slowness
                 self.world.post((self.name, "queue"), seconds, self, self._run, command)
             case commands.Read():
-                require(command.source in self.sources, "{} reads from a stranger", self.name)
-                mishap = self._doomed("fail", "hang", "corrupt")
-                if mishap != "hang":
+                require(
+                    command.source in self.sources, "{} reads from an unknown source", self.name
+                )
+                fault = self._take_fault("fail", "hang", "corrupt")
+                if fault != "hang":
                     seconds = self.world.jitter(READ_SECONDS) * self.slowness
-                    self._poll(command, seconds + self._time_on_the_link(command), mishap, None)
+                    self._poll(command, seconds + self._time_on_the_link(command), fault, None)
             case commands.AddSource():
                 self.sources.add(command.source.incarnation)
             case commands.ForgetSource():
@@ -92,11 +94,11 @@ class Rank(Process):
         self._link_free_at[read.source] = starts_at + len(read.blocks) * self.block_seconds
         return self._link_free_at[read.source] - now
 
-    def _doomed(self, *kinds):
-        if self.mishaps and self.mishaps[0] in kinds:
-            self.log("suffers:", self.mishaps[0])
-            self.world.reached[f"mishap {self.mishaps[0]}"] += 1
-            return self.mishaps.pop(0)
+    def _take_fault(self, *kinds):
+        if self.pending_faults and self.pending_faults[0] in kinds:
+            self.log("suffers:", self.pending_faults[0])
+            self.world.reached[f"rank fault {self.pending_faults[0]}"] += 1
+            return self.pending_faults.pop(0)
         return None
 
     def _run(self, command):
@@ -137,7 +139,7 @@ class Rank(Process):
         if self.index != self.worker.settings.shape.sampling_rank:
             samples = {}
         failures = {}
-        if samples and self._doomed("fail_sampling"):
+        if samples and self._take_fault("fail_sampling"):
             failures[samples.popitem()[0]] = Failure(Code.INVALID_REQUEST, "a bad grammar")
         return commands.StepEnded(step.number, STEP_SECONDS, samples, failures, digests)
 
@@ -151,7 +153,7 @@ class Rank(Process):
         )
 
     def _copy(self, copy):
-        ok = not self._doomed("fail_copy")
+        ok = not self._take_fault("fail_copy")
         for block, slot in copy.offloads:
             self.slots[slot] = list(self.blocks[block]) if ok else [model.GARBAGE] * self.size
         for slot, block in copy.restores:
@@ -159,39 +161,39 @@ class Rank(Process):
         self.world.reached["host restore"] += bool(copy.restores)
         return commands.CopyEnded(copy.number, ok)
 
-    def _poll(self, read, seconds, mishap, down_since):
+    def _poll(self, read, seconds, fault, down_since):
         self.world.post(
-            (self.name, "read", read.number), seconds, self, self._land, read, mishap, down_since
+            (self.name, "read", read.number), seconds, self, self._land, read, fault, down_since
         )
 
-    def _land(self, read, mishap, down_since):
+    def _land(self, read, fault, down_since):
         fleet, now = self.worker.fleet, self.world.now
-        source = fleet.everyone[read.source]
+        source = fleet.all_workers[read.source]
         holders = [rank for rank in source.ranks if self._overlaps(rank.shard)]
         cut = any(fleet.network.is_cut(source, end) for end in (self, self.worker))
         if source.powered_off or cut:
             if down_since is None or now - down_since < TCP_TIMEOUT_SECONDS:
-                self._poll(read, POLL_SECONDS, mishap, now if down_since is None else down_since)
+                self._poll(read, POLL_SECONDS, fault, now if down_since is None else down_since)
                 return
-            mishap = "fail"
+            fault = "fail"
         elif not source.alive:
-            mishap = "fail"
+            fault = "fail"
         elif not all(rank.running for rank in holders):
-            self._poll(read, POLL_SECONDS, mishap, None)
+            self._poll(read, POLL_SECONDS, fault, None)
             return
 
         failure = (
-            Failure(Code.KV_TRANSFER_FAILED, "the source went away") if mishap == "fail" else None
+            Failure(Code.KV_TRANSFER_FAILED, "the source went away") if fault == "fail" else None
         )
         for at, (theirs, ours) in enumerate(zip(read.source_blocks, read.blocks, strict=True)):
             parts = [rank.blocks[theirs] for rank in holders]
-            whole = not mishap and all(part == parts[0] for part in parts)
+            whole = not fault and all(part == parts[0] for part in parts)
             self.blocks[ours] = list(parts[0]) if whole else [model.GARBAGE] * self.size
             if read.digests and any(
                 read.digests[at][r.index] != digest(self.blocks[ours]) for r in holders
             ):
                 failure = failure or Failure(Code.KV_HANDOFF_MISMATCH, "a checksum differs")
-        self.worker.audit.landed(self.index, read)
+        self.worker.audit.read_landed(self.index, read)
         self.report(commands.ReadEnded(read.number, failure))
 
     def _overlaps(self, shard):

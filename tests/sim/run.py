@@ -1,16 +1,16 @@
-"""One seed's run: a random fleet, random clients and random faults, and then the reckoning."""
+"""One seed's run: a random fleet, random clients and random faults, followed by the final checks."""
 
 from pd_engine.protocol.errors import Code, Failure
 from pd_engine.protocol.sampling import Sampling
 from tests.sim import model
 from tests.sim.coordinator import Client
-from tests.sim.faults import FAULTS, NoVictim
+from tests.sim.faults import FAULTS, NoTarget
 from tests.sim.fleet import Fleet, spec
 from tests.sim.world import Violation, World, require
 
 BUSY_SECONDS = 1.5
 ANSWER_SECONDS = 60
-"""Past the last fault: three attempts, each through three queues of `queueSeconds`, and some."""
+"""Counted from the last fault. Each of three attempts may wait `queueSeconds` in three queues."""
 SHAPES = [(1, 1), (1, 1), (1, 1), (2, 1), (1, 2), (4, 1), (2, 2)]
 
 
@@ -40,7 +40,7 @@ def random_spec(random):
 
 
 def settle(fleet, clients):
-    """After any faults: everyone is answered, the fleet heals, and nothing is left held."""
+    """Requires that every client is answered, that the fleet heals, and that nothing stays held."""
     world = fleet.world
     answered = world.run_until(lambda: all(client.ending for client in clients), ANSWER_SECONDS)
     require(answered, "no answer for {}", [c.name for c in clients if c.ending is None])
@@ -87,15 +87,15 @@ class Run:
         self.clients = []
         self.disturbed_until = 0
         self._faults = list(faults)
-        self._excused = {Code.OVERLOADED}
+        self._allowed_errors = {Code.OVERLOADED}
 
     def play(self):
-        """Returns how often it reached what. A failure carries the seed and the timeline."""
+        """Returns how often each situation came up. A failure carries the seed and the timeline."""
         try:
             self._play()
         except Exception as error:
             error.add_note(f"seed {self.seed}; replay: python -m tests.sim {self.seed}")
-            error.add_note(self.world.story(last=60))
+            error.add_note(self.world.format_timeline(last=60))
             raise
         return self.world.reached
 
@@ -128,27 +128,30 @@ class Run:
             for _ in range(random.randint(3, 12))
         ]
         for seconds in arrivals:
-            world.after(seconds, world.fate, self.ask)
-        for _ in range(
-            random.randint(1, 4)
-        ):  # mostly on the heels of a request, to meet its handoff
+            world.after(seconds, world.outside, self.ask)
+        # Most faults come just after a request arrives, so that they hit its handoff.
+        for _ in range(random.randint(1, 4)):
             seconds = min(random.choice(arrivals) + random.expovariate(20), BUSY_SECONDS)
-            world.after(seconds, world.fate, self._strike, random.choice(self._faults))
+            world.after(seconds, world.outside, self._inject, random.choice(self._faults))
         world.run_until(lambda: world.now > self.disturbed_until, 60)
         settle(self.fleet, self.clients)
         for client in self.clients:
             if isinstance(client.ending, Failure):
-                require(client.ending.code in self._excused, "nothing excuses {}", client.ending)
-        self._disarm()
+                require(
+                    client.ending.code in self._allowed_errors,
+                    "no injected fault explains {}",
+                    client.ending,
+                )
+        self._clear_pending_faults()
         settle(self.fleet, [])
         fill_the_pool(self.fleet)
-        for worker in self.fleet.everyone.values():
+        for worker in self.fleet.all_workers.values():
             world.reached["preemption"] += (
                 worker.core.serving.sequences.preemptions if worker.core.serving else 0
             )
 
-    def _strike(self, name):
-        strike, excuses = FAULTS[name]
+    def _inject(self, name):
+        inject, allowed_errors = FAULTS[name]
         states = [
             f"attempt {attempt.state.name}"
             for coordinator in self.fleet.coordinators
@@ -159,20 +162,23 @@ class Run:
             if worker.core.serving
             for sequence in worker.core.serving.sequences.live.values()
         ]
-        self.world.fate.log("FAULT", name)
+        self.world.outside.log("FAULT", name)
         try:
-            strike(self)
-        except NoVictim:
+            inject(self)
+        except NoTarget:
             return
-        self._excused.update(excuses)
-        self.world.reached.update([f"fault {name}", *(f"struck {state}" for state in set(states))])
+        self._allowed_errors.update(allowed_errors)
+        self.world.reached.update(
+            [f"fault {name}", *(f"fault during {state}" for state in set(states))]
+        )
 
-    def _disarm(self):
-        """Faults that lie in wait, and never met their moment, must not fall on the last request."""
-        self.fleet.network.meddlers.clear()
+    def _clear_pending_faults(self):
+        """Removes the faults that were set up but never triggered, so the last request is spared."""
+        self.fleet.network.interceptors.clear()
         for worker in self.fleet.workers:
             if any(rank.stalled for rank in worker.ranks):
                 worker.die(137)
             for rank in worker.ranks:
-                rank.mishaps.clear()
-        self.world.run_until(lambda: False, 2)  # for the heartbeat that shows a last lost message
+                rank.pending_faults.clear()
+        # If the last message of a session was lost, only the next heartbeat reveals it.
+        self.world.run_until(lambda: False, 2)

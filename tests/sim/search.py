@@ -1,7 +1,7 @@
-"""Every interleaving of one request with one fault.
+"""Tries every interleaving of one request with one fault.
 
-Time stands still, and at each point any channel with something in it may deliver next, or the fault
-may strike. A process is deterministic, so two orders in which every process saw the same sequence
+Time is stopped, and at each point either any channel may deliver its next message or the fault may
+be injected. Processes are deterministic, so two orders in which every process saw the same events
 lead to the same state, and only one of them is followed. When nothing is left to deliver, time runs
 again, and the fleet must come to rest.
 """
@@ -29,13 +29,13 @@ class SteeredWorld(World):
         return False
 
     def steer(self):
-        """Takes over, at a moment when nothing is on its way."""
+        """Waits until no message is in flight, and from then on lets the search deliver them."""
         self.run_until(lambda: self.now > max(self._last_arrival.values()), 10)
         self.channels = {}
 
 
 class Trial:
-    """A fleet of one pair, with a request on its way in and a fault in the wings."""
+    """A fleet of one pair, with one request just submitted and one fault yet to be injected."""
 
     def __init__(self, fault, manifest):
         self.world = SteeredWorld(0)
@@ -43,7 +43,7 @@ class Trial:
         self.coordinator = self.fleet.coordinators[0]
         [self.prefill], [self.decode] = self.fleet.role("prefill"), self.fleet.role("decode")
         self.client = Client("client", [1, 2, 3, 4, 5], Sampling(max_tokens=2))
-        self._strike, self._struck = fault(self)
+        self._inject, self._affected = fault(self)
         self.histories = {}
         self.world.steer()
         self.coordinator.submit(self.client)
@@ -51,18 +51,20 @@ class Trial:
     def choices(self):
         channels = self.world.channels
         ready = [name for name, queue in channels.items() if queue and queue[0][0].alive]
-        return ready + ["fault"] * (self._strike is not None)
+        return ready + ["fault"] * (self._inject is not None)
 
     def histories_after(self, choice):
-        seers = self._struck if choice == "fault" else [self.world.channels[choice][0][0]]
-        return self.histories | {p.name: hash((self.histories.get(p.name), choice)) for p in seers}
+        observers = self._affected if choice == "fault" else [self.world.channels[choice][0][0]]
+        return self.histories | {
+            p.name: hash((self.histories.get(p.name), choice)) for p in observers
+        }
 
     def take(self, choice):
         self.histories = self.histories_after(choice)
         if choice == "fault":
-            self.world.fate.log("FAULT")
-            strike, self._strike = self._strike, None
-            strike()
+            self.world.outside.log("FAULT")
+            inject, self._inject = self._inject, None
+            inject()
         else:
             process, action, args = self.world.channels[choice].popleft()
             process.run(action, *args)
@@ -72,12 +74,12 @@ class Trial:
         if not self.coordinator.alive:
             self.fleet.coordinators[0] = self.fleet.new_coordinator()
         for rank in self.decode.ranks:
-            rank.mishaps.clear()
+            rank.pending_faults.clear()
         settle(self.fleet, [self.client])
 
 
 def search(fault, manifest=None):
-    """Returns how many states there were, and how the request ended in each last one."""
+    """Returns how many states there were, and how the request ended in each final state."""
     manifest = manifest or spec()
     seen, endings, paths = set(), [], [[]]
     while paths:
@@ -98,12 +100,12 @@ def search(fault, manifest=None):
                 trial.finish()
                 endings.append(getattr(trial.client.ending, "code", trial.client.ending))
         except Exception as error:
-            error.add_note(f"after {path}\n{trial.world.story(last=60)}")
+            error.add_note(f"after {path}\n{trial.world.format_timeline(last=60)}")
             raise
     return len(seen), endings
 
 
-# Each returns the strike, and the processes that can tell when it came.
+# Each fault returns a function that injects it, and the processes that can observe when it did.
 
 
 def client_leaves(trial):
@@ -143,12 +145,12 @@ def decode_session_ends(trial):
 
 def read_fails(trial):
     rank = trial.decode.ranks[-1]
-    return lambda: rank.mishaps.append("fail"), [rank]
+    return lambda: rank.pending_faults.append("fail"), [rank]
 
 
 def read_times_out(trial):
-    def strike():
+    def inject():
         trial.decode.skew += trial.decode.settings.transfer_seconds + 0.01
         trial.decode.tick()
 
-    return strike, [trial.decode]
+    return inject, [trial.decode]

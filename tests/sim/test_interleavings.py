@@ -1,4 +1,4 @@
-"""One request, one fault, every order of events. Each way that it can end must also be met."""
+"""Every order of events for one request and one fault. Each expected ending must occur in one."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""The proof can fail: each of these bugs, planted in a production core, is caught by name."""
+"""Shows that the simulator can fail: it catches each of these bugs, planted in a production core."""
 
 import re
 
@@ -53,21 +53,21 @@ def destination_freed_on_a_timer(real, self, entry, now):
 
 
 @bug(Imports, "_end_transfer", ["cancel"], "a second TransferEnded")
-def drained_twice(real, self, entry, complete):
+def transfer_ended_twice(real, self, entry, complete):
     real(self, entry, complete)
     if not complete:
         self._outbox.send(entry.sequence.session, TransferEnded(entry.sequence.attempt, False))
 
 
 @bug(Imports, "_end_transfer", ["cancel"], "no TransferEnded")
-def drained_never(real, self, entry, complete):
+def transfer_never_ended(real, self, entry, complete):
     real(self, entry, complete)
     if not complete:
         self._outbox.messages.pop()
 
 
 @bug(Imports, "_quarantine", ["cancel", "hang_read"], "before its last read")
-def drained_before_the_last_read(real, self, entry, now):
+def transfer_ended_before_the_last_read(real, self, entry, now):
     real(self, entry, now)
     self._end_transfer(entry, complete=False)
 

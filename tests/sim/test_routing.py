@@ -41,7 +41,7 @@ def converse(workers):
             client = Client(f"turn-{len(clients)}", history + question, Sampling(max_tokens=8))
             client.on_end = lambda _: speak(client.prompt + client.tokens, later)
             clients.append(client)
-            world.after(pause, world.fate, fleet.coordinators[0].submit, client)
+            world.after(pause, world.outside, fleet.coordinators[0].submit, client)
 
     for _ in range(AT_ONCE):
         speak([], [])
@@ -50,14 +50,17 @@ def converse(workers):
 
     tokens = sum(len(client.prompt) for client in clients)
     exports = [
-        m for w in fleet.role("prefill") for _, m in w.heard if isinstance(m, messages.Prefill)
+        m
+        for w in fleet.role("prefill")
+        for _, m in w.message_log
+        if isinstance(m, messages.Prefill)
     ]
     figures = {
         "prefill hits": sum(client.cached_tokens for client in clients) / tokens,
         "decode hits": sum(export.export_from for export in exports) / tokens,
     }
     for role, kind in (("prefill", messages.Prefill), ("decode", messages.Reserve)):
-        load = Counter(w for w in fleet.role(role) for _, m in w.heard if isinstance(m, kind))
+        load = Counter(w for w in fleet.role(role) for _, m in w.message_log if isinstance(m, kind))
         figures[f"{role} peak load"] = max(load.values()) * workers / load.total()
     return figures
 

@@ -17,7 +17,7 @@ from tests.sim.world import World
 WIDE = {"tensorParallel": 2, "pipelineParallel": 2}
 
 
-class Scene:
+class Scenario:
     def __init__(self, prefill=WIDE, decode=WIDE, **sections):
         self.world = World(0)
         self.fleet = Fleet(self.world, spec(prefill, decode, **sections)).start()
@@ -36,7 +36,7 @@ class Scene:
         return client
 
     def until(self, condition):
-        assert self.world.run_until(condition, 30), self.world.story(last=40)
+        assert self.world.run_until(condition, 30), self.world.format_timeline(last=40)
 
     def answer(self, *args, **named):
         client = self.ask(*args, **named)
@@ -46,8 +46,8 @@ class Scene:
     def blocks(self, tier="device"):
         return getattr(self.decode.core.serving.block_manager, tier).counts()
 
-    def told(self, kind):
-        return [message for _, message in self.decode.heard if isinstance(message, kind)]
+    def sent_to_decode(self, kind):
+        return [message for _, message in self.decode.message_log if isinstance(message, kind)]
 
     def finish(self):
         settle(self.fleet, self.clients)
@@ -56,122 +56,122 @@ class Scene:
 
 @pytest.mark.parametrize("distort", faults.DISTORTIONS)
 @pytest.mark.parametrize("cached", [False, True])
-def test_a_wrong_length_or_seal_is_refused_before_commit(distort, cached):
-    scene = Scene()
-    prefix = scene.answer(9).prompt[:8] if cached else []
-    commits = len(scene.told(messages.Commit))
-    scene.fleet.network.meddlers.append(faults.distorting(distort))
-    assert scene.answer([*prefix, *range(10)]).ending.code == Code.KV_HANDOFF_MISMATCH
-    assert len(scene.told(messages.Commit)) == commits
-    scene.finish()
+def test_a_wrong_length_or_summary_is_refused_before_commit(distort, cached):
+    scenario = Scenario()
+    prefix = scenario.answer(9).prompt[:8] if cached else []
+    commits = len(scenario.sent_to_decode(messages.Commit))
+    scenario.fleet.network.interceptors.append(faults.distorting(distort))
+    assert scenario.answer([*prefix, *range(10)]).ending.code == Code.KV_HANDOFF_MISMATCH
+    assert len(scenario.sent_to_decode(messages.Commit)) == commits
+    scenario.finish()
 
 
 def test_only_what_decode_lacks_is_read():
     """Decode has the first turn's prompt and its reply."""
-    scene = Scene()
-    first = scene.answer(10, max_tokens=8)
-    second = scene.answer([*first.prompt, *first.tokens, 1, 2, 3])
+    scenario = Scenario()
+    first = scenario.answer(10, max_tokens=8)
+    second = scenario.answer([*first.prompt, *first.tokens, 1, 2, 3])
     assert second.ending == "length"
     assert second.cached_tokens == 8  # all that prefill ever saw, in whole blocks
-    last = scene.told(messages.Chunk)[-1]
+    last = scenario.sent_to_decode(messages.Chunk)[-1]
     assert (last.start, last.end) == (16, 21)
-    scene.finish()
+    scenario.finish()
 
 
 def test_a_stream_resumes_elsewhere_from_its_tokens():
-    scene = Scene(decode=WIDE | {"replicas": 2}, routing={"maxRetries": 1})
-    client = scene.ask(max_tokens=45, seed=3)
-    scene.until(lambda: len(client.tokens) > 3)
-    next(w for w in scene.fleet.role("decode") if w.core.serving.sequences.live).die(137)
+    scenario = Scenario(decode=WIDE | {"replicas": 2}, routing={"maxRetries": 1})
+    client = scenario.ask(max_tokens=45, seed=3)
+    scenario.until(lambda: len(client.tokens) > 3)
+    next(w for w in scenario.fleet.role("decode") if w.core.serving.sequences.live).die(137)
     assert len(client.tokens) < 45
-    scene.finish()
+    scenario.finish()
     assert client.ending == "length"
-    assert scene.world.reached["event retried"] == 1
+    assert scenario.world.reached["event retried"] == 1
 
 
 def test_a_request_that_keeps_killing_workers_stops_at_its_retry_limit():
-    scene = Scene(routing={"maxRetries": 2})
-    client = scene.ask(max_tokens=45)
+    scenario = Scenario(routing={"maxRetries": 2})
+    client = scenario.ask(max_tokens=45)
     killed = []
     while not client.ending:
-        scene.world.run_until(lambda: False, 0.01)
-        for worker in scene.fleet.role("decode"):
+        scenario.world.run_until(lambda: False, 0.01)
+        for worker in scenario.fleet.role("decode"):
             if worker.core.serving and worker.core.serving.sequences.live:
                 worker.die(137)
                 killed.append(worker)
     assert (client.ending.code, len(killed)) == (Code.WORKER_LOST, 3)
-    scene.finish()
+    scenario.finish()
 
 
 def test_a_worker_at_its_drain_deadline_passes_its_streams_on_without_retries():
-    scene = Scene(timeouts={"drainSeconds": 0.1})
-    client = scene.ask(max_tokens=45)
-    scene.until(lambda: len(client.tokens) > 1)
-    scene.fleet.evict(scene.decode)
-    scene.finish()
+    scenario = Scenario(timeouts={"drainSeconds": 0.1})
+    client = scenario.ask(max_tokens=45)
+    scenario.until(lambda: len(client.tokens) > 1)
+    scenario.fleet.evict(scenario.decode)
+    scenario.finish()
     assert client.ending == "length"
-    assert scene.world.reached["event requeued"] == 1
+    assert scenario.world.reached["event requeued"] == 1
 
 
 @pytest.mark.parametrize(
     ("other", "code"), [([], Code.KV_TRANSFER_TIMEOUT), (["fail"], Code.KV_TRANSFER_FAILED)]
 )
 def test_nothing_is_freed_while_one_ranks_read_is_out(other, code):
-    scene = Scene()
-    scene.answer()  # Once the link is known to be fast, a whole prompt is read at once.
-    scene.decode.heard.clear()
-    cut = scene.prefill, scene.decode.ranks[3]
-    scene.fleet.network.cut_until[cut] = math.inf
-    scene.decode.ranks[0].mishaps += other
-    assert scene.answer().ending.code == code
-    scene.until(lambda: not scene.blocks().held)
-    assert scene.blocks().quarantined == 4
-    assert not scene.told(messages.Commit)
-    assert not scene.coordinator.core.can_serve(scene.world.now + 1)
-    scene.until(lambda: not scene.blocks().quarantined)  # the connection is reported dead
-    del scene.fleet.network.cut_until[cut]
-    scene.finish()
-    assert scene.decode.alive
+    scenario = Scenario()
+    scenario.answer()  # Once the link is known to be fast, a whole prompt is read at once.
+    scenario.decode.message_log.clear()
+    cut = scenario.prefill, scenario.decode.ranks[3]
+    scenario.fleet.network.cut_until[cut] = math.inf
+    scenario.decode.ranks[0].pending_faults += other
+    assert scenario.answer().ending.code == code
+    scenario.until(lambda: not scenario.blocks().held)
+    assert scenario.blocks().quarantined == 4
+    assert not scenario.sent_to_decode(messages.Commit)
+    assert not scenario.coordinator.core.can_serve(scenario.world.now + 1)
+    scenario.until(lambda: not scenario.blocks().quarantined)  # the connection is reported dead
+    del scenario.fleet.network.cut_until[cut]
+    scenario.finish()
+    assert scenario.decode.alive
 
 
 def test_a_quarantine_that_never_ends_drains_its_own_worker():
-    scene = Scene()
-    scene.decode.ranks[1].mishaps.append("hang")
-    assert scene.answer().ending.code == Code.KV_TRANSFER_TIMEOUT
-    scene.finish()
-    assert scene.decode.exit[1].startswith("QuarantineExpired")
+    scenario = Scenario()
+    scenario.decode.ranks[1].pending_faults.append("hang")
+    assert scenario.answer().ending.code == Code.KV_TRANSFER_TIMEOUT
+    scenario.finish()
+    assert scenario.decode.exit[1].startswith("QuarantineExpired")
 
 
-def evicted_to_the_host(scene):
-    first = scene.answer(30, max_tokens=2)
-    scene.answer(60, max_tokens=2)
-    assert scene.blocks("host").cached >= 7
+def evicted_to_the_host(scenario):
+    first = scenario.answer(30, max_tokens=2)
+    scenario.answer(60, max_tokens=2)
+    assert scenario.blocks("host").cached >= 7
     return first.prompt
 
 
-@pytest.mark.parametrize(("mishaps", "read_from"), [([], 28), (["fail_copy"], 0)])
-def test_a_restore_counts_only_if_it_succeeded_on_every_rank(mishaps, read_from):
-    scene = Scene(decode=WIDE | {"hostCacheTokens": 128})
-    prompt = evicted_to_the_host(scene)
-    scene.decode.ranks[2].mishaps += mishaps
-    chunks = len(scene.told(messages.Chunk))
-    assert scene.answer(prompt).ending == "length"
-    assert scene.told(messages.Chunk)[chunks].start == read_from
-    scene.finish()
+@pytest.mark.parametrize(("pending_faults", "read_from"), [([], 28), (["fail_copy"], 0)])
+def test_a_restore_counts_only_if_it_succeeded_on_every_rank(pending_faults, read_from):
+    scenario = Scenario(decode=WIDE | {"hostCacheTokens": 128})
+    prompt = evicted_to_the_host(scenario)
+    scenario.decode.ranks[2].pending_faults += pending_faults
+    chunks = len(scenario.sent_to_decode(messages.Chunk))
+    assert scenario.answer(prompt).ending == "length"
+    assert scenario.sent_to_decode(messages.Chunk)[chunks].start == read_from
+    scenario.finish()
 
 
 def test_an_abort_frees_nothing_while_one_rank_is_still_restoring():
-    scene = Scene(decode=WIDE | {"hostCacheTokens": 128})
-    prompt = evicted_to_the_host(scene)
-    scene.decode.ranks[2].freeze()
-    client = scene.ask(prompt)
-    scene.until(lambda: scene.blocks("host").held)
-    scene.coordinator.cancel(client)
-    scene.until(lambda: not scene.decode.core.serving.sequences.live)
-    assert scene.blocks().held and scene.blocks("host").held
-    scene.decode.ranks[2].thaw()
-    scene.finish()
-    assert scene.decode.alive
+    scenario = Scenario(decode=WIDE | {"hostCacheTokens": 128})
+    prompt = evicted_to_the_host(scenario)
+    scenario.decode.ranks[2].freeze()
+    client = scenario.ask(prompt)
+    scenario.until(lambda: scenario.blocks("host").held)
+    scenario.coordinator.cancel(client)
+    scenario.until(lambda: not scenario.decode.core.serving.sequences.live)
+    assert scenario.blocks().held and scenario.blocks("host").held
+    scenario.decode.ranks[2].thaw()
+    scenario.finish()
+    assert scenario.decode.alive
 
 
 def test_a_dead_prefill_worker_costs_one_retry_even_if_the_failed_read_is_heard_of_first():
@@ -191,57 +191,62 @@ def test_a_dead_prefill_worker_costs_one_retry_even_if_the_failed_read_is_heard_
 
 @pytest.mark.parametrize("slot", ["cached", "held"], ids=["copied", "still copying"])
 def test_aborting_a_preempted_request_frees_its_host_copy(slot):
-    scene = Scene(decode={"hostCacheTokens": 64}, kvCache={"prefixCaching": False})
-    scene.decode.ranks[0].slowness = 20
-    clients = [scene.ask(20, max_tokens=44), scene.ask(20, max_tokens=44)]
-    scene.until(lambda: getattr(scene.blocks("host"), slot))
-    [waiting] = scene.decode.core.serving.sequences.waiting
-    scene.coordinator.cancel(next(c for c in clients if c.prompt == waiting.data.prompt))
-    scene.until(lambda: waiting.state is SequenceState.ENDED and not scene.blocks("host").held)
-    assert scene.blocks("host").free == 16
-    scene.finish()
+    scenario = Scenario(decode={"hostCacheTokens": 64}, kvCache={"prefixCaching": False})
+    scenario.decode.ranks[0].slowness = 20
+    clients = [scenario.ask(20, max_tokens=44), scenario.ask(20, max_tokens=44)]
+    scenario.until(lambda: getattr(scenario.blocks("host"), slot))
+    [waiting] = scenario.decode.core.serving.sequences.waiting
+    scenario.coordinator.cancel(next(c for c in clients if c.prompt == waiting.data.prompt))
+    scenario.until(
+        lambda: waiting.state is SequenceState.ENDED and not scenario.blocks("host").held
+    )
+    assert scenario.blocks("host").free == 16
+    scenario.finish()
 
 
 @pytest.mark.parametrize("role", ["prefill", "decode"])
 @pytest.mark.parametrize(("how", "cause"), [("freeze", "RankLost"), ("stall", "StepStalled")])
 def test_one_stuck_rank_ends_its_whole_worker(role, how, cause):
-    scene = Scene(timeouts={"transferSeconds": 5})
-    worker = getattr(scene, role)
+    scenario = Scenario(timeouts={"transferSeconds": 5})
+    worker = getattr(scenario, role)
     if how == "freeze":
         worker.ranks[1].freeze()
     else:
         worker.ranks[1].stalled = True
-    assert scene.answer().ending.code == Code.WORKER_LOST
+    assert scenario.answer().ending.code == Code.WORKER_LOST
     assert worker.exit[1].startswith(cause)
-    scene.finish()
+    scenario.finish()
 
 
 def test_decode_may_have_more_ranks_than_there_are_kv_heads():
-    scene = Scene(decode={"tensorParallel": 8}, kvCache={"verifyChecksums": True})
-    assert scene.answer().ending == "length"
-    scene.finish()
+    scenario = Scenario(decode={"tensorParallel": 8}, kvCache={"verifyChecksums": True})
+    assert scenario.answer().ending == "length"
+    scenario.finish()
 
 
 def test_a_slow_stage_at_high_concurrency_only_slows_things():
     pool = WIDE | {"kvCacheTokens": 256}
-    scene = Scene(pool, pool, timeouts={"queueSeconds": 30})
-    for rank in (*scene.prefill.ranks[2:], *scene.decode.ranks[:2]):
+    scenario = Scenario(pool, pool, timeouts={"queueSeconds": 30})
+    for rank in (*scenario.prefill.ranks[2:], *scenario.decode.ranks[:2]):
         rank.slowness = 8
-    clients = [scene.ask() for _ in range(40)]
-    scene.until(lambda: len(scene.decode.core.serving.scheduler.steps_in_flight) == 2)
-    scene.finish()
+    clients = [scenario.ask() for _ in range(40)]
+    scenario.until(lambda: len(scenario.decode.core.serving.scheduler.steps_in_flight) == 2)
+    scenario.finish()
     assert {client.ending for client in clients} == {"length"}
 
 
 def test_an_abort_storm_on_a_full_pipelined_pool_leaves_nothing():
-    scene = Scene(timeouts={"queueSeconds": 30})
-    clients = [scene.ask(20, max_tokens=30) for _ in range(60)]
+    scenario = Scenario(timeouts={"queueSeconds": 30})
+    clients = [scenario.ask(20, max_tokens=30) for _ in range(60)]
     for client in clients[:45]:
-        scene.world.after(
-            scene.world.random.uniform(0.1, 3), scene.world.fate, scene.coordinator.cancel, client
+        scenario.world.after(
+            scenario.world.random.uniform(0.1, 3),
+            scenario.world.outside,
+            scenario.coordinator.cancel,
+            client,
         )
-    scene.until(lambda: scene.blocks().held == scene.blocks().total)
-    scene.finish()
+    scenario.until(lambda: scenario.blocks().held == scenario.blocks().total)
+    scenario.finish()
     assert sum(client.ending == "cancelled" for client in clients) > 30
     assert {client.ending for client in clients[45:]} == {"length"}
 
@@ -259,15 +264,17 @@ def test_two_coordinators_cannot_deadlock_pools_that_hold_one_request():
 
 
 def test_a_long_prompt_is_not_starved_by_short_ones():
-    scene = Scene({}, {})
+    scenario = Scenario({}, {})
     for n in range(100):
-        scene.world.after(n * 0.02, scene.world.fate, scene.ask, 4)
-    scene.until(lambda: len(scene.clients) > 10)
-    place, long = len(scene.clients), scene.ask(58, max_tokens=4)
-    scene.until(lambda: long.tokens)
-    assert not any(client.tokens for client in scene.clients[place + 1 :] if len(client.tokens) > 1)
-    scene.until(lambda: len(scene.clients) > 100)
-    scene.finish()
+        scenario.world.after(n * 0.02, scenario.world.outside, scenario.ask, 4)
+    scenario.until(lambda: len(scenario.clients) > 10)
+    place, long = len(scenario.clients), scenario.ask(58, max_tokens=4)
+    scenario.until(lambda: long.tokens)
+    assert not any(
+        client.tokens for client in scenario.clients[place + 1 :] if len(client.tokens) > 1
+    )
+    scenario.until(lambda: len(scenario.clients) > 100)
+    scenario.finish()
     assert long.ending == "length"
 
 
@@ -282,53 +289,55 @@ def test_another_coordinators_short_prompts_do_not_starve_a_long_one():
             number = next(world.ids)
             sampling = Sampling(max_tokens=8 + number % 12)
             short = Client(f"short-{number}", [number % 50] * 4, sampling, keep_asking)
-            world.after(0, world.fate, fleet.coordinators[1].submit, short)
+            world.after(0, world.outside, fleet.coordinators[1].submit, short)
 
     for _ in range(16):
         keep_asking()
-    world.after(0.5, world.fate, fleet.coordinators[0].submit, long)
+    world.after(0.5, world.outside, fleet.coordinators[0].submit, long)
     settle(fleet, [long])
     assert long.ending == "length"
 
 
 def test_a_cached_prefix_does_not_draw_a_request_to_a_worker_without_room():
-    scene = Scene({}, {"replicas": 2})
-    prefix = scene.answer(24, max_tokens=2).prompt
+    scenario = Scenario({}, {"replicas": 2})
+    prefix = scenario.answer(24, max_tokens=2).prompt
     warm = next(
-        w for w in scene.fleet.role("decode") if w.core.serving.block_manager.device.counts().cached
+        w
+        for w in scenario.fleet.role("decode")
+        if w.core.serving.block_manager.device.counts().cached
     )
     # Something else keeps 8 of its 16 blocks. The prefix is 6 of the other 8.
     warm.core.serving.block_manager.device.take(-1, 8)
     warm.audit._tables[-1] = []
-    scene.world.run_until(lambda: False, 0.5)
-    assert scene.answer([*prefix, *range(12)], max_tokens=4).ending == "length"
+    scenario.world.run_until(lambda: False, 0.5)
+    assert scenario.answer([*prefix, *range(12)], max_tokens=4).ending == "length"
 
 
 def test_a_stream_under_way_resumes_even_without_a_prefill_pool():
-    scene = Scene({}, {"replicas": 2}, routing={"maxRetries": 1})
-    client = scene.ask(max_tokens=45)
-    scene.until(lambda: len(client.tokens) > 2)
-    scene.fleet.apply(spec({"replicas": 0}, {"replicas": 2}))
-    scene.prefill.die(137)
-    next(w for w in scene.fleet.role("decode") if w.core.serving.sequences.live).die(137)
-    scene.until(lambda: client.ending)
-    assert (client.ending, scene.world.reached["event generating"]) == ("length", 1)
+    scenario = Scenario({}, {"replicas": 2}, routing={"maxRetries": 1})
+    client = scenario.ask(max_tokens=45)
+    scenario.until(lambda: len(client.tokens) > 2)
+    scenario.fleet.apply(spec({"replicas": 0}, {"replicas": 2}))
+    scenario.prefill.die(137)
+    next(w for w in scenario.fleet.role("decode") if w.core.serving.sequences.live).die(137)
+    scenario.until(lambda: client.ending)
+    assert (client.ending, scenario.world.reached["event generating"]) == ("length", 1)
 
 
 def test_beyond_the_queues_bound_a_refusal_is_immediate():
-    scene = Scene({}, {}, coordinator={"maxQueuedRequests": 2})
-    clients = [scene.ask(50) for _ in range(5)]
+    scenario = Scenario({}, {}, coordinator={"maxQueuedRequests": 2})
+    clients = [scenario.ask(50) for _ in range(5)]
     assert [client.ending and client.ending.code for client in clients] == [None] * 3 + [
         Code.OVERLOADED
     ] * 2
-    scene.finish()
+    scenario.finish()
     assert [client.ending for client in clients[:3]] == ["length"] * 3
 
 
-def test_a_prompt_that_prefill_could_never_hold_is_refused_at_the_door():
-    scene = Scene({"kvCacheTokens": 32}, {})
-    assert scene.ask(40).ending.code == Code.CONTEXT_LENGTH_EXCEEDED
-    assert not scene.told(messages.Reserve)
+def test_a_prompt_that_prefill_could_never_hold_is_refused_at_once():
+    scenario = Scenario({"kvCacheTokens": 32}, {})
+    assert scenario.ask(40).ending.code == Code.CONTEXT_LENGTH_EXCEEDED
+    assert not scenario.sent_to_decode(messages.Reserve)
 
 
 @pytest.mark.parametrize(("prefill", "prompt", "handoffs"), [(1, 8, 0), (1, 50, 1), (0, 50, 0)])

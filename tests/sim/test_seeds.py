@@ -15,8 +15,8 @@ SEQUENCE_STATES = (
 )
 ALWAYS_REACHED = (
     *(f"fault {name}" for name in FAULTS),
-    *(f"struck attempt {stage.name}" for stage in AttemptState),
-    *(f"struck sequence {state}" for state in SEQUENCE_STATES),
+    *(f"fault during attempt {stage.name}" for stage in AttemptState),
+    *(f"fault during sequence {state}" for state in SEQUENCE_STATES),
     *("preemption", "host restore", "event retried", "ending superseded"),
     *("exit QuarantineExpired", "exit StepStalled", "exit RankLost"),
 )
@@ -53,7 +53,11 @@ def test_a_seed_replays_exactly():
     first, second, other = Run(7), Run(7), Run(8)
     for run in (first, second, other):
         run.play()
-    assert first.world.story() == second.world.story() != other.world.story()
+    assert (
+        first.world.format_timeline()
+        == second.world.format_timeline()
+        != other.world.format_timeline()
+    )
 
 
 @pytest.mark.soak

@@ -25,7 +25,7 @@ class Worker(Process):
         self.core = Leader(settings, pid=0, now=self.now())
         self.audit = WorkerAudit(self)
         self.ends = {}
-        self.heard = []
+        self.message_log = []
         self.ranks = [Rank(self, index) for index in range(settings.shape.ranks)]
         self.started_at = self.world.now
         self.exit = None
@@ -44,7 +44,7 @@ class Worker(Process):
 
     def received(self, end, message):
         self.log("<-", message)
-        self.heard.append((end, message))
+        self.message_log.append((end, message))
         self.audit.receiving(end.id, message)
         self._tell(self.core.received, end.id, message, self.now())
 
@@ -54,10 +54,10 @@ class Worker(Process):
         self.audit.closed(end.id)
         self._tell(self.core.closed, end.id)
 
-    def reported(self, rank, fact):
-        self.log("<- rank", rank, fact)
-        self.audit.reported(rank, fact)
-        self._tell(self.core.reported, rank, fact, self.now())
+    def reported(self, rank, report):
+        self.log("<- rank", rank, report)
+        self.audit.reported(rank, report)
+        self._tell(self.core.reported, rank, report, self.now())
 
     def terminate(self):
         self.log("SIGTERM")
@@ -74,7 +74,7 @@ class Worker(Process):
         if not power_off:
             self.exit = code, message
             for end in self.ends.values():
-                end.hang_up()
+                end.disconnect()
             self.fleet.pods_changed()
 
     def tick(self):
@@ -90,19 +90,19 @@ class Worker(Process):
             cut = network.is_cut(self, coordinator) or network.is_cut(coordinator, self)
             if self.alive and coordinator.running and coordinator not in known and not cut:
                 network.connect(self, coordinator, self.settings.peer_seconds)
-        self._plan()
+        self._advance()
 
-    def _plan(self):
+    def _advance(self):
         self._tell(lambda: None, may_wait=False)
 
     def _tell(self, event, *args, may_wait=True):
-        """Like the real shell, it sometimes hears several events before it plans."""
+        """Like the real shell, it sometimes applies several events before it advances the core."""
         if not self.alive:
             return
         try:
             event(*args)
             if may_wait and self.world.lags():
-                self.world.after(self.world.jitter(0.001), self, self._plan)
+                self.world.after(self.world.jitter(0.001), self, self._advance)
                 return
             effects = self.core.advance(self.now())
         except FatalError as error:
@@ -111,7 +111,7 @@ class Worker(Process):
         self.audit.advanced(effects)
         for command, rank in itertools.product(effects.commands, self.ranks):
             seconds = self.world.jitter(0.0002)
-            self.world.post((rank.name, "commands"), seconds, rank, rank.obey, command)
+            self.world.post((rank.name, "commands"), seconds, rank, rank.execute, command)
         for command in effects.commands:
             self.log("ranks:", command)
         for session, end in self.ends.items():

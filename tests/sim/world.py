@@ -60,8 +60,8 @@ class World:
         self.timeline = []
         self.reached = Counter()
         self.ids = itertools.count(1)
-        self.fate = Process(self, "fate")
-        """Whatever no fault can stop: clients, the operator, and the faults themselves."""
+        self.outside = Process(self, "outside")
+        """Runs what no fault can stop: the clients, the operator, and the faults themselves."""
         self._events = []
         self._order = itertools.count()
         self._last_arrival = {}
@@ -82,6 +82,7 @@ class World:
         return typical * (draw * 400 if draw < 0.05 else 2 * draw)
 
     def lags(self):
+        """Whether a leader takes more events before it next advances its core."""
         return self.random.random() < 0.3
 
     def run_until(self, condition, seconds):
@@ -97,7 +98,7 @@ class World:
             self.now = pause
         return True
 
-    def story(self, last=None):
+    def format_timeline(self, last=None):
         lines = self.timeline[-last:] if last else self.timeline
         return "\n".join(
             f"{when:9.4f} {who:<22} {' '.join(map(str, what))[:200]}" for when, who, what in lines

@@ -35,7 +35,7 @@ def loaded(role="decode", **settings):
     return leader
 
 
-def submission(prompt=(1, 2, 3), salt="", **sampling):
+def data(prompt=(1, 2, 3), salt="", **sampling):
     return SequenceData(list(prompt), [], Sampling(**{"max_tokens": 4} | sampling), salt)
 
 
@@ -44,7 +44,7 @@ def tell(leader, message):
     return leader.advance(0)
 
 
-def said(effects, kind):
+def sent_of(effects, kind):
     return [message for _, message in effects.messages if isinstance(message, kind)]
 
 
@@ -63,31 +63,31 @@ def run_steps(leader, steps):
 @pytest.mark.parametrize(
     ("role", "message", "code"),
     [
-        ("decode", messages.Generate(1, submission([])), Code.INVALID_REQUEST),
-        ("decode", messages.Generate(1, submission([50])), Code.INVALID_REQUEST),
-        ("decode", messages.Generate(1, submission([-1])), Code.INVALID_REQUEST),
-        ("decode", messages.Generate(1, submission(max_tokens=0)), Code.INVALID_REQUEST),
-        ("decode", messages.Generate(1, submission(temperature=math.nan)), Code.INVALID_REQUEST),
-        ("decode", messages.Generate(1, submission(logit_bias=((50, 1),))), Code.INVALID_REQUEST),
-        ("decode", messages.Generate(1, submission(logprobs=51)), Code.INVALID_REQUEST),
-        ("decode", messages.Generate(1, submission(max_tokens=30)), Code.CONTEXT_LENGTH_EXCEEDED),
-        ("decode", messages.Prefill(1, submission(), 0), Code.INTERNAL_ERROR),
-        ("decode", messages.Reserve(1, submission(), "a stranger"), Code.KV_HANDOFF_MISMATCH),
-        ("prefill", messages.Reserve(1, submission(), "i"), Code.INTERNAL_ERROR),
-        ("prefill", messages.Generate(1, submission()), Code.INTERNAL_ERROR),
-        ("prefill", messages.Prefill(1, submission(), 4), Code.KV_HANDOFF_MISMATCH),
+        ("decode", messages.Generate(1, data([])), Code.INVALID_REQUEST),
+        ("decode", messages.Generate(1, data([50])), Code.INVALID_REQUEST),
+        ("decode", messages.Generate(1, data([-1])), Code.INVALID_REQUEST),
+        ("decode", messages.Generate(1, data(max_tokens=0)), Code.INVALID_REQUEST),
+        ("decode", messages.Generate(1, data(temperature=math.nan)), Code.INVALID_REQUEST),
+        ("decode", messages.Generate(1, data(logit_bias=((50, 1),))), Code.INVALID_REQUEST),
+        ("decode", messages.Generate(1, data(logprobs=51)), Code.INVALID_REQUEST),
+        ("decode", messages.Generate(1, data(max_tokens=30)), Code.CONTEXT_LENGTH_EXCEEDED),
+        ("decode", messages.Prefill(1, data(), 0), Code.INTERNAL_ERROR),
+        ("decode", messages.Reserve(1, data(), "unknown"), Code.KV_HANDOFF_MISMATCH),
+        ("prefill", messages.Reserve(1, data(), "i"), Code.INTERNAL_ERROR),
+        ("prefill", messages.Generate(1, data()), Code.INTERNAL_ERROR),
+        ("prefill", messages.Prefill(1, data(), 4), Code.KV_HANDOFF_MISMATCH),
     ],
 )
 def test_a_refused_submission_gets_one_reply_and_changes_nothing(role, message, code):
     effects = tell(loaded(role), message)
-    assert [reply.failure.code for reply in said(effects, Reply)] == [code]
-    assert len(said(effects, messages.TransferEnded)) == isinstance(message, messages.Reserve)
-    assert not effects.commands and not said(effects, messages.Status)
+    assert [reply.failure.code for reply in sent_of(effects, Reply)] == [code]
+    assert len(sent_of(effects, messages.TransferEnded)) == isinstance(message, messages.Reserve)
+    assert not effects.commands and not sent_of(effects, messages.Status)
 
 
-def test_the_next_step_is_out_before_this_ones_token_is_known():
+def test_the_next_step_is_sent_before_this_ones_token_is_known():
     leader = loaded()
-    first, second = tell(leader, messages.Generate(1, submission())).commands
+    first, second = tell(leader, messages.Generate(1, data())).commands
     assert (first.slices[0].tokens, second.slices[0].tokens) == ([1, 2, 3], [])
     steps, sent = run_steps(leader, [first, second])
     assert sum(len(step.slices) for step in steps) == 4  # and none past max_tokens
@@ -96,8 +96,8 @@ def test_the_next_step_is_out_before_this_ones_token_is_known():
 
 def test_a_long_prompt_is_cut_to_what_the_decodes_leave_of_the_budget():
     leader = loaded(max_batch_tokens=5)
-    steps = tell(leader, messages.Generate(1, submission(max_tokens=8))).commands
-    steps += tell(leader, messages.Generate(2, submission(range(10), max_tokens=1))).commands
+    steps = tell(leader, messages.Generate(1, data(max_tokens=8))).commands
+    steps += tell(leader, messages.Generate(2, data(range(10), max_tokens=1))).commands
     steps, _ = run_steps(leader, steps)
     sizes = [[max(1, len(piece.tokens)) for piece in step.slices] for step in steps]
     assert sizes[2:5] == [[1, 4], [1, 4], [1, 2]]
@@ -106,24 +106,24 @@ def test_a_long_prompt_is_cut_to_what_the_decodes_leave_of_the_budget():
 @pytest.mark.parametrize(
     ("second", "cached"),
     [
-        (submission(range(9), "ours"), 8),
-        (submission(range(8), "ours"), 4),
-        (submission(range(9), "theirs"), 0),
-        (submission(range(9), "ours", prompt_logprobs=0), 0),
+        (data(range(9), "ours"), 8),
+        (data(range(8), "ours"), 4),
+        (data(range(9), "theirs"), 0),
+        (data(range(9), "ours", prompt_logprobs=0), 0),
     ],
 )
 def test_a_prefix_is_reused_in_whole_blocks_and_within_one_salt(second, cached):
     leader = loaded()
-    run_steps(leader, tell(leader, messages.Generate(1, submission(range(9), "ours"))).commands)
-    assert said(tell(leader, messages.Generate(2, second)), messages.Started) == [
+    run_steps(leader, tell(leader, messages.Generate(1, data(range(9), "ours"))).commands)
+    assert sent_of(tell(leader, messages.Generate(2, second)), messages.Started) == [
         messages.Started(2, cached)
     ]
 
 
 def test_a_sequence_that_cannot_be_sampled_fails_alone():
     leader = loaded()
-    leader.received(SESSION, messages.Generate(1, submission()), 0)
-    first, second = tell(leader, messages.Generate(2, submission())).commands
+    leader.received(SESSION, messages.Generate(1, data()), 0)
+    first, second = tell(leader, messages.Generate(2, data())).commands
     bad, good = (piece.sequence for piece in first.slices)
     failure = Failure(Code.INVALID_REQUEST, "a bad grammar")
     leader.reported(0, commands.StepEnded(first.number, 0, {good: Sample(9)}, {bad: failure}), 0)
@@ -132,11 +132,11 @@ def test_a_sequence_that_cannot_be_sampled_fails_alone():
     assert replies == [Reply(1, Outcome.FAILED, failure), Reply(2, Outcome.DONE)]
 
 
-def test_a_draining_worker_exits_only_on_its_coordinators_word():
+def test_a_draining_worker_exits_only_after_its_coordinators_goodbye():
     leader = loaded()
     leader.drain(0)
-    effects = tell(leader, messages.Generate(1, submission()))
-    assert said(effects, Reply) == [Reply(1, Outcome.DRAINING)]
+    effects = tell(leader, messages.Generate(1, data()))
+    assert sent_of(effects, Reply) == [Reply(1, Outcome.DRAINING)]
     assert not effects.drained
     assert tell(leader, messages.Goodbye()).drained
 
@@ -156,13 +156,13 @@ def test_a_ranks_warning_is_logged_once_and_told_to_every_coordinator():
     warning = messages.WorkerWarning("KernelFallback", "x" * 499 + "…")
     effects = leader.advance(0)
     assert effects.warnings == [warning]
-    assert [status.warnings for status in said(effects, messages.Status)] == [(warning,)]
+    assert [status.warnings for status in sent_of(effects, messages.Status)] == [(warning,)]
 
     leader.opened(SESSION + 1)
     effects = leader.advance(0)
     assert effects.warnings == []
-    assert [status.warnings for status in said(effects, messages.Status)] == [(warning,)]
-    assert [offer.kernels for offer in said(effects, messages.Offer)] == ["native"]
+    assert [status.warnings for status in sent_of(effects, messages.Status)] == [(warning,)]
+    assert [offer.kernels for offer in sent_of(effects, messages.Offer)] == ["native"]
 
 
 def test_the_leaders_clock_skips_its_own_pause():

@@ -145,7 +145,7 @@ async def test_messages_of_any_size_arrive_in_order_both_ways(links, secret):
 
 
 @on_loop
-async def test_no_wake_up_is_lost_in_a_long_rally(links, monkeypatch):
+async def test_no_wake_up_is_lost_in_a_long_exchange(links, monkeypatch):
     monkeypatch.setattr("pd_engine.link.channel.heartbeat_seconds", lambda _: NEVER)
     near, _ = await links.pair()
     done = asyncio.Event()

@@ -49,7 +49,7 @@ def test_a_pause_restarts_the_silence_timer():
     assert tick_until_ended(session, 600) == PEER_SECONDS
 
 
-def test_silence_counts_only_from_the_end_of_patience():
+def test_silence_counts_only_from_when_it_is_no_longer_ignored():
     session = Session(PEER_SECONDS, 0)
     session.ignores_silence = True
     assert tick_until_ended(session, 0, longest=50) is None
