@@ -64,7 +64,11 @@ FROM compiler AS engine-cuda
 RUN apt-get update -q \
  && DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends ibverbs-providers \
  && rm -rf /var/lib/apt/lists/* /var/cache/apt/archives/*.deb
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the node's driver at /usr/local/nvidia and does not tell the loader about it. Triton
+# also looks for the driver in LD_LIBRARY_PATH. Elsewhere these folders do not exist.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib \
+    PATH=$PATH:/usr/local/nvidia/bin
 
 
 FROM engine-${DEVICE} AS engine

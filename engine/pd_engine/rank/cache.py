@@ -14,6 +14,7 @@ from torch import Tensor
 from pd_engine.models.model import Model
 from pd_engine.protocol.commands import Copy, CopyEnded
 from pd_engine.rank.device import wait_for
+from pd_engine.transport.allocation import empty_shareable
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ class Cache:
     def __init__(self, model: Model, block_size: int, blocks: int, slots: int = 0) -> None:
         block = model.block_shape(block_size)
         self.block_size = block_size
-        self.blocks = torch.empty(blocks, *block, dtype=model.dtype, device=model.device)
+        self.blocks = empty_shareable((blocks, *block), model.dtype, model.device)
         self.slots = torch.empty(slots, *block, dtype=model.dtype)
         if slots and self.blocks.is_cuda:
             _pin(self.slots, self)

@@ -40,7 +40,7 @@ def work(
     from pd_engine.transport.factory import check_transport, open_transport
 
     device = claim_device(settings, rank)
-    check_transport(settings)
+    check_transport(settings, device.index)
     group = meet(settings, rank, device, load.store, store)
     startup = Startup(settings, files, config, group, device)
     report(startup.report())

@@ -18,19 +18,19 @@ class KvBuffer(Protocol):
     gpu: int | None
 
     def attach_thread(self) -> None:
-        """A thread calls this before it hands the memory's address to a library."""
+        """A thread must call this before it passes the buffer's address to a library."""
 
     def view(self, ranges: Sequence[ByteRange]) -> list[memoryview]:
-        """The bytes of each span, in host memory."""
+        """The bytes of each range, in host memory."""
 
     def fill(
         self, ranges: Sequence[ByteRange], receive: Callable[[list[memoryview]], None]
     ) -> None:
-        """`receive` fills a buffer for each span. Nothing is written after this returns or raises."""
+        """`receive` fills a buffer for each range. Nothing is written after this returns or raises."""
 
 
 class HostBuffer:
-    """Sockets read and write it in place."""
+    """A cache in host memory, which sockets read and write in place."""
 
     gpu: int | None = None
 

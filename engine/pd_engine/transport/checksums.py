@@ -1,7 +1,8 @@
 """Checksums of the KV bytes themselves, for `kvCache.verifyChecksums`.
 
-There is one for each cell, since a cell never splits: a reader can check its part of a block however
-the source was sharded. They catch accidents, not attackers.
+There is one for each cell, which is a block's keys and values for one head of one layer. Sharding
+never splits a cell, so a reader can check its part of a block however the source was sharded. The
+checksums detect accidental damage, and are no defence against an attacker.
 """
 
 import zlib

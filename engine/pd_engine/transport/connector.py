@@ -25,7 +25,7 @@ Endpoint = NixlEndpoint | TcpEndpoint
 
 
 class RankId(NamedTuple):
-    """One rank of one worker. No two processes ever plan one."""
+    """One rank of one worker. No two processes ever have the same one."""
 
     incarnation: str
     rank: int
@@ -36,23 +36,23 @@ class RankId(NamedTuple):
 
 @dataclass(eq=False)
 class Transfer:
-    origin: RankId
+    source: RankId
     endpoint: Endpoint
     extents: Extents
     on_end: Callable[[Failure | None], None]
     """Called once, when no byte of `extents` can land any more."""
 
     def fail(self, why: object, code: Code = Code.KV_TRANSFER_FAILED) -> None:
-        self.on_end(Failure(code, f"reading KV from {self.origin} failed: {why}"))
+        self.on_end(Failure(code, f"reading KV from {self.source} failed: {why}"))
 
 
 class Connector(Protocol):
-    """Neither method blocks, and one origin's trouble never delays another's transfers."""
+    """Neither method blocks, and trouble with one source rank never delays reads from another."""
 
     @property
     def endpoint(self) -> Endpoint: ...
 
     def start(self, transfer: Transfer) -> None: ...
 
-    def forget(self, origin: RankId) -> None:
+    def forget(self, source: RankId) -> None:
         """The connection may be dropped, once its transfers have ended."""

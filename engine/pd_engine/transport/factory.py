@@ -10,7 +10,7 @@ from pd_engine.protocol.topology import Geometry
 from pd_engine.settings import WorkerSettings
 from pd_engine.transport import rdma
 from pd_engine.transport.buffer import HostBuffer, KvBuffer
-from pd_engine.transport.connector import RankId
+from pd_engine.transport.connector import Connector, RankId
 from pd_engine.transport.interface import Transport
 from pd_engine.transport.nixl_connector import NixlConnector
 from pd_engine.transport.sharded import ShardedTransport
@@ -19,9 +19,11 @@ from pd_engine.transport.tcp_connector import TcpConnector
 if TYPE_CHECKING:
     import torch
 
+_ROOT = Path("/")
 
-def check_transport(settings: WorkerSettings) -> Literal["Nixl", "Tcp"]:
-    """Cheap, so that a rank can find out before it loads any weights."""
+
+def check_transport(settings: WorkerSettings, gpu: int | None = None) -> Literal["Nixl", "Tcp"]:
+    """Names the transport to use, or says why it cannot work, before any weights are loaded."""
     installed = importlib.util.find_spec("nixl") is not None
     if settings.transport == "Nixl" and not installed:
         message = (
@@ -30,12 +32,13 @@ def check_transport(settings: WorkerSettings) -> Literal["Nixl", "Tcp"]:
         raise FatalError(Cause.TRANSPORT_UNAVAILABLE, message)
     nixl = installed and settings.transport != "Tcp"
     if settings.require_rdma:
-        lacks = rdma.missing(Path("/"), os.environ)
-        if not nixl:
-            lacks.insert(0, "the transport is Tcp (RDMA needs Nixl)")
-        if lacks:
-            message = f"spec.kvCache.requireRdma is set, but {'; '.join(lacks)}"
-            raise FatalError(Cause.TRANSPORT_UNAVAILABLE, message)
+        lacks = [] if nixl else [rdma.Lack("the transport is Tcp", "RDMA needs Nixl")]
+        lacks += rdma.missing(_ROOT, os.environ)
+        if gpu is not None:
+            lacks += rdma.missing_for_gpudirect(_ROOT, os.environ, gpu)
+        _require_nothing_lacking(lacks)
+    if nixl and gpu is not None:
+        _require_shareable_allocator()
     return "Nixl" if nixl else "Tcp"
 
 
@@ -55,6 +58,41 @@ def open_transport(
 def transport_over(
     settings: WorkerSettings, geometry: Geometry, rank: int, buffer: KvBuffer
 ) -> Transport:
-    kind = NixlConnector if check_transport(settings) == "Nixl" else TcpConnector
-    connector = kind(settings, RankId(settings.incarnation, rank), buffer)
+    own_id = RankId(settings.incarnation, rank)
+    connector: Connector
+    if check_transport(settings, buffer.gpu) == "Tcp":
+        connector = TcpConnector(settings, own_id, buffer)
+    elif settings.require_rdma:
+        connector = _nixl_over_rdma(settings, own_id, buffer)
+    else:
+        connector = NixlConnector(settings, own_id, buffer)
     return ShardedTransport(connector, buffer, geometry, settings.shape, rank)
+
+
+def _nixl_over_rdma(settings: WorkerSettings, own_id: RankId, buffer: KvBuffer) -> NixlConnector:
+    """UCX skips a device that it cannot use and starts anyway, so this checks that it kept one."""
+    before = rdma.open_devices(_ROOT)  # NCCL may have opened some already.
+    connector = NixlConnector(settings, own_id, buffer)
+    if rdma.open_devices(_ROOT) <= before:
+        cause = "UCX could use no RDMA device" + ("" if buffer.gpu is None else " for GPUDirect")
+        remedy = "see UCX's errors in this log, and check UCX_NET_DEVICES"
+        _require_nothing_lacking([rdma.Lack(cause, remedy)])
+    return connector
+
+
+def _require_nothing_lacking(lacks: list[rdma.Lack]) -> None:
+    if lacks:
+        message = f"spec.kvCache.requireRdma is set, but {'; '.join(map(str, lacks))}"
+        raise FatalError(Cause.TRANSPORT_UNAVAILABLE, message)
+
+
+def _require_shareable_allocator() -> None:
+    """Unlike `expandable_segments`, this backend cannot be turned off for the cache alone."""
+    import torch
+
+    if torch.cuda.get_allocator_backend() == "cudaMallocAsync":
+        message = (
+            "CUDA IPC cannot share memory from torch's cudaMallocAsync backend; remove that backend "
+            "from PYTORCH_CUDA_ALLOC_CONF or PYTORCH_ALLOC_CONF, or set spec.kvCache.transport to Tcp"
+        )
+        raise FatalError(Cause.TRANSPORT_UNAVAILABLE, message)

@@ -35,4 +35,7 @@ class Transport(Protocol):
         """
 
     def digests(self, blocks: Sequence[int]) -> list[bytes]:
-        """For each block, the checksums of this rank's cells. Their step must have ended."""
+        """For each block, the checksums of this rank's cells.
+
+        The step that wrote them must have finished on the device, since this waits for no stream.
+        """

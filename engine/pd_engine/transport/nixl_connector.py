@@ -8,7 +8,6 @@ This uses NIXL's bindings rather than its Python wrapper, whose agent spins a co
 """
 
 import contextlib
-import ipaddress
 import logging
 import os
 import queue
@@ -21,6 +20,7 @@ import numpy as np
 
 from pd_engine.protocol.errors import Cause, FatalError
 from pd_engine.settings import WorkerSettings
+from pd_engine.transport import ucx
 from pd_engine.transport.buffer import KvBuffer
 from pd_engine.transport.connector import Endpoint, NixlEndpoint, RankId, Transfer
 from pd_engine.transport.resharding import DESTINATION, LENGTH, SOURCE, Extents
@@ -31,34 +31,15 @@ _IDLE_PROGRESS_MICROSECONDS = 100_000
 """The progress thread's longest sleep. Traffic wakes it at once."""
 _SHORTEST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.0001, 0.05
 _KEPT_PEERS = 256
-"""Forgotten peers that stay loaded. UCX closes a connection only when one of its ends dies, so each
-unloading of a peer that lives, and is read again, would leave a socket open on both sides. A GPU's
-rank keeps none: a loaded peer's memory can be mapped here, and would outlive that peer."""
-
-
-def ucx_defaults(settings: WorkerSettings) -> dict[str, str]:
-    """UCX is configured by the environment. A variable that the user has set wins."""
-    defaults = {
-        # A read from a host that has vanished fails in 5 to 6 s, but only with all four of these.
-        "UCX_TCP_USER_TIMEOUT": "5s",
-        "UCX_TCP_KEEPIDLE": "2s",
-        "UCX_TCP_KEEPINTVL": "1s",
-        "UCX_TCP_KEEPCNT": "3",
-        # Otherwise adding an unreachable peer blocks the agent, and so every other peer's reads.
-        "UCX_TCP_CONN_NB": "y",
-    }
-    if settings.require_rdma:
-        defaults["UCX_TLS"] = "^tcp"
-    elif _is_loopback(settings.host):
-        defaults["UCX_NET_DEVICES"] = "lo"
-    return defaults
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
+"""How many forgotten peers stay loaded. UCX closes a connection only when one of its ends dies, so
+unloading a living peer and reading from it again would leak a socket on both sides. A rank on a GPU
+keeps none, because a loaded peer's GPU memory can be mapped here and would stay taken after its death.
+"""
+_RDMA_HINT = (
+    "; with requireRdma this also happens when UCX has no direct path to that rank, "
+    "and this worker's log then says so"
+)
+"""NIXL reports a read that UCX refuses to emulate as a disconnection."""
 
 
 @dataclass
@@ -76,30 +57,31 @@ class _Peer:
 
 
 class NixlConnector:
-    def __init__(self, settings: WorkerSettings, origin: RankId, buffer: KvBuffer) -> None:
-        for name, value in ucx_defaults(settings).items():
+    def __init__(self, settings: WorkerSettings, own_id: RankId, buffer: KvBuffer) -> None:
+        for name, value in ucx.defaults(settings, on_gpu=buffer.gpu is not None).items():
             os.environ.setdefault(name, value)
         self._buffer = buffer
+        self._hint = _RDMA_HINT if settings.require_rdma else ""
         try:
             from nixl import _bindings
 
             self._nixl: Any = _bindings
-            self._agent = self._start_agent(f"{settings.name}/{origin.incarnation}/{origin.rank}")
+            self._agent = self._start_agent(f"{settings.name}/{own_id.incarnation}/{own_id.rank}")
         except Exception as error:  # NIXL's errors have no narrower base.
-            message = f"NIXL did not start: {error}; mend it, or set spec.kvCache.transport to Tcp"
+            message = f"NIXL did not start: {error}; fix that, or set spec.kvCache.transport to Tcp"
             raise FatalError(Cause.TRANSPORT_UNAVAILABLE, message) from None
         self.endpoint = NixlEndpoint(self._agent.getLocalMD(), buffer.address, buffer.gpu)
         self._peers: dict[RankId, _Peer] = {}
         self._kept: dict[RankId, _Peer] = {}
-        """Longest forgotten first."""
-        self._asked: queue.SimpleQueue[Transfer | RankId] = queue.SimpleQueue()
+        """Forgotten peers that are still loaded, oldest first."""
+        self._inbox: queue.SimpleQueue[Transfer | RankId] = queue.SimpleQueue()
         threading.Thread(target=self._run_or_exit, name="nixl", daemon=True).start()
 
     def start(self, transfer: Transfer) -> None:
-        self._asked.put(transfer)
+        self._inbox.put(transfer)
 
-    def forget(self, origin: RankId) -> None:
-        self._asked.put(origin)
+    def forget(self, source: RankId) -> None:
+        self._inbox.put(source)
 
     def _start_agent(self, name: str) -> Any:
         buffer = self._buffer
@@ -115,7 +97,7 @@ class NixlConnector:
         return agent
 
     def _run_or_exit(self) -> None:
-        """Without this thread no read would ever end, while the rank's heartbeats went on."""
+        """Ends the rank if this thread fails, since it would look healthy while no read ever ended."""
         try:
             self._run()
         except Exception:
@@ -123,35 +105,35 @@ class NixlConnector:
             os._exit(1)
 
     def _run(self) -> None:
-        """Polls often just after a post, ever less while nothing ends, and not at all when idle."""
+        """Polls often just after a post, less often as time passes, and not at all when idle."""
         self._buffer.attach_thread()
-        asked_at = 0.0
+        received_at = 0.0
         while True:
             pause = None
             if any(peer.posted or peer.waiting for peer in self._peers.values()):
-                pause = (time.monotonic() - asked_at) / 8
+                pause = (time.monotonic() - received_at) / 8
                 pause = min(max(pause, _SHORTEST_POLL_SECONDS), _LONGEST_POLL_SECONDS)
             with contextlib.suppress(queue.Empty):
-                self._take(self._asked.get(timeout=pause))
-                asked_at = time.monotonic()
+                self._take(self._inbox.get(timeout=pause))
+                received_at = time.monotonic()
                 while True:
-                    self._take(self._asked.get_nowait())
-            for origin, peer in list(self._peers.items()):
+                    self._take(self._inbox.get_nowait())
+            for source, peer in list(self._peers.items()):
                 self._advance(peer)
                 if peer.forgotten and not (peer.posted or peer.waiting):
-                    self._kept[origin] = self._peers.pop(origin)
+                    self._kept[source] = self._peers.pop(source)
             while len(self._kept) > (_KEPT_PEERS if self._buffer.gpu is None else 0):
                 self._unload(self._kept.pop(next(iter(self._kept))))
 
-    def _take(self, asked: Transfer | RankId) -> None:
-        if isinstance(asked, Transfer):
-            kept = self._kept.pop(asked.origin, None)
-            peer = self._peers.setdefault(asked.origin, kept or _Peer())
-            peer.broken |= peer.forgotten and peer.endpoint != asked.endpoint
+    def _take(self, item: Transfer | RankId) -> None:
+        if isinstance(item, Transfer):
+            kept = self._kept.pop(item.source, None)
+            peer = self._peers.setdefault(item.source, kept or _Peer())
+            peer.broken |= peer.forgotten and peer.endpoint != item.endpoint
             peer.forgotten = False
-            peer.waiting.append(asked)
-        elif asked in self._peers:
-            self._peers[asked].forgotten = True
+            peer.waiting.append(item)
+        elif item in self._peers:
+            self._peers[item].forgotten = True
 
     def _advance(self, peer: _Peer) -> None:
         for handle in list(peer.posted):
@@ -183,14 +165,16 @@ class NixlConnector:
         except self._nixl.nixlRemoteDisconnectError as error:
             self._agent.releaseXferReq(handle)
             peer.broken = True
-            if fresh:  # An old connection may have died while idle, and the peer be well.
-                transfer.fail(error)
+            # An old connection may have died while idle, so only a new one's failure is final.
+            if fresh:
+                transfer.fail(f"{error}{self._hint}")
             return fresh
         except Exception as error:
-            # Some descriptors may be on their way, with no handle to say when they have landed. A
-            # read completes only after all before it on its connection, so the next try will say.
+            # Some descriptors may already be in flight, with no handle to poll, so the transfer
+            # must not be failed yet. A read completes only after all earlier ones on its connection,
+            # so the end of the retry shows that they have arrived too.
             log.warning(
-                "posting a read from %s failed, and will be retried: %s", transfer.origin, error
+                "posting a read from %s failed, and will be retried: %s", transfer.source, error
             )
             self._agent.releaseXferReq(handle)
             return False

@@ -43,8 +43,8 @@ def block_bytes(geometry: Geometry, shard: Shard) -> int:
 def read_plans(
     geometry: Geometry, source: Shape, destination: Shape, rank: int
 ) -> tuple[ReadPlan, ...]:
-    """Together they cover the rank's shard exactly once. The readers of a replicated head take
-    turns among its holders."""
+    """The plans cover the rank's shard exactly once. When several source ranks hold the same
+    head, its readers are spread evenly over them."""
     theirs = [shard_of(geometry, source, each) for each in range(source.ranks)]
     ours = [shard_of(geometry, destination, each) for each in range(destination.ranks)]
     mine = ours[rank]

@@ -1,7 +1,7 @@
-"""The transport above its connector: one read becomes a transfer from each source rank that it needs.
+"""Turns one read into a transfer from each source rank that holds a part of this rank's shard.
 
-A read ends when the last of its transfers has, even if another failed long before. Only then can
-nothing more land.
+A read ends only when the last of its transfers has ended, even if another failed long before,
+because until then bytes can still arrive in its blocks.
 """
 
 import threading
@@ -21,7 +21,7 @@ from pd_engine.transport.connector import Connector, Endpoint, RankId, Transfer
 from pd_engine.transport.resharding import ReadPlan
 
 
-class _Known(NamedTuple):
+class _KnownSource(NamedTuple):
     source: Source
     plans: Sequence[ReadPlan]
 
@@ -45,7 +45,7 @@ class _Countdown:
 
 
 class ShardedTransport:
-    """Implements `Transport`."""
+    """Implements `Transport` over either connector."""
 
     def __init__(
         self, connector: Connector, buffer: KvBuffer, geometry: Geometry, shape: Shape, rank: int
@@ -56,12 +56,12 @@ class ShardedTransport:
         self._buffer = buffer
         self._geometry, self._shape, self._rank = geometry, shape, rank
         self._block_bytes = resharding.block_bytes(geometry, shard_of(geometry, shape, rank))
-        self._sources: dict[str, _Known] = {}
+        self._sources: dict[str, _KnownSource] = {}
         self._checker = ThreadPoolExecutor(1, "checksums")
 
     def add_source(self, source: Source) -> None:
         plans = resharding.read_plans(self._geometry, source.shape, self._shape, self._rank)
-        self._sources.setdefault(source.incarnation, _Known(source, plans))
+        self._sources.setdefault(source.incarnation, _KnownSource(source, plans))
 
     def forget_source(self, incarnation: str) -> None:
         if known := self._sources.pop(incarnation, None):
@@ -77,18 +77,18 @@ class ShardedTransport:
             on_end(ReadEnded(read.number, failure))
 
         try:
-            source, plans = self._admit(read)
+            source, plans = self._validate(read)
             endpoints = [self._endpoint_of(source, plan.source_rank) for plan in plans]
         except RequestError as error:
             end(error.failure)
             return
         countdown = _Countdown(len(plans), partial(self._landed, read, plans, end))
         for plan, endpoint in zip(plans, endpoints, strict=True):
-            origin = RankId(source.incarnation, plan.source_rank)
+            source_rank = RankId(source.incarnation, plan.source_rank)
             extents = plan.extents(read.source_blocks, read.blocks)
-            self._connector.start(Transfer(origin, endpoint, extents, countdown.count))
+            self._connector.start(Transfer(source_rank, endpoint, extents, countdown.count))
 
-    def _admit(self, read: Read) -> _Known:
+    def _validate(self, read: Read) -> _KnownSource:
         known = self._sources.get(read.source)
         if known is None:
             raise RequestError(

@@ -1,7 +1,7 @@
-"""Reads over plain TCP, for machines without NIXL, with a connection and a thread for each origin.
+"""Reads over plain TCP, for machines without NIXL, with a connection and a thread for each peer.
 
-Only that thread writes what it reads, so its word is the evidence that a transfer has ended. Unlike
-NIXL it can therefore give up on a silent source.
+Only that thread writes the bytes into the cache, so nothing can arrive once it has closed its socket.
+Unlike NIXL, this connector can therefore give up on a silent source.
 """
 
 import queue
@@ -18,28 +18,28 @@ from pd_engine.transport.tcp_stream import COUNT, Stream, batches
 
 
 class TcpConnector:
-    def __init__(self, settings: WorkerSettings, origin: RankId, buffer: KvBuffer) -> None:
+    def __init__(self, settings: WorkerSettings, own_id: RankId, buffer: KvBuffer) -> None:
         self._settings = settings
         self._buffer = buffer
-        self._lines: dict[RankId, _PeerReader] = {}
+        self._readers: dict[RankId, _PeerReader] = {}
         self._lock = threading.Lock()
-        server = TcpServer(settings.host, settings.secret, origin, buffer)
+        server = TcpServer(settings.host, settings.secret, own_id, buffer)
         self.endpoint = TcpEndpoint(settings.host, server.port)
 
     def start(self, transfer: Transfer) -> None:
         with self._lock:
-            if transfer.origin not in self._lines:
-                self._lines[transfer.origin] = _PeerReader(self._settings, self._buffer)
-            self._lines[transfer.origin].transfers.put(transfer)
+            if transfer.source not in self._readers:
+                self._readers[transfer.source] = _PeerReader(self._settings, self._buffer)
+            self._readers[transfer.source].transfers.put(transfer)
 
-    def forget(self, origin: RankId) -> None:
+    def forget(self, source: RankId) -> None:
         with self._lock:
-            if line := self._lines.pop(origin, None):
-                line.transfers.put(None)
+            if reader := self._readers.pop(source, None):
+                reader.transfers.put(None)
 
 
 class _PeerReader:
-    """Fetches from one origin, one after another."""
+    """Runs the transfers from one source rank, one after another."""
 
     def __init__(self, settings: WorkerSettings, buffer: KvBuffer) -> None:
         self.transfers: queue.SimpleQueue[Transfer | None] = queue.SimpleQueue()
@@ -50,20 +50,21 @@ class _PeerReader:
         threading.Thread(target=self._run, name="kv-read", daemon=True).start()
 
     def _run(self) -> None:
-        doomed = 0
+        left_to_fail = 0
         while transfer := self.transfers.get():
-            if doomed:
-                doomed -= 1
+            if left_to_fail:
+                left_to_fail -= 1
                 self._time_out(transfer)
                 continue
             try:
                 self._read(transfer)
             except TimeoutError:
                 self._hang_up()
-                doomed = self.transfers.qsize()  # Or each would wait out the same silence in turn.
+                # Those queued behind it fail too. Otherwise each would wait for a timeout of its own.
+                left_to_fail = self.transfers.qsize()
                 self._time_out(transfer)
             except Exception as error:
-                # From the network or from the device: either fails only this read.
+                # An error of the network or of the device fails only this transfer.
                 self._hang_up()
                 transfer.fail(error)
             else:
@@ -77,7 +78,7 @@ class _PeerReader:
         stream = self._connect(transfer)
         wanted = transfer.extents[:, [SOURCE, LENGTH]].astype(">u8")
         stream.send(COUNT.pack(len(wanted)) + wanted.tobytes())
-        ranges = (ByteRange(*span) for span in transfer.extents[:, [DESTINATION, LENGTH]].tolist())
+        ranges = (ByteRange(*each) for each in transfer.extents[:, [DESTINATION, LENGTH]].tolist())
         for batch in batches(ranges):
             self._buffer.fill(batch, stream.receive_into)
 
@@ -89,7 +90,7 @@ class _PeerReader:
             address = transfer.endpoint.host, transfer.endpoint.port
             self._stream = Stream(socket.create_connection(address, self._seconds))
             self._stream.set_timeout(self._seconds)
-            self._stream.prove_as_reader(self._secret, transfer.origin)
+            self._stream.prove_as_reader(self._secret, transfer.source)
         return self._stream
 
     def _hang_up(self) -> None:

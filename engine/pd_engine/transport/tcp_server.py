@@ -1,7 +1,7 @@
 """Serves this rank's cache over TCP, with a thread for each reader.
 
-It does not know who holds a block, and need not: decode uses nothing that it has read until prefill
-says that it held the blocks throughout.
+It serves any part of the cache without asking who holds it. That is safe, because decode uses nothing
+that it has read until prefill confirms that it held the blocks throughout.
 """
 
 import contextlib
@@ -18,14 +18,14 @@ from pd_engine.transport.tcp_stream import COUNT, MAX_RANGES, RANGE, Stream, bat
 log = logging.getLogger(__name__)
 
 _MAX_UNAUTHENTICATED = 256
-"""Connections that have not yet shown the secret. The oldest makes way for the next."""
+"""The most connections that may be in their handshake. Beyond it, the oldest is closed."""
 _HANDSHAKE_SECONDS = 10
 
 
 class TcpServer:
-    def __init__(self, host: str, secret: str, origin: RankId, buffer: KvBuffer) -> None:
+    def __init__(self, host: str, secret: str, source_id: RankId, buffer: KvBuffer) -> None:
         self._secret = secret
-        self._origin = origin
+        self._source_id = source_id
         self._buffer = buffer
         self._unauthenticated: list[socket.socket] = []
         self._lock = threading.Lock()
@@ -43,7 +43,7 @@ class TcpServer:
             try:
                 connection, (host, *_) = self._listener.accept()
                 self._start_serving(connection, host)
-            except (OSError, RuntimeError) as error:  # Out of descriptors or threads, which passes.
+            except (OSError, RuntimeError) as error:  # No descriptor or thread is free for now.
                 log.warning("the TCP transport cannot accept a reader: %s", error)
                 time.sleep(0.1)
 
@@ -78,7 +78,7 @@ class TcpServer:
         try:
             stream = Stream(connection)
             stream.set_timeout(_HANDSHAKE_SECONDS)
-            stream.prove_as_source(self._secret, self._origin)
+            stream.prove_as_source(self._secret, self._source_id)
             stream.set_timeout(0)
             return stream
         finally:
@@ -93,7 +93,7 @@ class TcpServer:
         if not 0 < count <= MAX_RANGES:
             raise PermissionError(f"it asked for {count} ranges")
         ranges = [
-            ByteRange(*span) for span in RANGE.iter_unpack(stream.receive(count * RANGE.size))
+            ByteRange(*each) for each in RANGE.iter_unpack(stream.receive(count * RANGE.size))
         ]
         if any(offset + length > self._buffer.size for offset, length in ranges):
             raise PermissionError("it asked for bytes outside the cache")

@@ -6,8 +6,8 @@
     reader  a count, that many ranges        again and again
     source  the ranges' bytes                or hangs up
 
-A proof covers the secret, both nonces and the origin, so it admits neither a stranger, nor a
-replay, nor a reader that means an earlier owner of the port. The bytes are not encrypted.
+A proof covers the secret, both nonces and the source's `RankId`. It therefore refuses a peer without
+the secret, a replay, and a reader that wants an earlier owner of the port. The bytes are not encrypted.
 """
 
 import hmac
@@ -26,7 +26,7 @@ MAX_RANGES = 1 << 20
 
 _NONCE_BYTES = _PROOF_BYTES = 32
 _BATCH_RANGES, _BATCH_BYTES = 512, 8 << 20
-"""One system call moves a batch, so a thread seldom has to win back the GIL from the steps."""
+"""One system call moves a batch, because after each call the thread must wait for the GIL again."""
 
 
 class Stream:
@@ -39,13 +39,16 @@ class Stream:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
 
     def set_timeout(self, seconds: float) -> None:
-        """For each call that moves nothing; 0 is none. Python's own timeout rules out MSG_WAITALL."""
+        """Limits how long a call may go without moving a byte, where 0 means no limit.
+
+        This uses socket options, because Python's own timeout does not work with MSG_WAITALL.
+        """
         timeval = struct.pack("ll", *divmod(round(seconds * 1e6), 10**6))
         for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
             self._socket.setsockopt(socket.SOL_SOCKET, option, timeval)
 
     def is_hung_up(self) -> bool:
-        """For an idle connection, on which nothing should arrive."""
+        """Only for an idle connection, where anything that arrives means that it is unusable."""
         try:
             self._socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
         except OSError as error:
@@ -69,26 +72,26 @@ class Stream:
     def receive_into(self, buffers: list[memoryview]) -> None:
         _move(buffers, lambda rest: self._socket.recvmsg_into(rest, 0, socket.MSG_WAITALL)[0])
 
-    def prove_as_reader(self, secret: str, origin: RankId) -> None:
+    def prove_as_reader(self, secret: str, source_id: RankId) -> None:
         if self.receive(len(GREETING)) != GREETING:
             raise ConnectionError("something else listens at its address")
         nonces = self.receive(_NONCE_BYTES) + os.urandom(_NONCE_BYTES)
-        self.send(nonces[_NONCE_BYTES:] + _proof(secret, "reader", origin, nonces))
+        self.send(nonces[_NONCE_BYTES:] + _proof(secret, "reader", source_id, nonces))
         try:
             proof = self.receive(_PROOF_BYTES)
         except ConnectionError:
             proof = b""
-        if not hmac.compare_digest(proof, _proof(secret, "source", origin, nonces)):
+        if not hmac.compare_digest(proof, _proof(secret, "source", source_id, nonces)):
             raise PermissionError("its address is held by another worker, or the secrets differ")
 
-    def prove_as_source(self, secret: str, origin: RankId) -> None:
+    def prove_as_source(self, secret: str, source_id: RankId) -> None:
         nonce = os.urandom(_NONCE_BYTES)
         self.send(GREETING + nonce)
         answer = self.receive(_NONCE_BYTES + _PROOF_BYTES)
         nonces, proof = nonce + answer[:_NONCE_BYTES], answer[_NONCE_BYTES:]
-        if not hmac.compare_digest(proof, _proof(secret, "reader", origin, nonces)):
+        if not hmac.compare_digest(proof, _proof(secret, "reader", source_id, nonces)):
             raise PermissionError("it has another secret, or means another worker")
-        self.send(_proof(secret, "source", origin, nonces))
+        self.send(_proof(secret, "source", source_id, nonces))
 
 
 def batches(ranges: Iterable[ByteRange]) -> Iterator[list[ByteRange]]:
@@ -107,8 +110,10 @@ def batches(ranges: Iterable[ByteRange]) -> Iterator[list[ByteRange]]:
         yield batch
 
 
-def _proof(secret: str, side: str, origin: RankId, nonces: bytes) -> bytes:
-    return hmac.digest(secret.encode(), GREETING + nonces + f"{side} {origin}".encode(), "sha256")
+def _proof(secret: str, side: str, source_id: RankId, nonces: bytes) -> bytes:
+    return hmac.digest(
+        secret.encode(), GREETING + nonces + f"{side} {source_id}".encode(), "sha256"
+    )
 
 
 def _move(buffers: list[memoryview], call: Callable[[list[memoryview]], int]) -> None:

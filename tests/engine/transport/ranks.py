@@ -88,7 +88,7 @@ class Rank:
 
 
 class Worker:
-    def __init__(self, transport, shape=Shape(), seed=None, tls="tcp", **settings):  # noqa: B008
+    def __init__(self, transport, shape=Shape(), seed=None, tls="tcp", ucx=(), **settings):  # noqa: B008
         """Its cache is `whole_cache(seed)`, or zeros."""
         self.shape, self.incarnation = shape, uuid.uuid4().hex[:8]
         settings = WorkerSettings(
@@ -102,7 +102,7 @@ class Worker:
             **{"secret": "s", "transfer_seconds": 600} | settings,
         )
         self.relays = []
-        environment = {"UCX_TLS": tls, "OPENBLAS_NUM_THREADS": "1"}
+        environment = {"UCX_TLS": tls, "OPENBLAS_NUM_THREADS": "1"} | dict(ucx)
         self.ranks = [Rank(settings, rank, seed, environment) for rank in range(shape.ranks)]
 
     def __enter__(self):

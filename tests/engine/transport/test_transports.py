@@ -12,6 +12,8 @@ import pytest
 
 from pd_engine.protocol.errors import Code
 from pd_engine.protocol.topology import Shape
+from pd_engine.settings import WorkerSettings
+from pd_engine.transport import ucx
 from tests.engine.transport.ranks import BLOCKS, Worker, part_of, whole_cache
 from tests.support.fleet_waiting import until
 from tests.support.relay_endpoints import rerouted
@@ -232,6 +234,19 @@ def test_nixl_over_shared_memory_survives_its_sources_death():
         prefill.ranks[0].kill()
         for _ in range(3):
             assert reader.read(prefill.incarnation, ALL, ALL).code is Code.KV_TRANSFER_FAILED
+
+
+def test_under_require_rdma_ucx_refuses_a_read_that_it_would_have_to_emulate():
+    """TCP stands in for a path that has no direct reads, as RDMA without GPUDirect has none."""
+    settings = WorkerSettings(
+        role="decode", name="w", incarnation="i", model="m", require_rdma=True
+    )
+    variables = ucx.defaults(settings, on_gpu=False) | {"UCX_TLS": "tcp"}
+    with Worker("Nixl", ucx=variables) as decode, Worker("Nixl", seed=1) as prefill:
+        [reader] = decode.ranks
+        reader.call("add_source", prefill.direct_source())
+        assert reader.read(prefill.incarnation, ALL, ALL).code is Code.KV_TRANSFER_FAILED
+        assert not reader.call("cache").any()
 
 
 def test_nixl_keeps_only_the_sources_that_it_forgot_last():
