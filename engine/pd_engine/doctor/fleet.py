@@ -11,6 +11,7 @@ import signal
 import statistics
 import time
 from collections.abc import AsyncGenerator, Iterator
+from dataclasses import replace
 from functools import partial
 
 from pd_engine.doctor.check import Check, Context, failed, guarded, ok, warning
@@ -37,8 +38,10 @@ _FAULT_ENDINGS = {
 
 
 def checks(context: Context) -> Iterator[Check]:
-    for transport in ("Nixl", "Tcp"):
-        yield from guarded(transport, partial(_as_they_come, _checks_over(transport, context)))
+    # If the first fleet never becomes Ready, the second must still have time to.
+    sooner = replace(context, deadline=context.deadline - context.seconds_left() / 4)
+    for transport, own in [("Nixl", sooner), ("Tcp", context)]:
+        yield from guarded(transport, partial(_as_they_come, _checks_over(transport, own)))
 
 
 def _as_they_come(made: AsyncGenerator[Check, None]) -> Iterator[Check]:

@@ -25,6 +25,7 @@ from pd_engine.settings import PREFIX
 Json = dict[str, Any]
 
 _POLL_SECONDS = 0.05
+_REQUEST_SECONDS = 60
 _REPORTING_SECONDS = 5
 """A wait gives up this long before the stage is killed, so that it can say what it waited for."""
 
@@ -157,7 +158,7 @@ class LocalFleet:
     async def stream(self, prompt: list[int], max_tokens: int) -> Answer:
         """Generates greedily. An error is part of the answer."""
         answer, done = Answer(prompt), False
-        with contextlib.suppress(aiohttp.ClientError):
+        with contextlib.suppress(aiohttp.ClientError, TimeoutError):
             async with self._post(prompt, max_tokens, stream=True) as response:
                 answer.request_id = response.headers["x-request-id"]
                 if done := response.status != 200:
@@ -169,7 +170,7 @@ class LocalFleet:
                     for event in events[:-1]:
                         answer.take(json.loads(event))
         if not done:
-            answer.endings.append("a broken connection")
+            answer.endings.append(f"a broken connection, or no end in {_REQUEST_SECONDS} s")
         answer.ended_at = time.monotonic()
         return answer
 
@@ -225,7 +226,7 @@ class LocalFleet:
 @contextlib.asynccontextmanager
 async def local_fleet(context: Context, **settings: Any) -> AsyncIterator[LocalFleet]:
     """`settings` are fields of `pd_engine.settings`. The fleet has no workers yet."""
-    async with aiohttp.ClientSession() as http:
+    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(_REQUEST_SECONDS)) as http:
         with contextlib.closing(LocalFleet(context, settings, http)) as fleet:
             yield fleet
 

@@ -48,6 +48,7 @@ def seeded_model(context: Context, config: dict[str, Any]) -> Path:
     for file, shapes in files.items():
         tensors = {name: _random(name, s, generator).to(dtype).cpu() for name, s in shapes.items()}
         save_file(tensors, folder / file, {"format": "pt"})
+    torch.cuda.empty_cache()  # Workers in other processes are about to need the GPU.
     weight_map = {name: file for file, shapes in files.items() for name in shapes}
     index = {"metadata": {"total_size": size}, "weight_map": weight_map}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
