@@ -14,6 +14,7 @@ from benchmarks import (
     detection,
     disaggregation,
     handoff,
+    host_overhead,
     interference,
     load_memory,
     overload,
@@ -35,6 +36,7 @@ COMPARISONS = {
     "prefix-cache": prefix_cache,
     "overload": overload,
     "detection": detection,
+    "host-overhead": host_overhead,
     "load-memory": load_memory,
 }
 

@@ -38,12 +38,12 @@ def _growth(folder: Path, shape: Shape, rank: int) -> float:
     import torch
 
     from pd_engine.checkpoint.tensors import Checkpoint
-    from pd_engine.kernels.select import select_kernels
+    from pd_engine.kernels.select import tuned_kernels
     from pd_engine.models.model import load_model
 
     files, device = locate(str(folder)), torch.device("cpu")
     config = parse_config(files.config())
-    kernels = select_kernels(device, getattr(torch, config.dtype))
+    kernels = tuned_kernels(device, getattr(torch, config.dtype))
     Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from here
     before = _peak_megabytes()
     checkpoint = Checkpoint(files.weights())

@@ -7,7 +7,7 @@ import socket
 import torch
 import torch.distributed as dist
 
-from pd_engine.rank.group import meet
+from pd_engine.rank.group import join_group
 from tests.support.ranks import poisoned_cache, settings_for, start
 
 _DEADLINE_SECONDS = 120
@@ -75,7 +75,7 @@ def _serve(rank, device, pipe):
         if dist.is_initialized():
             dist.destroy_process_group()
         model, fields, address, listener = command
-        group = meet(settings_for(model, **fields), rank, device, address, listener)
+        group = join_group(settings_for(model, **fields), rank, device, address, listener)
         startup = start(model, group, device, **fields)
         loaded = startup.report()
         runner = startup.runner(poisoned_cache(startup), None)

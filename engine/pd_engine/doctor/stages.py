@@ -16,6 +16,7 @@ class Stage(NamedTuple):
 
 STAGES = (
     Stage("devices", "Devices and driver", 25),
+    Stage("kernels", "Tuned kernels against torch", 100),
     Stage("transports", "KV transports, RDMA and GPUDirect", 40),
     Stage("fleet", "A fleet through HTTP, and its faults", 130, full_only=True),
 )

@@ -5,26 +5,30 @@ What changes from step to step is kept out of Triton's specialization, so that a
 once, in the warm-up, and never under a request.
 """
 
-import math
-
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from pd_engine.kernels import triton_attention, triton_pointwise
+from pd_engine.kernels import attention_tuning, triton_pointwise, triton_sampling
+from pd_engine.kernels.cases import AttentionShape
 from pd_engine.kernels.interface import Batch, KVShape, Layers
+from pd_engine.kernels.streams import upload
 
-MAX_SPLITS = 32
 _ACTIVATION_TILE = 1024
-_SMALLEST_DOT = 16
+_HEADS_TILE = 8
+_VOCABULARY_TILE = 4096
 
 
 class TritonKernels:
     name = "triton"
 
-    def __init__(self, multiprocessors: int) -> None:
-        self._multiprocessors = multiprocessors
+    def __init__(self, multiprocessors: int, autotune: bool = True) -> None:
+        """With `autotune`, the first `attend` on a shape of model tunes it, which waits for the GPU."""
+        self._multiprocessors, self._autotune = multiprocessors, autotune
+        self._keccak_table: Tensor | None = None
 
     def pack(self, weight: Tensor) -> Tensor:
         return weight.contiguous()
@@ -47,32 +51,36 @@ class TritonKernels:
         residual.add_(x)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return _norm(x, None, weight, eps)
+        rows = x.reshape(-1, 1, x.shape[-1]).contiguous()
+        return _norm(rows, None, weight, torch.empty_like(rows), eps).view(x.shape)
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-        dense = residual.contiguous()
-        out = _norm(x, dense, weight, eps)
+        rows, dense = x.reshape(-1, 1, x.shape[-1]).contiguous(), residual.contiguous()
+        out = _norm(rows, dense, weight, torch.empty_like(rows), eps)
         if dense is not residual:
             residual.copy_(dense)
-        return out
+        return out.view(x.shape)
 
     def rms_norm_heads(self, heads: Tensor, weight: Tensor, eps: float) -> None:
-        heads.copy_(_norm(heads, None, weight, eps))
+        _norm(heads, None, weight, heads, eps)
 
     def rotate(self, heads: Tensor, rope: Tensor, positions: Tensor) -> None:
         tokens, count, head_size = heads.shape
-        triton_pointwise.rotate[tokens, count](
+        triton_pointwise.rotate[tokens, cdiv(count, _HEADS_TILE)](
             heads,
             rope,
             positions,
             heads.stride(0),
+            HEADS=count,
             HALF=head_size // 2,
+            ROWS=_HEADS_TILE,
             FEATURES=next_power_of_2(head_size // 2),
+            num_warps=2,
         )
 
     def store(self, keys: Tensor, values: Tensor, cache: Tensor, slots: Tensor) -> None:
         tokens, kv_heads, head_size = keys.shape
-        triton_pointwise.store[tokens, kv_heads](
+        triton_pointwise.store[tokens, cdiv(kv_heads, _HEADS_TILE)](
             keys,
             values,
             cache,
@@ -80,82 +88,64 @@ class TritonKernels:
             keys.stride(0),
             values.stride(0),
             *cache.stride()[:3],
+            KV_HEADS=kv_heads,
             HEAD_SIZE=head_size,
             BLOCK_SIZE=cache.shape[3],
+            ROWS=_HEADS_TILE,
             FEATURES=next_power_of_2(head_size),
         )
 
     def attend(self, queries: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
         _, kv_heads, _, block_size, head_size = cache.shape
-        heads = queries.shape[1]
-        group, features = heads // kv_heads, max(_SMALLEST_DOT, next_power_of_2(head_size))
-        layout = {
-            "block_stride": cache.stride(0),
-            "head_stride": cache.stride(1),
-            "value_offset": cache.stride(2),
-            "GROUP": group,
-            "KV_HEADS": kv_heads,
-            "HEAD_SIZE": head_size,
-            "BLOCK_SIZE": block_size,
-            "FEATURES": features,
-        }
-        queries = queries.flatten(1).contiguous()
-        out = torch.empty_like(queries)
+        shape = AttentionShape(queries.shape[1], kv_heads, head_size, block_size)
+        if self._autotune:
+            attention = attention_tuning.tuned(
+                shape, queries.dtype, queries.device, self._multiprocessors
+            )
+        else:
+            attention = attention_tuning.untuned(shape, queries.dtype, self._multiprocessors)
+        return attention(queries, cache, batch, scale)
 
-        # float32 and wide heads take smaller tiles, to stay within registers and shared memory.
-        compact = queries.element_size() == 2 and features <= 128
-        context = queries, cache, batch.block_tables, batch.lengths
-        shared = {
-            "table_width": batch.block_tables.stride(0),
-            "scale": math.log2(math.e) * scale,
-            "KEYS": 64 if compact else 32,
-            "num_stages": 3 if compact else 1,
-            **layout,
-        }
-        if decodes := batch.decodes:
-            # A few decodes would leave most of the device idle, so their contexts are split.
-            splits = min(MAX_SPLITS, cdiv(2 * self._multiprocessors, decodes * kv_heads))
-            parts = queries.new_empty(decodes, heads, splits, head_size, dtype=torch.float32)
-            log_totals = parts.new_empty(decodes, heads, splits)
-            triton_attention.decode[decodes, kv_heads, splits](
-                *context,
-                parts,
-                log_totals,
-                ROWS=max(_SMALLEST_DOT, next_power_of_2(group)),
-                **shared,
-            )
-            triton_attention.merge[(decodes * heads,)](
-                parts,
-                log_totals,
-                out,
-                splits,
-                HEAD_SIZE=head_size,
-                MAX_SPLITS=MAX_SPLITS,
-                FEATURES=features,
-            )
-        if chunks := len(batch.lengths) - decodes:
-            rows = 128 if compact else 32
-            triton_attention.prefill[cdiv(batch.max_query * group, rows), kv_heads, chunks](
-                *context, batch.query_starts, out, decodes, ROWS=rows, num_warps=8, **shared
-            )
+    def noise(self, keys: NDArray[np.int64], count: int, device: torch.device) -> Tensor:
+        if self._keccak_table is None:
+            self._keccak_table = upload(triton_sampling.keccak_table(), device)
+        out = torch.empty(len(keys), count, dtype=torch.float32, device=device)
+        triton_sampling.noise[(len(keys),)](
+            upload(keys, device), self._keccak_table, out, COUNT=count, num_warps=1
+        )
+        return out
+
+    def cutoffs(self, weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+        rows, width = weights.shape
+        out, tile = weights.new_empty(rows), min(_VOCABULARY_TILE, next_power_of_2(width))
+        triton_sampling.cutoffs[(rows,)](
+            weights, top_k, top_p, out, WIDTH=width, TILE=tile, num_warps=_warps(tile)
+        )
         return out
 
     def record(self, layers: Layers, hidden_size: int, kv_shape: KVShape) -> None:
         """A CUDA graph does that."""
 
 
-def _norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> Tensor:
-    x, width = x.contiguous(), x.shape[-1]
-    out, tile = torch.empty_like(x), next_power_of_2(width)
-    triton_pointwise.rms_norm[(x.numel() // width,)](
+def _norm(x: Tensor, residual: Tensor | None, weight: Tensor, out: Tensor, eps: float) -> Tensor:
+    """`x` is `[tokens, heads, width]`. `residual` and `out` are laid out as it is."""
+    tokens, heads, width = x.shape
+    tile = next_power_of_2(width)
+    triton_pointwise.rms_norm[tokens, heads](
         x,
         residual,
         weight,
         out,
         eps,
+        x.stride(0),
         WIDTH=width,
         TILE=tile,
         ADD=residual is not None,
-        num_warps=min(16, cdiv(tile, 256)),
+        num_warps=_warps(tile),
     )
     return out
+
+
+def _warps(tile: int) -> int:
+    """Enough for each thread to hold eight numbers, which is one 16-byte load in a 16-bit dtype."""
+    return min(16, -(-tile // 256))

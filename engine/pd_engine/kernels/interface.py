@@ -4,10 +4,26 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 Packed = Any
 """A weight in whatever form its kernels multiply fastest."""
+
+
+class KernelError(Exception):
+    """Tuned kernels cannot run here, or they disagree with torch. The message says which and why."""
+
+
+class Prompt(NamedTuple):
+    """A sequence of a batch that has nothing cached, so that all its context is in this step."""
+
+    sequence: int
+    start: int
+    """Its first token's place in the batch."""
+    tokens: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,7 +31,7 @@ class Batch:
     """Where a step's tokens sit. The tensors are int32, contiguous and on the device.
 
     Padding, as a CUDA graph needs, is a sequence of one token with slot -1 and length 0: nothing
-    is stored for it, and its attention is zero.
+    is stored for it, and its attention is zero. A sequence of length 0 may also have no token.
     """
 
     positions: Tensor
@@ -29,10 +45,13 @@ class Batch:
     block_tables: Tensor
     """[sequences, any width that holds the longest]"""
     decodes: int
-    """The leading sequences that have exactly one token. All such sequences come first."""
+    """This many leading sequences have exactly one token. Later ones may have one too."""
     max_query: int
+    """No less than any sequence's number of tokens."""
     max_length: int
     """No less than any of `lengths`."""
+    prompts: tuple[Prompt, ...] = ()
+    """A hint for the host, which may leave any out."""
 
 
 class KVShape(NamedTuple):
@@ -51,7 +70,22 @@ Replay = Callable[[Tensor, Batch, Tensor], None]
 """The same, on the kernels that recorded it."""
 
 
-class Kernels(Protocol):
+class SamplingKernels(Protocol):
+    def noise(self, keys: NDArray[np.int64], count: int, device: torch.device) -> Tensor:
+        """Returns `count` exponential waiting times in float32, for each row of three keys.
+
+        They are made from SHAKE-128 of the row, 32 bits each, so that every device gets the same.
+        """
+
+    def cutoffs(self, weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+        """For each row, a weight at or above which lie just the tokens that both limits keep.
+
+        All is float32, and a row's largest weight is 1. `top_p` is a share of what `top_k` leaves.
+        Tokens that tie with the last one kept stay too.
+        """
+
+
+class Kernels(SamplingKernels, Protocol):
     """Tensors are contiguous and of the model's dtype unless said otherwise.
 
     Queries, keys, values and `heads` are `[tokens, heads, head size]`. They may have any stride

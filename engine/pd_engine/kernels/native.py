@@ -22,6 +22,7 @@ from pd_engine.kernels.native_calls import (
     token_stride,
 )
 from pd_engine.kernels.native_replay import Recording
+from pd_engine.kernels.portable_sampling import TorchSampling
 
 DTYPES = (torch.bfloat16, torch.float32)
 
@@ -34,7 +35,7 @@ def instruction_sets() -> list[str]:
     return [name for name in ("avx512", "avx2") if _native.variant(name, True)]
 
 
-class NativeKernels:
+class NativeKernels(TorchSampling):
     """All instances share one pool of threads, which only grows."""
 
     def __init__(self, instructions: str, dtype: torch.dtype, threads: int) -> None:

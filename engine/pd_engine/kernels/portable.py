@@ -5,13 +5,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pd_engine.kernels.interface import Batch, KVShape, Layers
+from pd_engine.kernels.portable_sampling import TorchSampling
 
 GATHERED_TOKENS = 16384
 """Attention copies contexts out of the cache, each padded to the longest. It holds this many tokens
 of them at a time, or one context."""
+SCORES_AT_ONCE = 2**22
+"""For each head. With a mask, torch may hold every score in memory, so a long chunk goes in parts."""
 
 
-class TorchKernels:
+class TorchKernels(TorchSampling):
     """No operation here reads a tensor's value on the host, so all of them fit in a CUDA graph."""
 
     name = "torch"
@@ -66,19 +69,18 @@ class TorchKernels:
 
     def attend(self, queries: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
         # Decodes go apart, so that a long chunk does not pad each of them to its own length.
-        out, decodes, sequences = (
-            queries.new_empty(queries.shape),
-            batch.decodes,
-            len(batch.lengths),
-        )
+        decodes, sequences = batch.decodes, len(batch.lengths)
+        out = queries.new_empty(len(queries) + 1, *queries.shape[1:])
         at_once = max(1, GATHERED_TOKENS // max(1, batch.max_length))
         for start, end, width in (0, decodes, 1), (decodes, sequences, batch.max_query):
             for first in range(start, end, at_once):
                 group = slice(first, min(first + at_once, end))
-                tokens, visible = _padded(batch, group, width)
                 context = _gather(cache, batch, group)
-                out[tokens] = _attend(queries[tokens], context, visible, scale)
-        return out.flatten(1)
+                rows = max(1, SCORES_AT_ONCE // context.shape[:2].numel())
+                parts = (each.split(rows, dim=1) for each in _padded(batch, group, width))
+                for tokens, visible in zip(*parts, strict=True):
+                    out[tokens] = _attend(queries[tokens], context, visible, scale)
+        return out[:-1].flatten(1)
 
     def record(self, layers: Layers, hidden_size: int, kv_shape: KVShape) -> None:
         return None
@@ -93,10 +95,13 @@ def _suits_onednn(weight: Tensor) -> bool:
 
 
 def _padded(batch: Batch, group: slice, width: int) -> tuple[Tensor, Tensor]:
-    """Each sequence's tokens, with the last repeated up to `width`, and how much each one sees."""
+    """Each sequence's tokens, with the last repeated up to `width`, and how much each one sees.
+
+    A sequence with no token gets -1, so that its result goes to a spare row at the end.
+    """
     starts, lasts = batch.query_starts[group, None], batch.query_starts[1:][group, None] - 1
     tokens = torch.minimum(starts + torch.arange(width, device=starts.device), lasts)
-    return tokens, batch.lengths[group, None] - (lasts - tokens)
+    return tokens.masked_fill(lasts < starts, -1), batch.lengths[group, None] - (lasts - tokens)
 
 
 def _gather(cache: Tensor, batch: Batch, group: slice) -> Tensor:

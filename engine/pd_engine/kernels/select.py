@@ -1,22 +1,18 @@
-"""Chooses the fastest kernels that this machine can run, and logs why."""
+"""Finds the fastest kernels that this machine can run, or says why there are none."""
 
-import logging
+import functools
 import platform
 
 import torch
 
 from pd_engine.kernels.cores import quota_cores
-from pd_engine.kernels.interface import Kernels
+from pd_engine.kernels.interface import KernelError, Kernels
 from pd_engine.kernels.portable import TorchKernels
 
-log = logging.getLogger(__name__)
 
-
-def select_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
-    """Also sets torch's thread count for this process."""
-    # torch's own count already follows the CPU affinity and OMP_NUM_THREADS.
-    threads = torch.get_num_threads()
-    threads = min(threads, quota_cores() or threads)
+def tuned_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
+    """Raises `KernelError`. Like `torch_kernels`, it sets torch's thread count for this process."""
+    threads = _threads()
     torch.set_num_threads(threads)
     match device.type:
         case "cpu":
@@ -24,27 +20,36 @@ def select_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
         case "cuda":
             return _triton(device, dtype)
         case _:
-            return _torch(f"there are no others for {device.type}")
+            raise KernelError(f"there are no tuned kernels for {device.type}")
+
+
+def torch_kernels() -> Kernels:
+    torch.set_num_threads(_threads())
+    return TorchKernels()
+
+
+@functools.cache
+def _threads() -> int:
+    """Torch's own count follows the CPU affinity and OMP_NUM_THREADS, until `_native` lowers it."""
+    threads = torch.get_num_threads()
+    return min(threads, quota_cores() or threads)
 
 
 def _native(dtype: torch.dtype, threads: int) -> Kernels:
     if (system := f"{platform.system()} {platform.machine()}") != "Linux x86_64":
-        return _torch(f"the native ones are for Linux x86_64, not {system}")
+        raise KernelError(f"the native kernels are for Linux x86_64, not {system}")
     try:
         from pd_engine.kernels.native import DTYPES, NativeKernels, instruction_sets
     except ImportError:
-        return _torch(
-            "the native ones were not built; install a C compiler and Python's headers, and reinstall"
-        )
+        remedy = "install a C compiler and Python's headers, and reinstall"
+        raise KernelError(f"the native kernels were not built; {remedy}") from None
     if dtype not in DTYPES:
-        return _torch(f"the native ones are for bfloat16 and float32, not {dtype}")
+        raise KernelError(f"the native kernels are for bfloat16 and float32, not {dtype}")
     if not (available := instruction_sets()):
-        return _torch("the native ones need AVX2, which this CPU lacks")
-    kernels = NativeKernels(available[0], dtype, threads)
+        raise KernelError("the native kernels need AVX2, which this CPU lacks")
     # What is left to torch is small, and its OpenMP threads would spin on the kernels' cores.
     torch.set_num_threads(1)
-    log.info("The %s kernels serve", kernels.name, extra={"threads": kernels.threads})
-    return kernels
+    return NativeKernels(available[0], dtype, threads)
 
 
 def _triton(device: torch.device, dtype: torch.dtype) -> Kernels:
@@ -56,11 +61,5 @@ def _triton(device: torch.device, dtype: torch.dtype) -> Kernels:
         ones = torch.ones(1, 16, device=device, dtype=dtype)
         kernels.rms_norm(ones, ones[0], 1.0)
     except Exception as error:
-        return _torch(f"Triton cannot run here: {error}")
-    log.info("The %s kernels serve", kernels.name)
+        raise KernelError(f"Triton cannot run here: {error}") from error
     return kernels
-
-
-def _torch(reason: str) -> Kernels:
-    log.warning("The slower torch kernels serve: %s", reason)
-    return TorchKernels()

@@ -1,7 +1,13 @@
 """Paged attention in Triton, on queries that are rotated and KV that is stored.
 
 A *row* is one token's query for one of the `GROUP` heads that share a KV head, so that each key is
-read once for all of them. `ROWS`, `KEYS` and `FEATURES` are a tile's sides. Softmax is in base 2.
+read once for all of them. A *tile* is `ROWS` rows of one sequence. One program attends one tile over
+one *split*, a run of that sequence's context, `KEYS` positions at a time. The softmax is in base 2.
+
+Splits are sized so that the whole batch makes about `target` equal pieces of work. So a long context
+is spread over the GPU however many short ones run beside it, and a batch that already fills the GPU
+is not split at all. Each program works this out from the lengths on the device, which lets one
+captured launch serve any batch.
 """
 
 # Triton ships no types.
@@ -11,77 +17,32 @@ import triton
 import triton.language as tl
 
 # A batch's tensors may be slices of one buffer, so even their alignment changes between steps.
-_VARYING = ["block_tables", "lengths", "table_width"]
+_VARYING = ["block_tables", "lengths", "query_starts", "table_width"]
 
 
-@triton.jit(do_not_specialize=[*_VARYING, "query_starts", "first_sequence"])
-def prefill(
+@triton.jit(do_not_specialize=[*_VARYING, "sequences", "first_part", "target"])
+def attend(
     queries: tl.tensor,
     cache: tl.tensor,
     block_tables: tl.tensor,
     lengths: tl.tensor,
     query_starts: tl.tensor,
     out: tl.tensor,
-    first_sequence: int,
-    table_width: int,
-    scale: float,
-    block_stride: int,
-    head_stride: int,
-    value_offset: int,
-    GROUP: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    HEAD_SIZE: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
-    ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
-    FEATURES: tl.constexpr,
-) -> None:
-    """Grid: tiles of the longest chunk's rows, KV heads, sequences from `first_sequence`."""
-    kv_head, sequence = tl.program_id(1).to(tl.int64), first_sequence + tl.program_id(2)
-    start = tl.load(query_starts + sequence)
-    count = tl.load(query_starts + sequence + 1) - start
-    # The last tiles see the most keys, so they start first.
-    first_row = (tl.num_programs(0) - 1 - tl.program_id(0)) * ROWS
-    if first_row >= count * GROUP:
-        return
-
-    rows, features = first_row + tl.arange(0, ROWS), tl.arange(0, FEATURES)
-    heads = ((start + rows // GROUP).to(tl.int64) * KV_HEADS + kv_head) * GROUP + rows % GROUP
-    at = heads[:, None] * HEAD_SIZE + features[None, :]
-    mask = (rows < count * GROUP)[:, None] & (features < HEAD_SIZE)[None, :]
-    length = tl.load(lengths + sequence)
-    attended, _ = _attend(
-        tl.load(queries + at, mask=mask, other=0.0),
-        length - count + rows // GROUP + 1,
-        0,
-        tl.minimum(length, length - count + (first_row + ROWS - 1) // GROUP + 1),
-        cache + kv_head * head_stride,
-        block_tables + sequence * table_width,
-        scale,
-        block_stride,
-        value_offset,
-        HEAD_SIZE,
-        BLOCK_SIZE,
-        ROWS,
-        KEYS,
-        FEATURES,
-    )
-    tl.store(out + at, attended.to(out.dtype.element_ty), mask=mask)
-
-
-@triton.jit(do_not_specialize=_VARYING)
-def decode(
-    queries: tl.tensor,
-    cache: tl.tensor,
-    block_tables: tl.tensor,
-    lengths: tl.tensor,
     parts: tl.tensor,
     log_totals: tl.tensor,
+    part_ranges: tl.tensor,
+    sequences: int,
+    first_part: int,
+    target: int,
     table_width: int,
     scale: float,
+    query_stride: int,
     block_stride: int,
     head_stride: int,
     value_offset: int,
+    DECODES: tl.constexpr,
+    SEQUENCES: tl.constexpr,
+    SHORTEST_SPLIT: tl.constexpr,
     GROUP: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
@@ -90,27 +51,49 @@ def decode(
     KEYS: tl.constexpr,
     FEATURES: tl.constexpr,
 ) -> None:
-    """Grid: sequences, KV heads, splits. Each split attends over its share of the context.
+    """Grid: `(tiles + target) * KV_HEADS` or more, for the sequences of one token or for the others.
 
-    The shares follow from the length on the device, so one captured launch serves any length.
-    `parts` is `[sequences, heads, splits, head size]`, and `log_totals` has one number for each.
+    A row that is not split goes straight to `out`. One that is split leaves a result for each split
+    in `parts` and `log_totals`, which need `2 * target * KV_HEADS * ROWS` rows from `first_part`.
+    `part_ranges` has two numbers for each head of each token: its first part, and how many it has.
     """
-    sequence, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
-    split, splits = tl.program_id(2), tl.num_programs(2)
-    length = tl.load(lengths + sequence)
-    share = tl.cdiv(length, splits * KEYS) * KEYS
-    end = tl.minimum(length, (split + 1) * share)
+    piece, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    sequence, piece, pieces_split_before, share = _find_piece(
+        piece,
+        lengths,
+        query_starts,
+        sequences,
+        target,
+        DECODES,
+        SEQUENCES,
+        SHORTEST_SPLIT,
+        GROUP,
+        ROWS,
+    )
+    if sequence >= sequences:
+        return
+    start, length = tl.load(query_starts + sequence), tl.load(lengths + sequence)
+    count = tl.load(query_starts + sequence + 1) - start
+    splits = tl.maximum(tl.cdiv(length, share), 1)
+    split = piece % splits
+    # The last tiles see the most keys, so they start first.
+    first_row = (tl.cdiv(count * GROUP, ROWS) - 1 - piece // splits) * ROWS
+    seen = tl.minimum(length, length - count + (first_row + ROWS - 1) // GROUP + 1)
+    run = tl.cdiv(seen, splits * KEYS) * KEYS
 
-    rows, features = tl.arange(0, ROWS), tl.arange(0, FEATURES)
-    heads = (sequence * KV_HEADS + kv_head) * GROUP + rows
-    mask = (rows < GROUP)[:, None] & (features < HEAD_SIZE)[None, :]
-    attended, log_total = _attend(
-        tl.load(queries + heads[:, None] * HEAD_SIZE + features[None, :], mask=mask, other=0.0),
-        end + tl.zeros([ROWS], tl.int32),
-        split * share,
+    rows, features = first_row + tl.arange(0, ROWS), tl.arange(0, FEATURES)[None, :]
+    tokens, heads = (start + rows // GROUP).to(tl.int64), kv_head * GROUP + rows % GROUP
+    real = rows < count * GROUP
+    mask = real[:, None] & (features < HEAD_SIZE)
+    sources = queries + (tokens * query_stride + heads * HEAD_SIZE)[:, None] + features
+    end = tl.minimum(seen, (split + 1) * run)
+    attended, log_total = _softmax_over(
+        tl.load(sources, mask=mask, other=0.0),
+        tl.minimum(length - count + rows // GROUP + 1, end),
+        split * run,
         end,
-        cache + kv_head * head_stride,
-        block_tables + sequence * table_width,
+        cache + kv_head.to(tl.int64) * head_stride,
+        block_tables + sequence.to(tl.int64) * table_width,
         scale,
         block_stride,
         value_offset,
@@ -120,36 +103,94 @@ def decode(
         KEYS,
         FEATURES,
     )
-    at = heads * splits + split
-    tl.store(parts + at[:, None] * HEAD_SIZE + features[None, :], attended, mask=mask)
-    tl.store(log_totals + at, log_total, mask=rows < GROUP)
 
-
-@triton.jit(do_not_specialize=["splits"])
-def merge(
-    parts: tl.tensor,
-    log_totals: tl.tensor,
-    out: tl.tensor,
-    splits: int,
-    HEAD_SIZE: tl.constexpr,
-    MAX_SPLITS: tl.constexpr,
-    FEATURES: tl.constexpr,
-) -> None:
-    """Grid: every head of every decode. Averages its splits by their softmax totals."""
-    head = tl.program_id(0).to(tl.int64)
-    numbers, features = tl.arange(0, MAX_SPLITS), tl.arange(0, FEATURES)
-    at, inside = head * splits + numbers, features < HEAD_SIZE
-    logs = tl.load(log_totals + at, mask=numbers < splits, other=float("-inf"))
-    # Padding has only empty splits, whose totals are all -inf.
-    weights = tl.exp2(logs - tl.maximum(tl.max(logs, axis=0), -1e30))
-    mask = (numbers < splits)[:, None] & inside[None, :]
-    part = tl.load(parts + at[:, None] * HEAD_SIZE + features[None, :], mask=mask, other=0.0)
-    merged = tl.sum(part * weights[:, None], axis=0) / tl.maximum(tl.sum(weights, axis=0), 1.0)
-    tl.store(out + head * HEAD_SIZE + features, merged.to(out.dtype.element_ty), mask=inside)
+    outputs = tokens * (KV_HEADS * GROUP) + heads
+    tile_parts = (pieces_split_before + piece - split) * KV_HEADS + kv_head * splits
+    firsts = first_part + tile_parts * ROWS + tl.arange(0, ROWS) * splits
+    if split == 0:
+        tl.store(part_ranges + 2 * outputs, firsts, mask=real)
+        tl.store(part_ranges + 2 * outputs + 1, splits + tl.zeros([ROWS], tl.int32), mask=real)
+    if splits == 1:
+        rounded = attended.to(out.dtype.element_ty)
+        tl.store(out + outputs[:, None] * HEAD_SIZE + features, rounded, mask=mask)
+    else:
+        tl.store(parts + (firsts + split)[:, None] * HEAD_SIZE + features, attended, mask=mask)
+        tl.store(log_totals + firsts + split, log_total, mask=real)
 
 
 @triton.jit
-def _attend(
+def merge(
+    parts: tl.tensor,
+    log_totals: tl.tensor,
+    part_ranges: tl.tensor,
+    out: tl.tensor,
+    HEAD_SIZE: tl.constexpr,
+    PARTS: tl.constexpr,
+    FEATURES: tl.constexpr,
+) -> None:
+    """Grid: every head of every token. Averages a split row's parts by their softmax totals."""
+    head = tl.program_id(0).to(tl.int64)
+    first, count = tl.load(part_ranges + 2 * head), tl.load(part_ranges + 2 * head + 1)
+    if count == 1:
+        return
+    features = tl.arange(0, FEATURES)
+    inside = features < HEAD_SIZE
+    peak, total = tl.full([], -1e30, tl.float32), tl.zeros([], tl.float32)
+    sums = tl.zeros([FEATURES], tl.float32)
+    for done in range(0, count, PARTS):
+        numbers = done + tl.arange(0, PARTS)
+        logs = tl.load(log_totals + first + numbers, mask=numbers < count, other=float("-inf"))
+        at = (first + numbers)[:, None] * HEAD_SIZE + features[None, :]
+        some = tl.load(parts + at, mask=(numbers < count)[:, None] & inside[None, :], other=0.0)
+        new_peak = tl.maximum(peak, tl.max(logs, axis=0))
+        shrink, weights = tl.exp2(peak - new_peak), tl.exp2(logs - new_peak)
+        total = total * shrink + tl.sum(weights, axis=0)
+        sums = sums * shrink + tl.sum(some * weights[:, None], axis=0)
+        peak = new_peak
+    merged = (sums / total).to(out.dtype.element_ty)
+    tl.store(out + head * HEAD_SIZE + features, merged, mask=inside)
+
+
+@triton.jit
+def _find_piece(
+    piece: tl.tensor,
+    lengths: tl.tensor,
+    query_starts: tl.tensor,
+    sequences: int,
+    target: int,
+    DECODES: tl.constexpr,
+    SEQUENCES: tl.constexpr,
+    SHORTEST_SPLIT: tl.constexpr,
+    GROUP: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Pieces of work are numbered by sequence, then by tile, then by split.
+
+    Returns the piece's sequence, which is `SEQUENCES` past the last piece; its number within that
+    sequence; how many pieces of split sequences come before; and the most keys in a split.
+    """
+    numbers = tl.arange(0, SEQUENCES)
+    inside = numbers < sequences
+    starts = tl.load(query_starts + numbers, mask=inside, other=0)
+    counts = tl.load(query_starts + numbers + 1, mask=inside, other=0) - starts
+    contexts = tl.load(lengths + numbers, mask=inside, other=0)
+    tiles = tl.where(counts == 1 if DECODES else counts > 1, tl.cdiv(counts * GROUP, ROWS), 0)
+    work = tl.sum(tiles.to(tl.int64) * contexts, axis=0)
+    # Any share above the longest context means the same, so capping it keeps it within 32 bits.
+    share = tl.minimum(tl.maximum(tl.cdiv(work, target), SHORTEST_SPLIT), 1 << 30).to(tl.int32)
+    pieces = tiles * tl.maximum(tl.cdiv(contexts, share), 1)
+    before = tl.cumsum(pieces, axis=0) <= piece
+    earlier = tl.where(before, pieces, 0)
+    return (
+        tl.sum(before.to(tl.int32), axis=0),
+        piece - tl.sum(earlier, axis=0),
+        tl.sum(tl.where(contexts > share, earlier, 0), axis=0),
+        share,
+    )
+
+
+@triton.jit
+def _softmax_over(
     queries: tl.tensor,
     visible: tl.tensor,
     begin: tl.tensor,
@@ -167,10 +208,11 @@ def _attend(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Attends over the positions from `begin` to `end`, each row only below its `visible`.
 
-    Returns the result and the log of the softmax's total: zeros and -inf for an empty range.
+    Returns the result and the log of the softmax's total. A row that sees nothing gets zeros, and
+    a log so low that it has no weight in a merge.
     """
     features = tl.arange(0, FEATURES)
-    peak = tl.full([ROWS], float("-inf"), tl.float32)
+    peak = tl.full([ROWS], -1e30, tl.float32)
     total = tl.zeros([ROWS], tl.float32)
     sums = tl.zeros([ROWS, FEATURES], tl.float32)
     for start in range(begin, end, KEYS):
@@ -192,6 +234,6 @@ def _attend(
             weights.to(values.dtype), values, sums * shrink[:, None], input_precision="ieee"
         )
         peak = new_peak
-    # The peak's own weight is 1, so only an empty range has a total below that.
+    # The peak's own weight is 1, so only a row that sees nothing has a total below that.
     total = tl.maximum(total, 1.0)
     return sums / total[:, None], peak + tl.log2(total)

@@ -14,14 +14,15 @@ def rms_norm(
     weight: tl.tensor,
     out: tl.tensor,
     eps: float,
+    token_stride: int,
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
     ADD: tl.constexpr,
 ) -> None:
-    """Grid: rows. With `ADD`, the norm is of `residual + x`, which is stored in `residual`."""
+    """Grid: tokens, heads. With `ADD` it norms `residual + x`, which is stored in `residual`."""
     columns = tl.arange(0, TILE)
     inside = columns < WIDTH
-    at = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    at = tl.program_id(0).to(tl.int64) * token_stride + tl.program_id(1) * WIDTH + columns
     row = tl.load(x + at, mask=inside, other=0.0).to(tl.float32)
     if ADD:
         row += tl.load(residual + at, mask=inside, other=0.0).to(tl.float32)
@@ -54,15 +55,18 @@ def rotate(
     rope: tl.tensor,
     positions: tl.tensor,
     token_stride: int,
+    HEADS: tl.constexpr,
     HALF: tl.constexpr,
+    ROWS: tl.constexpr,
     FEATURES: tl.constexpr,
 ) -> None:
-    """Grid: tokens, heads."""
-    token, features = tl.program_id(0).to(tl.int64), tl.arange(0, FEATURES)
-    inside = features < HALF
+    """Grid: tokens, tiles of `ROWS` heads."""
+    token, features = tl.program_id(0).to(tl.int64), tl.arange(0, FEATURES)[None, :]
+    rows = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
     angles = rope + tl.load(positions + token).to(tl.int64) * 2 * HALF + features
-    cos, sin = tl.load(angles, mask=inside), tl.load(angles + HALF, mask=inside)
-    head = heads + token * token_stride + tl.program_id(1) * 2 * HALF + features
+    cos, sin = tl.load(angles, mask=features < HALF), tl.load(angles + HALF, mask=features < HALF)
+    head = heads + token * token_stride + rows * 2 * HALF + features
+    inside = (rows < HEADS) & (features < HALF)
     low = tl.load(head, mask=inside).to(tl.float32)
     high = tl.load(head + HALF, mask=inside).to(tl.float32)
     # Several threads may hold one element, and all must have read it before one overwrites it.
@@ -82,14 +86,16 @@ def store(
     block_stride: int,
     head_stride: int,
     value_offset: int,
+    KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
     FEATURES: tl.constexpr,
 ) -> None:
-    """Grid: tokens, KV heads."""
-    token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
-    features = tl.arange(0, FEATURES)
-    inside = features < HEAD_SIZE
+    """Grid: tokens, tiles of `ROWS` KV heads."""
+    token, features = tl.program_id(0).to(tl.int64), tl.arange(0, FEATURES)[None, :]
+    kv_head = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    inside = (kv_head < KV_HEADS) & (features < HEAD_SIZE)
     slot = tl.load(slots + token).to(tl.int64)
     if slot >= 0:
         source = kv_head * HEAD_SIZE + features

@@ -2,25 +2,26 @@
 
 from array import array
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pd_engine.kernels.interface import Batch
-from pd_engine.rank.device import upload
+from pd_engine.kernels.interface import Batch, Prompt
+from pd_engine.kernels.streams import upload
 
 _ALIGNMENT = 16
 """Triton compiles a kernel anew for a pointer or a stride that is not a multiple of this."""
 
 
-class Span(NamedTuple):
-    """The tokens of one sequence that a step computes, and all of that sequence's blocks."""
+class SequenceTokens(NamedTuple):
+    """The tokens of one sequence that a step computes, and that sequence's whole block table."""
 
     start: int
     tokens: list[int]
-    blocks: "array[int]"
+    block_table: "array[int]"
 
 
 def aligned(count: int) -> int:
@@ -28,47 +29,52 @@ def aligned(count: int) -> int:
 
 
 def lay_out(
-    spans: Sequence[Span], block_size: int, device: torch.device, padding: int = 0
+    sequences: Sequence[SequenceTokens], block_size: int, device: torch.device, size: int = 0
 ) -> tuple[Tensor, Batch]:
-    """Returns the token ids and their batch. Spans of one token must come first.
+    """Returns the token ids and their batch. Sequences of one token must come first.
 
-    `padding` adds that many empty sequences of one token, after spans that all have one token.
+    With `size`, the batch is padded to that many tokens and that many sequences, as a graph needs.
     """
-    tokens: list[int] = []
-    positions: list[int] = []
-    slots: list[int] = []
-    starts, lengths = [0], []
-    for start, fresh, blocks in spans:
-        places = range(start, start + len(fresh))
-        tokens += fresh
-        positions += places
-        slots += [blocks[p // block_size] * block_size + p % block_size for p in places]
-        starts.append(len(tokens))
-        lengths.append(places.stop)
-    if padding:
-        starts += range(len(tokens) + 1, len(tokens) + padding + 1)
-        for column, filler in ((tokens, 0), (positions, 0), (slots, -1), (lengths, 0)):
-            column.extend([filler] * padding)
+    first_positions, token_lists, block_tables = (
+        zip(*sequences, strict=True) if sequences else ((), (), ())
+    )
+    counts = np.fromiter(map(len, token_lists), np.int32, len(sequences))
+    real = int(counts.sum())
+    tokens, rows = size or real, size or len(sequences)
+    width, stride = aligned(max(map(len, block_tables), default=1)), aligned(tokens + 1)
 
-    columns = (tokens, positions, slots, starts, lengths)
-    width = aligned(max((len(span.blocks) for span in spans), default=1))
-    stride = aligned(len(tokens) + 1)
-    flat = np.zeros(len(columns) * stride + len(lengths) * width, np.int32)
-    for row, column in enumerate(columns):
-        flat[row * stride : row * stride + len(column)] = column
-    tables = flat[len(columns) * stride :].reshape(-1, width)
-    for table, span in zip(tables, spans, strict=False):
-        table[: len(span.blocks)] = span.blocks
+    flat = np.zeros(5 * stride + rows * width, np.int32)
+    ids, positions, slots, starts, lengths = flat[: 5 * stride].reshape(5, stride)
+    tables = flat[5 * stride :]
+    joined = b"".join([table.tobytes().ljust(4 * width, b"\0") for table in block_tables])
+    tables[: len(sequences) * width] = np.frombuffer(joined, np.int32)
 
+    ids[:real] = np.fromiter(chain.from_iterable(token_lists), np.int32, real)
+    ends = starts[1 : len(sequences) + 1] = counts.cumsum()
+    lengths[: len(sequences)] = counts + np.array(first_positions, np.int32)
+    owners = np.arange(len(sequences)).repeat(counts)
+    positions[:real] = np.arange(real) + (lengths[: len(sequences)] - ends)[owners]
+    blocks, offsets = np.divmod(positions[:real], block_size)
+    slots[:real] = tables[owners * width + blocks] * block_size + offsets
+    if size:
+        slots[real:] = -1
+        starts[len(sequences) :] = np.arange(real, real + stride - len(sequences)).clip(max=size)
+
+    decodes = int(np.count_nonzero(counts == 1))
     sent = upload(flat, device)
-    views = [sent[row * stride : row * stride + len(column)] for row, column in enumerate(columns)]
-    return views[0], Batch(
-        positions=views[1],
-        slots=views[2],
-        query_starts=views[3],
-        lengths=views[4],
-        block_tables=sent[len(columns) * stride :].view(-1, width),
-        decodes=sum(len(span.tokens) == 1 for span in spans) + padding,
-        max_query=max((len(span.tokens) for span in spans), default=1),
-        max_length=max(lengths),
+    columns = sent[: 5 * stride].view(5, stride)
+    return columns[0, :tokens], Batch(
+        positions=columns[1, :tokens],
+        slots=columns[2, :tokens],
+        query_starts=columns[3, : rows + 1],
+        lengths=columns[4, :rows],
+        block_tables=sent[5 * stride :].view(rows, width),
+        decodes=rows if decodes == len(sequences) else decodes,
+        max_query=int(counts.max(initial=1)),
+        max_length=int(lengths.max()),
+        prompts=tuple(
+            Prompt(row, int(starts[row]), int(counts[row]))
+            for row in range(decodes, len(sequences))
+            if first_positions[row] == 0
+        ),
     )

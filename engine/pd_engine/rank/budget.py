@@ -66,10 +66,10 @@ def cpu_blocks(config: ModelConfig, block_size: int, memory: int) -> int:
 
 
 def gpu_blocks(model: Model, block_size: int) -> int:
-    """Call after `rehearse`, whose peak the allocator still holds: what is free now is left over."""
+    """Call it after `profile_run`. The allocator still holds that peak, so what is free is spare."""
     free, total = torch.cuda.mem_get_info(model.device)
     torch.cuda.empty_cache()
-    # For the graphs, the transport, and steps that fragment the allocator more than the rehearsal.
+    # For the graphs, the transport, and steps that fragment the allocator more than those did.
     spare = max(_GIB, total // 16)
     blocks = (free - spare) // block_bytes(model, block_size)
     if blocks < 2:
@@ -81,19 +81,19 @@ def gpu_blocks(model: Model, block_size: int) -> int:
     return blocks
 
 
-def rehearse(
+def profile_run(
     model: Model, group: Group, grammars: Grammars | None, settings: WorkerSettings
 ) -> None:
     """Runs the largest steps there can be, which also compiles the kernels and connects the ranks."""
-    tokens, seats = settings.batch_limits(cuda=model.device.type == "cuda")
-    seats, context = min(seats, tokens), model.config.context_tokens
+    tokens, sequences = settings.batch_limits(cuda=model.device.type == "cuda")
+    sequences, context = min(sequences, tokens), model.config.context_tokens
     costly = Sampling(max_tokens=1, temperature=1, top_p=0.5, logprobs=20, prompt_logprobs=20)
     cache = Cache(model, settings.block_size, blocks=1)
     cache.blocks.zero_()
     runner = Runner(model, cache, group, grammars)
-    longest = [min(context, tokens - start) for start in range(0, tokens, context)][:seats]
-    widest = [min(context, len(part(tokens, seats, seat))) for seat in range(seats)]
-    for lengths in (longest, widest, [1] * seats):
+    longest = [min(context, tokens - start) for start in range(0, tokens, context)][:sequences]
+    widest = [min(context, len(part(tokens, sequences, index))) for index in range(sequences)]
+    for lengths in (longest, widest, [1] * sequences):
         step = Step(0, [], {}, list(range(len(lengths))))
         for number, length in enumerate(lengths):
             prompt, blocks = [0] * length, [0] * blocks_for(length, settings.block_size)

@@ -1,11 +1,8 @@
-"""Which device a rank computes on, and how small arrays get there and back without waiting for it."""
+"""Which device a rank computes on."""
 
 import os
-from typing import Any
 
 import torch
-from numpy.typing import NDArray
-from torch import Tensor
 
 from pd_engine.protocol.errors import Cause, FatalError
 from pd_engine.settings import WorkerSettings
@@ -41,19 +38,3 @@ def claim_device(settings: WorkerSettings, rank: int) -> torch.device:
 
 def gpu_name(device: torch.device) -> str | None:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else None
-
-
-def upload(array: NDArray[Any], device: torch.device) -> Tensor:
-    tensor = torch.from_numpy(array)
-    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
-
-
-def download(tensor: Tensor) -> Tensor:
-    """The result holds its values only after `wait_for`."""
-    return tensor.to("cpu", non_blocking=True)
-
-
-def wait_for(device: torch.device) -> None:
-    """Waits for the compute stream alone, not for sends to the next stage or for transfers."""
-    if device.type == "cuda":
-        torch.cuda.current_stream(device).record_event().synchronize()

@@ -7,12 +7,15 @@ exit from their link thread.
 
 import contextlib
 import ipaddress
+import itertools
 import os
 import socket
 from collections import deque
 from collections.abc import Iterator
 from datetime import timedelta
+from typing import TypeVar
 
+import msgspec
 import psutil
 import torch
 import torch.distributed as dist
@@ -22,26 +25,64 @@ from torch import Tensor
 from pd_engine.layers.partition import aligned_part
 from pd_engine.protocol.errors import Cause, FatalError
 from pd_engine.protocol.topology import Shape
+from pd_engine.rank import all_reduce
 from pd_engine.settings import WorkerSettings
+
+T = TypeVar("T", float, str)
 
 
 class Group:
     """With a shape of one rank it does nothing, and needs no process group."""
 
-    def __init__(self, shape: Shape, rank: int, stage: dist.ProcessGroup | None = None) -> None:
+    def __init__(
+        self,
+        shape: Shape,
+        rank: int,
+        store: dist.Store | None = None,
+        stage: dist.ProcessGroup | None = None,
+    ) -> None:
         self.shape = shape
         self.samples = rank == shape.sampling_rank
         self.rank = rank
-        self._stage = stage
+        self._store, self._stage = store, stage
+        self._exchanges = itertools.count()
+        self._small_all_reduces: dict[int, all_reduce.AllReduce] = {}
+        self._activation_width = 0
         self._sends: deque[tuple[dist.Work, Tensor]] = deque()
 
-    def summed(self, tensor: Tensor) -> Tensor:
-        if self._stage is not None:
-            with _peers_needed():
-                dist.all_reduce(tensor, group=self._stage)
+    def exchange(self, value: T) -> list[T]:
+        """Every rank's value, in rank order, so that all can draw the same conclusion at start."""
+        if self._store is None:
+            return [value]
+        prefix = f"exchange/{next(self._exchanges)}"
+        with _peers_needed():
+            self._store.set(f"{prefix}/{self.rank}", msgspec.json.encode(value).decode())
+            values = [self._store.get(f"{prefix}/{rank}") for rank in range(self.shape.ranks)]
+        return [msgspec.json.decode(each) for each in values]
+
+    def tune_all_reduce(self, width: int, dtype: torch.dtype, device: torch.device) -> None:
+        """For activations of this width, on GPUs that share a pod."""
+        if self._stage is None:
+            return
+        sample = torch.randn(max(all_reduce.TOKEN_COUNTS), width, dtype=dtype, device=device)
+        with _peers_needed():
+            if others := all_reduce.symmetric_memory_candidates(self._stage, sample, self.exchange):
+                chosen = all_reduce.fastest(self._plain_all_reduce, others, sample, self.exchange)
+                self._small_all_reduces, self._activation_width = chosen, width
+
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        """Sums `[tokens, width]` in place, across the ranks of this pipeline stage."""
+        if self._stage is None:
+            return tensor
+        method: all_reduce.AllReduce = self._plain_all_reduce
+        if tensor.shape[-1] == self._activation_width:
+            tuned = self._small_all_reduces.items()
+            method = next((each for tokens, each in tuned if len(tensor) <= tokens), method)
+        with _peers_needed():
+            method(tensor)
         return tensor
 
-    def gathered(self, logits: Tensor, vocab_size: int) -> Tensor | None:
+    def gather_logits(self, logits: Tensor, vocab_size: int) -> Tensor | None:
         """Joins the last stage's parts of the vocabulary, on the sampling rank alone."""
         if self._stage is None:
             return logits
@@ -55,7 +96,7 @@ class Group:
             return None
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
 
-    def share_tokens(self, tokens: Tensor) -> None:
+    def broadcast_tokens(self, tokens: Tensor) -> None:
         """Fills `tokens` with the sampling rank's, across the last stage."""
         if self._stage is not None:
             with _peers_needed():
@@ -77,8 +118,11 @@ class Group:
                 self._sends[0][0].wait()
                 self._sends.popleft()
 
+    def _plain_all_reduce(self, tensor: Tensor) -> None:
+        dist.all_reduce(tensor, group=self._stage)
 
-def meet(
+
+def join_group(
     settings: WorkerSettings,
     rank: int,
     device: torch.device,
@@ -108,11 +152,11 @@ def meet(
             backend, store=store, rank=rank, world_size=shape.ranks, timeout=timeout
         )
         if shape.tensor == 1:
-            return Group(shape, rank)
+            return Group(shape, rank, store)
         if shape.pipeline == 1:
-            return Group(shape, rank, dist.group.WORLD)
+            return Group(shape, rank, store, dist.group.WORLD)
         stage, _ = dist.new_subgroups(shape.tensor, timeout=timeout)
-        return Group(shape, rank, stage)
+        return Group(shape, rank, store, stage)
 
 
 def interface_of(host: str) -> str | None:

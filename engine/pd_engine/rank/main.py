@@ -33,24 +33,25 @@ from pd_engine.protocol.commands import (
     Report,
 )
 from pd_engine.protocol.errors import Cause, FatalError
-from pd_engine.rank.work import Job, work
+from pd_engine.rank.work import work
 from pd_engine.settings import WorkerSettings, from_environment
 from pd_engine.transport.interface import Transport
 
 log = logging.getLogger("pd_engine.rank")
 
-_PATIENCE_SECONDS = 5
+_EXCUSED_SILENCE_SECONDS = 5
 """How long after start-up the leader's silence is still excused, unless a command comes first."""
-_LAST_WORDS_SECONDS = 1
+_FAILURE_REPORT_SECONDS = 1
+"""How long a failing rank waits for its report to reach the leader."""
 
 
 class Rank:
-    """The link's handler. All but `_work` and `_report` runs on the loop."""
+    """Handles the session with the leader. Only `_work` and `_report` run off the event loop."""
 
     def __init__(self, settings: WorkerSettings, rank: int, leader: str, lifeline_fd: int) -> None:
         self._settings, self._rank, self._lifeline_fd = settings, rank, lifeline_fd
         self._loop = asyncio.get_running_loop()
-        self._jobs: SimpleQueue[Job] = SimpleQueue()
+        self._commands: SimpleQueue[Command] = SimpleQueue()
         self._peer: Peer | None = None
         self._transport: Transport | None = None
         self._failed = False
@@ -87,7 +88,7 @@ class Rank:
                 assert transport
                 transport.forget_source(message.incarnation)
             case _:
-                self._jobs.put(message)
+                self._commands.put(message)
 
     def malformed(self, peer: Peer, payload: bytes, error: str) -> None:
         # Skipping a command would leave this rank out of step with the others.
@@ -103,7 +104,7 @@ class Rank:
             self._loop.call_soon_threadsafe(self._allocated, transport, kernels)
 
         try:
-            work(self._settings, self._rank, self._store, self._jobs, self._report, allocated)
+            work(self._settings, self._rank, self._store, self._commands, self._report, allocated)
         except FatalError as error:
             self._loop.call_soon_threadsafe(self._fail, error.cause, error.message)
         except BaseException as error:  # a panic in a Rust library is no `Exception`
@@ -112,16 +113,16 @@ class Rank:
             message = f"rank {self._rank} crashed: {reason}"
             self._loop.call_soon_threadsafe(self._fail, Cause.RANK_LOST, message)
 
-    def _report(self, fact: Report) -> None:
+    def _report(self, report: Report) -> None:
         assert self._peer
-        self._loop.call_soon_threadsafe(self._peer.send, fact)
+        self._loop.call_soon_threadsafe(self._peer.send, report)
 
     def _allocated(self, transport: Transport, kernels: str) -> None:
         assert self._peer
         self._transport = transport
         self._peer.send(Allocated(transport.name, transport.endpoint, kernels))
         os.write(self._lifeline_fd, b"\0")
-        self._loop.call_later(_PATIENCE_SECONDS, self._peer.ignore_silence, False)
+        self._loop.call_later(_EXCUSED_SILENCE_SECONDS, self._peer.ignore_silence, False)
 
     def _ask_for_drain(self) -> None:
         if self._peer is None:  # it has joined nothing, so there is nothing to drain
@@ -137,7 +138,7 @@ class Rank:
 
     async def _exit_once_heard(self, error: FatalError) -> None:
         await asyncio.wait(
-            [lifetime.spawn(self._dialer.wait_closed())], timeout=_LAST_WORDS_SECONDS
+            [lifetime.spawn(self._dialer.wait_closed())], timeout=_FAILURE_REPORT_SECONDS
         )
         if self._settings.pod_index:  # the leader logs it too, but in another pod
             log.error("%s", error)

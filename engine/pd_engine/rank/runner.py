@@ -1,8 +1,12 @@
-"""Runs the leader's steps: the forward pass, the hand-over between stages, and sampling.
+"""Runs the leader's steps: the forward pass, the hand-over between pipeline stages, and sampling.
+
+Steps overlap, so that a GPU never waits for the host. While one step runs, the host queues the
+forward pass of the next, whose input tokens it takes from the device. It then collects the earlier
+step's tokens, and only after that queues the sampling. So penalties and grammars are always up to
+date, and their cost is hidden behind the forward pass.
 
 Whether a collective runs, and with what shape, follows from the commands alone. What only the
-sampling rank knows, such as a grammar's failure, changes the facts it reports and nothing else.
-A step waits for the device once, at its end.
+sampling rank knows, such as a grammar's failure, changes its reports and nothing else.
 """
 
 import itertools
@@ -15,33 +19,50 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pd_engine.kernels.streams import Event, download, record_event, upload
 from pd_engine.models.model import Model
 from pd_engine.protocol.commands import Slice, Step, StepEnded
-from pd_engine.protocol.errors import Failure
 from pd_engine.protocol.sampling import Sample, SequenceData
-from pd_engine.rank.batch import Span, lay_out
+from pd_engine.rank.batch import SequenceTokens, lay_out
 from pd_engine.rank.cache import Cache
-from pd_engine.rank.device import download, upload, wait_for
-from pd_engine.rank.graphs import DecodeGraphs
+from pd_engine.rank.graphs import StepGraphs
 from pd_engine.rank.group import Group
-from pd_engine.rank.sampling.choice import Choice
 from pd_engine.rank.sampling.grammar import Grammars
 from pd_engine.rank.sampling.sampler import Sampled
 from pd_engine.rank.sampling.scores import Scores
+from pd_engine.rank.sampling.state import SamplingState
 
 SCORED_ROWS = 256
 """Prompt logprobs are computed this many tokens at a time, which bounds the logits' memory."""
 
-Outcomes = dict[int, Sample | Failure]
+
+@dataclass(slots=True)
+class _SequenceRecord:
+    data: SequenceData
+    state: SamplingState | None
+    """Only the sampling rank has one."""
+    last_token: int
+    """While the token is still on the device, this is `~row`, its row in the running step."""
+    block_table: "array[int]" = field(default_factory=lambda: array("i"))
 
 
 @dataclass(slots=True)
-class _Sequence:
-    submission: SequenceData
-    choice: Choice | None
-    """On the sampling rank."""
-    last_token: int
-    blocks: "array[int]" = field(default_factory=lambda: array("i"))
+class _Prediction:
+    """What the last pipeline stage is computing. The host may read it once the step has ended."""
+
+    records: dict[int, _SequenceRecord]
+    """The sequences that get a token, in the order of `tokens`."""
+    tokens: Tensor
+    host_tokens: Tensor
+    sampled: Sampled | None
+
+
+@dataclass(slots=True)
+class _RunningStep:
+    step: Step
+    prediction: _Prediction | None
+    prompt_scores: list[tuple[SamplingState, Scores]]
+    end: Event
 
 
 class Runner:
@@ -51,125 +72,151 @@ class Runner:
         cache: Cache,
         group: Group,
         grammars: Grammars | None,
-        graphs: DecodeGraphs | None = None,
+        graphs: StepGraphs | None = None,
         digests: Callable[[list[int]], list[bytes]] | None = None,
     ) -> None:
         """The sampling rank needs `grammars`, and a step that asks for checksums needs `digests`."""
         self._model, self._cache, self._group = model, cache, group
         self._grammars, self._graphs, self._digests = grammars, graphs, digests
-        self._sequences: dict[int, _Sequence] = {}
+        self._records: dict[int, _SequenceRecord] = {}
+        self._running: _RunningStep | None = None
+        self._clock = 0.0
+        """When the running step got the device to itself."""
+
+    @property
+    def running(self) -> Event | None:
+        """The end of the step that `finish` would wait for, if there is one."""
+        return self._running and self._running.end
+
+    def step(self, step: Step) -> StepEnded:
+        """Runs one step alone, and waits for it."""
+        assert not self._running
+        self.start(step)
+        return self.finish()
 
     @torch.inference_mode()
-    def step(self, step: Step) -> StepEnded:
-        started = time.perf_counter()
-        for number, submission in step.admitted.items():
-            self._sequences[number] = self._admit(submission)
-        outcomes = self._run(step.slices) if step.slices else {}
+    def start(self, step: Step) -> StepEnded | None:
+        """Queues a step on the device. If the one before was still running, returns its report."""
+        if not self._running:
+            self._clock = time.perf_counter()
+        for number, data in step.admitted.items():
+            self._records[number] = self._admit(data)
+        slices = sorted(step.slices, key=lambda piece: len(piece.tokens) > 1)
+        hidden = self._forward(slices) if slices else None
+        earlier = self.finish() if self._running else None
+
+        prediction, prompt_scores = None, []
+        if hidden is not None and self._model.partition.predicts:
+            ends = list(itertools.accumulate([len(piece.tokens) or 1 for piece in slices]))
+            prompt_scores = self._score_prompts(slices, ends, hidden)
+            prediction = self._predict(slices, ends, hidden)
+        elif hidden is not None:
+            self._group.send(hidden)
         for number in step.retired:
-            self._sequences.pop(number, None)
+            self._records.pop(number, None)
+        end = record_event(self._model.device)
+        self._running = _RunningStep(step, prediction, prompt_scores, end)
+        return earlier
+
+    def finish(self) -> StepEnded:
+        """Waits for the running step. This is the only place where the host waits for the device."""
+        running, self._running = self._running, None
+        assert running
+        running.end.synchronize()
+        samples, failures = {}, {}
+        for state, scores in running.prompt_scores:
+            state.prompt_logprobs += scores.read()
+        if prediction := running.prediction:
+            tokens = prediction.host_tokens.tolist()
+            for record, token in zip(prediction.records.values(), tokens, strict=True):
+                record.last_token = token
+            outcomes = prediction.sampled.accept(tokens) if prediction.sampled else []
+            for number, outcome in zip(prediction.records, outcomes, strict=False):
+                if isinstance(outcome, Sample):
+                    samples[number] = outcome
+                else:
+                    failures[number] = outcome
         digests = {}
-        for piece in step.slices:
+        for piece in running.step.slices:
             if piece.digest:
                 assert self._digests
                 digests[piece.sequence] = self._digests(piece.digest)
-        return StepEnded(
-            step.number,
-            seconds=time.perf_counter() - started,
-            samples={n: outcome for n, outcome in outcomes.items() if isinstance(outcome, Sample)},
-            failures={
-                n: outcome for n, outcome in outcomes.items() if isinstance(outcome, Failure)
-            },
-            digests=digests,
-        )
+        started, self._clock = self._clock, time.perf_counter()
+        return StepEnded(running.step.number, self._clock - started, samples, failures, digests)
 
-    def _admit(self, submission: SequenceData) -> _Sequence:
-        choice = None
+    def _admit(self, data: SequenceData) -> _SequenceRecord:
+        state = None
         if self._group.samples:
             assert self._grammars
-            choice = Choice(submission, self._grammars)
-        return _Sequence(submission, choice, (submission.generated or submission.prompt)[-1])
+            state = SamplingState(data, self._grammars)
+        return _SequenceRecord(data, state, (data.generated or data.prompt)[-1])
 
-    def _run(self, slices: list[Slice]) -> Outcomes:
-        slices = sorted(slices, key=lambda piece: len(piece.tokens) > 1)
-        spans = []
+    def _forward(self, slices: list[Slice]) -> Tensor:
+        model, sequences = self._model, []
         for piece in slices:
-            sequence = self._sequences[piece.sequence]
-            sequence.blocks.extend(piece.new_blocks)
-            spans.append(Span(piece.start, piece.tokens or [sequence.last_token], sequence.blocks))
-        ends = list(itertools.accumulate(len(span.tokens) for span in spans))
+            record = self._records[piece.sequence]
+            if piece.new_blocks:
+                self._cache.wait_for_copies(piece.new_blocks)
+                record.block_table.extend(piece.new_blocks)
+            tokens = piece.tokens or [record.last_token]
+            sequences.append(SequenceTokens(piece.start, tokens, record.block_table))
+        count = sum([len(sequence.tokens) for sequence in sequences])
+        size = self._graphs.size_for(count, len(sequences)) if self._graphs else 0
+        ids, batch = lay_out(sequences, self._cache.block_size, model.device, size)
 
-        hidden = self._forward(spans, tokens=ends[-1])
-        if self._model.partition.predicts:
-            return self._predict(slices, ends, hidden)
-        self._group.send(hidden)
-        wait_for(self._model.device)
-        return {}
-
-    def _forward(self, spans: list[Span], tokens: int) -> Tensor:
-        model, hidden = self._model, None
         if not model.partition.embeds:
-            shape = (tokens, model.config.hidden_size)
-            hidden = self._group.receive(torch.empty(shape, dtype=model.dtype, device=model.device))
-        if self._graphs and tokens == len(spans) <= self._graphs.largest:
-            return self._graphs.forward(spans, hidden)
-        ids, batch = lay_out(spans, self._cache.block_size, model.device)
-        return model.forward(ids if hidden is None else hidden, batch, self._cache.blocks)
+            shape = (count, model.config.hidden_size)
+            inputs = self._group.receive(torch.empty(shape, dtype=model.dtype, device=model.device))
+        elif self._running and self._running.prediction:
+            drawn = self._running.prediction.tokens.index_select(0, (~ids).clamp_(min=0))
+            inputs = torch.where(ids < 0, drawn.int(), ids)[:count]
+        else:
+            inputs = ids[:count]
+        if self._graphs and size:
+            return self._graphs.forward(inputs, batch)
+        return model.forward(inputs, batch, self._cache.blocks)
 
-    def _predict(self, slices: list[Slice], ends: list[int], hidden: Tensor) -> Outcomes:
-        scores = [
-            scored
-            for piece, start, end in zip(slices, [0, *ends], ends, strict=False)
-            if self._sequences[piece.sequence].submission.sampling.prompt_logprobs is not None
-            for scored in self._score_prompt(piece, hidden[start:end])
-        ]
-        rows = {
-            piece.sequence: end - 1 for piece, end in zip(slices, ends, strict=True) if piece.sample
-        }
-        sequences = [self._sequences[number] for number in rows]
-        sampled, tokens = (
-            self._sample(sequences, list(rows.values()), hidden) if rows else (None, None)
-        )
-
-        wait_for(self._model.device)
-        for choice, scored in scores:
-            choice.prompt_logprobs += scored.read()
-        if tokens is None:
-            return {}
-        ids = tokens.tolist()
-        for sequence, token in zip(sequences, ids, strict=True):
-            sequence.last_token = token
-        return dict(zip(rows, sampled.accept(ids), strict=True)) if sampled else {}
-
-    def _sample(
-        self, sequences: list[_Sequence], rows: list[int], hidden: Tensor
-    ) -> tuple[Sampled | None, Tensor]:
+    def _predict(self, slices: list[Slice], ends: list[int], hidden: Tensor) -> _Prediction | None:
         """Every rank of the stage gets the tokens, for the step that was planned without them."""
-        if len(rows) < len(hidden):
+        records = {p.sequence: self._records[p.sequence] for p in slices if p.sample}
+        if not records:
+            return None
+        if len(records) < len(hidden):
+            rows = [end - 1 for piece, end in zip(slices, ends, strict=True) if piece.sample]
             hidden = hidden.index_select(0, upload(np.array(rows), hidden.device))
         logits = self._logits(hidden)
         if logits is None:
-            sampled, tokens = None, hidden.new_empty(len(rows), dtype=torch.int64)
+            sampled, tokens = None, hidden.new_empty(len(records), dtype=torch.int64)
         else:
-            sampled = Sampled(logits, [s.choice for s in sequences if s.choice])
+            states = [record.state for record in records.values() if record.state]
+            sampled = Sampled(logits, states, self._model.kernels)
             tokens = sampled.tokens
-        self._group.share_tokens(tokens)
-        return sampled, download(tokens)
+        self._group.broadcast_tokens(tokens)
+        for row, record in enumerate(records.values()):
+            record.last_token = ~row
+        return _Prediction(records, tokens, download(tokens), sampled)
 
-    def _score_prompt(self, piece: Slice, hidden: Tensor) -> list[tuple[Choice, Scores]]:
-        sequence = self._sequences[piece.sequence]
-        submission, top = sequence.submission, sequence.submission.sampling.prompt_logprobs
-        if submission.generated or top is None:
-            return []
-        following = submission.prompt[piece.start + 1 : piece.start + 1 + len(hidden)]
+    def _score_prompts(
+        self, slices: list[Slice], ends: list[int], hidden: Tensor
+    ) -> list[tuple[SamplingState, Scores]]:
         scores = []
-        for start in range(0, len(following), SCORED_ROWS):
-            tokens = following[start : start + SCORED_ROWS]
-            logits = self._logits(hidden[start : start + len(tokens)])
-            if logits is not None and sequence.choice:
-                logprobs = logits.log_softmax(1, dtype=torch.float32)
-                targets = upload(np.array(tokens), logits.device)
-                scores.append((sequence.choice, Scores(logprobs, targets, [top] * len(tokens))))
+        for piece, end in zip(slices, ends, strict=True):
+            if not piece.tokens:
+                continue
+            record = self._records[piece.sequence]
+            top = record.data.sampling.prompt_logprobs
+            if top is None or record.data.generated:
+                continue
+            own = hidden[end - len(piece.tokens) : end]
+            following = record.data.prompt[piece.start + 1 : piece.start + 1 + len(own)]
+            for start in range(0, len(following), SCORED_ROWS):
+                tokens = following[start : start + SCORED_ROWS]
+                logits = self._logits(own[start : start + len(tokens)])
+                if logits is not None and record.state:
+                    logprobs = logits.log_softmax(1, dtype=torch.float32)
+                    targets = upload(np.array(tokens), logits.device)
+                    scores.append((record.state, Scores(logprobs, targets, [top] * len(tokens))))
         return scores
 
     def _logits(self, hidden: Tensor) -> Tensor | None:
-        return self._group.gathered(self._model.logits(hidden), self._model.config.vocab_size)
+        return self._group.gather_logits(self._model.logits(hidden), self._model.config.vocab_size)

@@ -1,5 +1,6 @@
 """What a rank does for `Load` and `Allocate`: from a model's files to a runner that can step."""
 
+import gc
 import logging
 import time
 from collections.abc import Callable
@@ -8,26 +9,33 @@ import torch
 
 from pd_engine.checkpoint.files import ModelFiles
 from pd_engine.checkpoint.tensors import Checkpoint
-from pd_engine.kernels.select import select_kernels
+from pd_engine.kernels.interface import KernelError
+from pd_engine.kernels.select import torch_kernels, tuned_kernels
+from pd_engine.kernels.timing import recorder
 from pd_engine.models.config import ModelConfig, partition_of, refuse_unused, weight_bytes
-from pd_engine.models.model import load_model
+from pd_engine.models.model import Model, load_model
 from pd_engine.protocol.assets import Assets
 from pd_engine.protocol.commands import Allocate, Loaded, ModelFacts
 from pd_engine.protocol.topology import blocks_for
 from pd_engine.rank import budget
 from pd_engine.rank.cache import Cache, block_bytes
 from pd_engine.rank.device import gpu_name
-from pd_engine.rank.graphs import DecodeGraphs, cuda_recorder, graph_sizes
+from pd_engine.rank.graphs import StepGraphs
 from pd_engine.rank.group import Group
 from pd_engine.rank.runner import Runner
 from pd_engine.rank.sampling.grammar import Grammars
+from pd_engine.rank.self_check import check_graphs, check_kernels
 from pd_engine.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
 
 
 class Startup:
-    """Making one loads the weights. Then call `report`, `allocate` and `runner`, in that order."""
+    """Making one checks the kernels and loads the weights. Then call `report`, `allocate` and `runner`.
+
+    If the self-check fails on any rank, all ranks of the worker serve with torch's kernels. They
+    must agree, because a rank that captures graphs makes other collectives than one that does not.
+    """
 
     def __init__(
         self,
@@ -37,40 +45,37 @@ class Startup:
         group: Group,
         device: torch.device,
     ) -> None:
-        self._settings, self._group, self._cuda = settings, group, device.type == "cuda"
-        partition = partition_of(config, group.shape, group.rank)
-        size = weight_bytes(config, partition)
-        self._host_bytes = 0 if self._cuda else size
+        self._settings, self._config, self._group, self._device = settings, config, group, device
+        self._cuda, self._dtype = device.type == "cuda", getattr(torch, config.dtype)
+        self._partition = partition_of(config, group.shape, group.rank)
+        self._weight_bytes = weight_bytes(config, self._partition)
+        self._host_bytes = 0 if self._cuda else self._weight_bytes
         budget.require_host_memory(self._host_bytes, "a rank's weights", budget.WEIGHTS_HINT)
 
         self._assets = Assets(config.vocab_size, files.assets())
-        checkpoint = Checkpoint(files.weights())
+        self._checkpoint = checkpoint = Checkpoint(files.weights())
         refuse_unused(checkpoint, config)
         fingerprint = checkpoint.fingerprint(self._assets.files, config.dtype, bool(files.commit))
         geometry = config.geometry(settings.block_size)
         self._facts = ModelFacts(fingerprint, files.commit, geometry, config.context_tokens)
 
-        started = time.monotonic()
-        kernels = select_kernels(device, getattr(torch, config.dtype))
-        log.info("Loading %.0f MB of %s in %s on %s", size / 1e6, files.name, config.dtype, device)
-        with budget.explaining_exhaustion(
-            f"{size / 2**30:.1f} GiB of weights", budget.WEIGHTS_HINT
-        ):
-            self.model = load_model(config, partition, checkpoint, kernels, device, group.summed)
-        log.info("Loaded in %.1f s", time.monotonic() - started)
+        self.fallback = self._first_fault(self._check_kernels)
+        """Why torch's kernels serve, if they do."""
+        self.model = self._load()
+        if self._cuda and len(settings.local_ranks) % group.shape.tensor == 0:
+            group.tune_all_reduce(config.hidden_size, self._dtype, device)
 
-        # Not left for the first grammar: it holds the interpreter, and so the heartbeats, too long.
+        # Building this holds the interpreter for long enough to delay heartbeats, so it is done
+        # now, while silence is still excused, and not for the first request with a grammar.
         tokenizer = self._assets.files["tokenizer.json"]
-        self._grammars = (
+        self.grammars = (
             Grammars(tokenizer, config.vocab_size, files.end_tokens()) if group.samples else None
         )
 
     def report(self) -> Loaded:
         settings, model = self._settings, self.model
         if self._cuda:
-            torch.cuda.empty_cache()
-            with budget.explaining_exhaustion("the largest step", budget.STEP_HINT):
-                budget.rehearse(model, self._group, self._grammars, settings)
+            self._profile()
         if settings.kv_cache_tokens:
             blocks = blocks_for(settings.kv_cache_tokens, settings.block_size)
         elif self._cuda:
@@ -91,10 +96,66 @@ class Startup:
             return Cache(self.model, block_size, command.blocks, command.host_blocks)
 
     def runner(self, cache: Cache, digests: Callable[[list[int]], list[bytes]] | None) -> Runner:
+        # Torch's kernels get no graphs, since they would gather the longest context for each row.
         graphs = None
-        # The torch kernels would gather a whole context for each sequence of a graph.
-        if self.model.kernels.name == "triton":
-            sizes = graph_sizes(min(self._settings.batch_limits(cuda=True)))
-            with budget.explaining_exhaustion("the decode graphs", budget.STEP_HINT):
-                graphs = DecodeGraphs(self.model, cache, sizes, cuda_recorder())
-        return Runner(self.model, cache, self._group, self._grammars, graphs, digests)
+        if self._cuda and not self.fallback:
+            graphs = self._checked_graphs(cache)
+            if not graphs:
+                del self.model
+                gc.collect()  # The old weights must go first, and the graphs hold them in a cycle.
+                self.model = self._load()
+                self._profile()
+        return Runner(self.model, cache, self._group, self.grammars, graphs, digests)
+
+    def _check_kernels(self) -> None:
+        started, kernels = time.monotonic(), tuned_kernels(self._device, self._dtype)
+        record = recorder(self._device) if self._cuda else None
+        block_size = self._settings.block_size
+        check_kernels(self._config, self._partition, kernels, self._device, block_size, record)
+        seconds = time.monotonic() - started
+        log.info("The %s kernels passed the self-check in %.2f s", kernels.name, seconds)
+
+    def _checked_graphs(self, cache: Cache) -> StepGraphs | None:
+        limits = self._settings.batch_limits(cuda=True)
+        with budget.explaining_exhaustion("the graphs", budget.STEP_HINT):
+            graphs = StepGraphs(self.model, cache, *limits, recorder(self._device))
+        self.fallback = self._first_fault(lambda: check_graphs(self.model, cache, graphs))
+        return None if self.fallback else graphs
+
+    def _first_fault(self, check: Callable[[], None]) -> str | None:
+        """Runs a check on this rank, and returns the first failure among all of the worker's ranks."""
+        fault = ""
+        try:
+            check()
+        except KernelError as error:
+            fault = str(error)
+        except Exception as error:  # Triton's compiler and CUDA raise errors of many kinds.
+            log.exception("The self-check crashed")
+            fault = f"the self-check crashed with {type(error).__name__}: {error}"
+        for rank, each in enumerate(self._group.exchange(fault)):
+            if each:
+                return f"on rank {rank}, {' '.join(each.split())}"
+        return None
+
+    def _load(self) -> Model:
+        config, device, size = self._config, self._device, self._weight_bytes
+        kernels = torch_kernels() if self.fallback else tuned_kernels(device, self._dtype)
+        log.info(
+            "Loading %.0f MB of %s in %s on %s",
+            size / 1e6,
+            self._settings.model,
+            config.dtype,
+            device,
+        )
+        started, what = time.monotonic(), f"{size / 2**30:.1f} GiB of weights"
+        with budget.explaining_exhaustion(what, budget.WEIGHTS_HINT):
+            model = load_model(
+                config, self._partition, self._checkpoint, kernels, device, self._group.all_reduce
+            )
+        log.info("Loaded in %.1f s; the %s kernels serve", time.monotonic() - started, kernels.name)
+        return model
+
+    def _profile(self) -> None:
+        torch.cuda.empty_cache()
+        with budget.explaining_exhaustion("the largest step", budget.STEP_HINT):
+            budget.profile_run(self.model, self._group, self.grammars, self._settings)

@@ -1,4 +1,4 @@
-"""The thread that computes: it loads the model, then runs steps and copies in the order sent."""
+"""The thread that computes: it loads the model, and then runs the leader's steps and copies."""
 
 import gc
 import os
@@ -8,23 +8,22 @@ from queue import SimpleQueue
 
 from pd_engine.checkpoint.files import locate
 from pd_engine.models.config import parse_config, partition_of
-from pd_engine.protocol.commands import Allocate, Copy, Load, Report, Step
+from pd_engine.protocol.commands import Allocate, Command, Load, Report, Warned
+from pd_engine.protocol.errors import WarningReason
 from pd_engine.settings import WorkerSettings
 from pd_engine.transport.interface import Transport
-
-Job = Load | Allocate | Step | Copy
 
 
 def work(
     settings: WorkerSettings,
     rank: int,
     store: socket.socket | None,
-    jobs: SimpleQueue[Job],
+    commands: SimpleQueue[Command],
     report: Callable[[Report], None],
     allocated: Callable[[Transport, str], None],
 ) -> None:
     """Ends only by raising."""
-    load = jobs.get()
+    load = commands.get()
     assert isinstance(load, Load)
     # A model or a shape that cannot work is refused before the seconds that torch takes to import.
     files = locate(settings.model, settings.model_revision)
@@ -35,32 +34,30 @@ def work(
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     from pd_engine.rank.budget import STEP_HINT, explaining_exhaustion
     from pd_engine.rank.device import claim_device
-    from pd_engine.rank.group import meet
+    from pd_engine.rank.group import join_group
     from pd_engine.rank.startup import Startup
+    from pd_engine.rank.step_loop import run_steps
     from pd_engine.transport.factory import check_transport, open_transport
 
     device = claim_device(settings, rank)
     check_transport(settings, device.index)
-    group = meet(settings, rank, device, load.store, store)
+    group = join_group(settings, rank, device, load.store, store)
     startup = Startup(settings, files, config, group, device)
     report(startup.report())
 
-    allocate = jobs.get()
+    allocate = commands.get()
     assert isinstance(allocate, Allocate)
     cache = startup.allocate(allocate)
     transport = open_transport(settings, config.geometry(settings.block_size), rank, cache.blocks)
     runner = startup.runner(cache, transport.digests)
+    if startup.fallback:
+        remedy = "Run `pd-engine doctor` on that node"
+        message = f"torch's slower kernels serve, because {startup.fallback}. {remedy}"
+        report(Warned(WarningReason.KERNEL_FALLBACK, message))
     # Otherwise each full collection walks all of torch's objects, in the middle of a stream.
     gc.collect()
     gc.freeze()
     allocated(transport, startup.model.kernels.name)
 
     with explaining_exhaustion("a step", STEP_HINT):
-        while True:
-            match job := jobs.get():
-                case Step():
-                    report(runner.step(job))
-                case Copy():
-                    report(cache.copy(job))
-                case _:
-                    raise AssertionError(f"{job} came after start-up")
+        run_steps(commands, runner, cache, report)

@@ -10,13 +10,13 @@ from pathlib import Path
 import pytest
 import torch
 
+from pd_engine.kernels.cases import PADDING, AttentionShape, attention_case, random_attention_case
 from pd_engine.kernels.interface import KVShape
 from pd_engine.kernels.native import DTYPES, NativeKernels, instruction_sets
 from pd_engine.kernels.portable import TorchKernels
-from tests.support.kernel_cases import PADDING, assert_close, attention_case, random_attention_case
-from tests.support.kernel_checks import check_attention, check_linear, check_norms
+from tests.support.kernel_checks import assert_close, check_attention, check_linear, check_norms
 
-SMOLLM = {"heads": 9, "kv_heads": 3, "head_size": 64, "block_size": 16}
+SMOLLM = AttentionShape(heads=9, kv_heads=3, head_size=64, block_size=16)
 
 
 @pytest.fixture(params=DTYPES, ids=str)
@@ -70,21 +70,19 @@ def test_attention_matches_torch_on_random_batches(kernels, dtype):
 
 def test_attention_matches_torch_on_both_sides_of_every_edge(kernels, dtype):
     edges = [length + step for length in (16, 32, 64, 128, 256) for step in (-1, 0, 1)]
-    check_attention(kernels, attention_case([(length - 1, 1) for length in edges], dtype, **SMOLLM))
-    check_attention(
-        kernels, attention_case([(0, length) for length in edges[6:12]], dtype, **SMOLLM)
-    )
+    check_attention(kernels, attention_case([(length - 1, 1) for length in edges], dtype, SMOLLM))
+    check_attention(kernels, attention_case([(0, length) for length in edges[6:12]], dtype, SMOLLM))
 
 
 def test_attention_takes_the_largest_heads_and_groups(kernels, dtype):
-    shape = {"heads": 200, "kv_heads": 1, "head_size": 512, "block_size": 16}
-    check_attention(kernels, attention_case([(130, 1), (5, 2), PADDING], dtype, **shape))
+    shape = AttentionShape(heads=200, kv_heads=1, head_size=512, block_size=16)
+    check_attention(kernels, attention_case([(130, 1), (5, 2), PADDING], dtype, shape))
 
 
 def test_attention_survives_scores_that_would_overflow_exp(kernels, dtype):
-    case = attention_case([(300, 1), (200, 20)], dtype, **SMOLLM)
+    case = attention_case([(300, 1), (200, 20)], dtype, SMOLLM)
     case.rope[:] = torch.tensor([1.0, 0.0]).repeat_interleave(32)
-    case.qkv[:, :576] *= 32
+    case.qkv[:, :9] *= 32
     expected = case.copy(torch.float32).run(TorchKernels())
     torch.testing.assert_close(case.run(kernels).float(), expected, rtol=2e-2, atol=2e-2)
 
@@ -101,7 +99,7 @@ def test_a_token_has_the_same_bits_in_any_batch(kernels, dtype):
 
 @pytest.mark.parametrize("chunk", [1, 37])
 def test_attention_has_the_same_bits_however_a_prompt_is_cut(kernels, dtype, chunk):
-    case = attention_case([(0, 300)], dtype, **SMOLLM)
+    case = attention_case([(0, 300)], dtype, SMOLLM)
     whole, parts = case.copy().run(kernels), []
     for start in range(0, 300, chunk):
         end = min(start + chunk, 300)
@@ -130,7 +128,7 @@ def test_attention_has_the_same_bits_however_a_prompt_is_cut(kernels, dtype, chu
     ],
 )
 def test_an_index_out_of_range_is_refused_before_any_write(kernels, dtype, field, value, message):
-    case = attention_case([(0, 5)], dtype, **SMOLLM)
+    case = attention_case([(0, 5)], dtype, SMOLLM)
     getattr(case.batch, field)[0] = value
 
     def layers(kernels, hidden, batch, cache):
@@ -139,9 +137,9 @@ def test_an_index_out_of_range_is_refused_before_any_write(kernels, dtype, field
         kernels.rotate(heads, case.rope, batch.positions)
         kernels.attend(heads[:, :9], cache[:, :, 1], batch, 0.125)
 
-    replay = kernels.record(layers, case.qkv.shape[1], KVShape(3, 2, 64))
+    replay = kernels.record(layers, case.qkv[0].numel(), KVShape(3, 2, 64))
     with pytest.raises(ValueError, match=message):
-        replay(case.qkv, case.batch, case.pool)
+        replay(case.qkv.flatten(1), case.batch, case.pool)
     assert case.pool.isnan().all()
     with pytest.raises(ValueError, match=message):
         case.run(kernels)
@@ -154,7 +152,7 @@ def test_a_wrong_shape_or_dtype_is_refused(kernels, dtype):
     with pytest.raises(ValueError, match=r"not torch\.float16"):
         kernels.linear(torch.ones(2, 8, dtype=torch.float16), weight)
     with pytest.raises(ValueError, match="with dense blocks"):
-        case = attention_case([(0, 5)], dtype, **SMOLLM)
+        case = attention_case([(0, 5)], dtype, SMOLLM)
         replace(case, pool=case.pool[..., ::2, :]).run(kernels)
 
 

@@ -16,7 +16,7 @@ from pd_engine.kernels.native import DTYPES, NativeKernels, instruction_sets
 from pd_engine.models.config import parse_config, partition_of
 from pd_engine.models.model import load_model
 from pd_engine.protocol.topology import Shape
-from pd_engine.rank.batch import Span, lay_out
+from pd_engine.rank.batch import SequenceTokens, lay_out
 from tests.support import checkpoints, reference
 
 CPU, BLOCK_SIZE = torch.device("cpu"), 16
@@ -44,7 +44,7 @@ def cache_of(model):
 def step(model, cache, *spans, replay=True):
     """A span is its start, its number of tokens and the first of its ten blocks."""
     laid_out = [
-        Span(start, reference.random_prompt(count), array("i", range(block, block + 10)))
+        SequenceTokens(start, reference.random_prompt(count), array("i", range(block, block + 10)))
         for start, count, block in spans
     ]
     return model.forward(*lay_out(laid_out, BLOCK_SIZE, CPU), cache, replay)

@@ -5,8 +5,9 @@ import torch
 import torch.nn.functional as F
 
 from pd_engine.kernels import portable
+from pd_engine.kernels.cases import PADDING, AttentionShape, attention_case, random_attention_case
 from pd_engine.kernels.portable import TorchKernels
-from tests.support.kernel_cases import PADDING, assert_close, attention_case, random_attention_case
+from tests.support.kernel_checks import assert_close
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
@@ -48,8 +49,8 @@ def test_attention_equals_its_definition(seed):
 
 def test_one_long_context_does_not_multiply_the_memory_of_a_large_batch(monkeypatch):
     monkeypatch.setattr(portable, "GATHERED_TOKENS", 128)
-    shape = {"heads": 2, "kv_heads": 1, "head_size": 8, "block_size": 4}
-    case = attention_case([(59, 1), *[(3, 1)] * 20, *[(2, 3), (0, 5)] * 3], torch.float32, **shape)
+    shape = AttentionShape(heads=2, kv_heads=1, head_size=8, block_size=4)
+    case = attention_case([(59, 1), *[(3, 1)] * 20, *[(2, 3), (0, 5)] * 3], torch.float32, shape)
     expected, gathered = attend_token_by_token(case.copy()), []
 
     def recording(queries, keys, *rest, attend=F.scaled_dot_product_attention, **options):
@@ -61,10 +62,22 @@ def test_one_long_context_does_not_multiply_the_memory_of_a_large_batch(monkeypa
     assert max(gathered) <= 128
 
 
+def test_a_long_chunk_holds_only_some_of_its_scores_at_a_time(monkeypatch):
+    monkeypatch.setattr(portable, "SCORES_AT_ONCE", 500)
+    case = attention_case([(30, 41), (0, 5)], torch.float32, AttentionShape(2, 1, 8, 4))
+    expected, held = attend_token_by_token(case.copy()), []
+
+    def recording(*inputs, attend=F.scaled_dot_product_attention, **options):
+        held.append(inputs[3].numel())
+        return attend(*inputs, **options)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", recording)
+    assert_close(case.run(TorchKernels()), expected)
+    assert max(held) <= 500
+
+
 def test_a_batch_of_only_padding_stores_nothing():
-    case = attention_case(
-        [PADDING] * 3, torch.float32, heads=2, kv_heads=1, head_size=8, block_size=4
-    )
+    case = attention_case([PADDING] * 3, torch.float32, AttentionShape(2, 1, 8, 4))
     assert not case.run(TorchKernels()).any()
     assert case.pool.isnan().all()
 

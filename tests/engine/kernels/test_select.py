@@ -1,6 +1,5 @@
-"""Which kernels serve, what the log says, and how the native threads behave."""
+"""Which kernels serve, why not the tuned ones, and how the native threads behave."""
 
-import logging
 import os
 import platform
 import subprocess
@@ -10,7 +9,8 @@ import pytest
 import torch
 
 from pd_engine.kernels import native
-from pd_engine.kernels.select import select_kernels
+from pd_engine.kernels.interface import KernelError
+from pd_engine.kernels.select import _threads, torch_kernels, tuned_kernels
 
 CPU = torch.device("cpu")
 
@@ -23,45 +23,43 @@ def restored_threads():
 
 
 @pytest.mark.parametrize("dtype", native.DTYPES, ids=str)
-def test_the_native_kernels_serve_where_they_can(caplog, dtype):
-    caplog.set_level(logging.INFO, "pd_engine")
-    name = select_kernels(CPU, dtype).name
-    assert name == f"native-{native.instruction_sets()[0]}"
-    assert f"The {name} kernels serve" in caplog.text
+def test_the_native_kernels_serve_where_they_can(dtype):
+    kernels = tuned_kernels(CPU, dtype)
+    assert kernels.name == f"native-{native.instruction_sets()[0]}"
     assert torch.get_num_threads() == 1
+    assert torch_kernels().name == "torch"
+    assert torch.get_num_threads() == _threads()
 
 
-def assert_falls_back(caplog, reason, dtype=torch.bfloat16, device=CPU):
-    assert select_kernels(device, dtype).name == "torch"
-    (record,) = caplog.records
-    assert record.levelname == "WARNING"
-    assert reason in record.message
+def assert_falls_back(reason, dtype=torch.bfloat16, device=CPU):
+    with pytest.raises(KernelError, match=reason):
+        tuned_kernels(device, dtype)
 
 
-def test_torch_serves_float16(caplog):
-    assert_falls_back(caplog, "not torch.float16", torch.float16)
+def test_torch_serves_float16():
+    assert_falls_back("not torch.float16", torch.float16)
 
 
-def test_torch_serves_when_the_extension_was_not_built(caplog, monkeypatch):
+def test_torch_serves_when_the_extension_was_not_built(monkeypatch):
     monkeypatch.delitem(sys.modules, "pd_engine.kernels.native")
     monkeypatch.delattr("pd_engine.kernels._native")
     monkeypatch.setitem(sys.modules, "pd_engine.kernels._native", None)
-    assert_falls_back(caplog, "install a C compiler")
+    assert_falls_back("install a C compiler")
 
 
-def test_torch_serves_on_arm(caplog, monkeypatch):
+def test_torch_serves_on_arm(monkeypatch):
     monkeypatch.setattr(platform, "machine", lambda: "aarch64")
-    assert_falls_back(caplog, "not Linux aarch64")
+    assert_falls_back("not Linux aarch64")
 
 
-def test_torch_serves_without_avx2(caplog, monkeypatch):
+def test_torch_serves_without_avx2(monkeypatch):
     monkeypatch.setattr(native, "instruction_sets", list)
-    assert_falls_back(caplog, "need AVX2")
+    assert_falls_back("need AVX2")
 
 
-def test_torch_serves_on_cuda_without_triton(caplog, monkeypatch):
+def test_torch_serves_on_cuda_without_triton(monkeypatch):
     monkeypatch.setitem(sys.modules, "pd_engine.kernels.cuda", None)
-    assert_falls_back(caplog, "Triton cannot run here", device=torch.device("cuda"))
+    assert_falls_back("Triton cannot run here", device=torch.device("cuda"))
 
 
 @pytest.mark.parametrize(
@@ -77,8 +75,8 @@ def test_a_process_held_to_one_core_takes_one_thread(affinity, environment):
 import os
 {affinity}
 import torch
-from pd_engine.kernels.select import select_kernels
-print(select_kernels(torch.device("cpu"), torch.float32).threads)
+from pd_engine.kernels.select import tuned_kernels
+print(tuned_kernels(torch.device("cpu"), torch.float32).threads)
 """
     inherited = {name: value for name, value in os.environ.items() if "NUM_THREADS" not in name}
     printed = subprocess.check_output([sys.executable, "-c", script], env=inherited | environment)

@@ -2,13 +2,16 @@
 
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from pd_engine.kernels import attention_tuning
+from pd_engine.kernels.cases import PADDING, AttentionShape, attention_case
 from pd_engine.kernels.cuda import TritonKernels
-from tests.support.kernel_cases import PADDING, attention_case
+from pd_engine.kernels.cuda_attention import GpuAttention
 
 # The least that a block may use on any GPU since Ampere.
 SHARED_MEMORY = 99 << 10
@@ -40,23 +43,27 @@ def compiled(monkeypatch):
     ids=["Llama 8B", "tiny and odd"],
 )
 def test_each_kernel_compiles_once_for_all_batches(compiled, dtype, heads, kv_heads, head_size):
-    kernels, hidden = TritonKernels(multiprocessors=132), heads * head_size
+    kernels, hidden = TritonKernels(multiprocessors=132, autotune=False), heads * head_size
     weight = torch.ones(hidden, dtype=dtype)
-    shape = {"heads": heads, "kv_heads": kv_heads, "head_size": head_size, "block_size": 16}
+    shape = AttentionShape(heads, kv_heads, head_size, block_size=16)
     for sequences in [(0, 2)], [(0, 1)], [(230, 1), (7, 30)], [PADDING] * 96 + [(0, 16)]:
-        case = attention_case(sequences, dtype, **shape)
+        case = attention_case(sequences, dtype, shape)
         x = case.run(kernels)
         kernels.add_rms_norm(x, x.clone(), weight, 1e-5)
         kernels.rms_norm(x, weight, 1e-5)
         kernels.gated_linear(x, kernels.pack_gated(*weight.expand(2, 48, hidden)))
+        rows = len(sequences)
+        kernels.noise(np.zeros((rows, 3), np.int64), hidden, x.device)
+        kernels.cutoffs(torch.ones(rows, 32 * hidden), *torch.ones(2, rows))
 
     assert {name: len(binaries) for name, binaries in compiled.items()} == {
         "rms_norm": 2,
         "silu_product": 1,
         "rotate": 1,
         "store": 1,
-        "prefill": 1,
-        "decode": 1,
+        "attend": 2,
+        "noise": 1,
+        "cutoffs": 1,
         "merge": 1,
     }
     for name, binaries in compiled.items():
@@ -64,3 +71,15 @@ def test_each_kernel_compiles_once_for_all_batches(compiled, dtype, heads, kv_he
             assert binary.asm["cubin"].startswith(b"\x7fELF")
             assert ".target sm_90" in binary.asm["ptx"]
             assert binary.metadata.shared <= SHARED_MEMORY, name
+
+
+@pytest.mark.soak
+def test_every_candidate_of_the_tuning_compiles_and_fits_an_h100(compiled):
+    shape = AttentionShape(heads=32, kv_heads=8, head_size=128, block_size=16)
+    case = attention_case([(5, 1), (0, 2)], torch.bfloat16, shape)
+    decodes, prefills = attention_tuning.tilings(shape, torch.bfloat16)
+    for decode, prefill in zip(decodes, 2 * prefills, strict=False):
+        GpuAttention(132, decode, prefill)(case.queries, case.cache, case.batch, case.scale)
+
+    assert len(compiled["attend"]) == len({tiling[:4] for tiling in decodes + prefills})
+    assert max(binary.metadata.shared for binary in compiled["attend"].values()) <= 227 << 10

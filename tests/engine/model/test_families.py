@@ -5,7 +5,7 @@ from array import array
 import pytest
 import torch
 
-from pd_engine.rank.batch import Span, lay_out
+from pd_engine.rank.batch import SequenceTokens, lay_out
 from pd_engine.rank.cache import Cache
 from tests.support import checkpoints, reference
 from tests.support.ranks import BLOCK_SIZE, ask, generate, runner_for, start, tokens_of
@@ -59,7 +59,9 @@ def test_bfloat16_stays_as_close_to_float32_as_that_of_transformers(model, promp
     model, prompt = model(), prompt(160)
     ours = start(model, dtype="bfloat16").model
     cache = Cache(ours, BLOCK_SIZE, blocks=10)
-    tokens, batch = lay_out([Span(0, prompt, array("i", range(10)))], BLOCK_SIZE, ours.device)
+    tokens, batch = lay_out(
+        [SequenceTokens(0, prompt, array("i", range(10)))], BLOCK_SIZE, ours.device
+    )
     exact = reference.logprobs(model, prompt)
 
     def error(logits):

@@ -7,11 +7,12 @@ import pytest
 import torch
 from tokenizers import Tokenizer
 
+from pd_engine.kernels.portable import TorchKernels
 from pd_engine.protocol.commands import Copy, CopyEnded, Slice, Step
 from pd_engine.protocol.errors import Code
 from pd_engine.protocol.topology import Shape
 from pd_engine.rank import budget
-from pd_engine.rank.graphs import DecodeGraphs, graph_sizes
+from pd_engine.rank.graphs import StepGraphs, decode_sizes, prefill_sizes
 from pd_engine.rank.group import Group
 from pd_engine.rank.runner import SCORED_ROWS, Runner
 from pd_engine.rank.sampling.grammar import Grammars
@@ -63,6 +64,11 @@ def computed(prompt, blocks, **cache_options):
     return runner, cache
 
 
+def copy(cache, command):
+    cache.start_copy(command)
+    return cache.finish_copy()
+
+
 def test_a_swapped_block_changes_the_answer():
     prompt = random_prompt(49)
     runner, _ = computed(prompt[:48] + random_prompt(16), [0, 1, 2, 3])
@@ -89,16 +95,16 @@ def test_a_copy_offloads_before_it_restores():
     prompt = random_prompt(49)
     runner, cache = computed(prompt[:48], [0, 1, 2], slots=4)
 
-    assert cache.copy(Copy(1, [(0, 3), (1, 2)], [])) == CopyEnded(1, ok=True)
+    assert copy(cache, Copy(1, [(0, 3), (1, 2)], [])) == CopyEnded(1, ok=True)
     cache.blocks[:2] = torch.nan
-    assert cache.copy(Copy(2, [(2, 0)], [(3, 2), (2, 0), (0, 1)])).ok
+    assert copy(cache, Copy(2, [(2, 0)], [(3, 2), (2, 0), (0, 1)])).ok
 
     assert answer_after(runner, prompt, [2, 0, 1], 1) == reference.greedy(tiny_llama(), prompt, 8)
 
 
 def test_a_copy_that_fails_says_so():
     _, cache = computed([5], [0], slots=1)
-    assert cache.copy(Copy(9, [(0, 1)], [])) == CopyEnded(9, ok=False)
+    assert copy(cache, Copy(9, [(0, 1)], [])) == CopyEnded(9, ok=False)
 
 
 def test_digests_are_taken_after_the_step_has_written():
@@ -196,36 +202,42 @@ def test_retired_sequences_are_forgotten(runner):
         runner.step(Step(2, [Slice(1, 1, [], [], sample=True)]))
 
 
-def test_padded_steps_on_static_buffers_give_the_same_answers_and_store_nothing_else():
-    startup, replayed = start(tiny_llama()), []
+@pytest.mark.parametrize("kernels", ["native", "torch"])
+def test_padded_steps_on_static_buffers_give_the_same_answers_and_store_nothing_else(
+    monkeypatch, kernels
+):
+    if kernels == "torch":
+        monkeypatch.setattr("pd_engine.rank.startup.tuned_kernels", lambda *_: TorchKernels())
+    startup, replayed = start(tiny_llama(), max_context_tokens=400), []
     cache = poisoned_cache(startup)
 
     def record(work):
         work()
-        return lambda: (replayed.append(work.args[0]), work())
+        return lambda: (replayed.append(work.args), work())
 
-    graphs = DecodeGraphs(startup.model, cache, graph_sizes(6), record)
+    graphs = StepGraphs(startup.model, cache, 32, 6, record)
     assert cache.blocks.isnan().all()
     runner = Runner(startup.model, cache, Group(Shape(), 0), grammars(), graphs)
     prompts = [random_prompt(length) for length in (300, 1, 15, 16, 17, 31, 40, 60)]
-    asked = [ask(prompt, 20 - 2 * index) for index, prompt in enumerate(prompts)]
+    asked = [ask(prompt, 38 - 3 * index) for index, prompt in enumerate(prompts)]
 
-    for prompt, samples in zip(prompts, generate(runner.step, asked, chunk=512), strict=True):
+    for prompt, samples in zip(prompts, generate(runner.step, asked, chunk=14), strict=True):
         reference.assert_greedy(tiny_llama(), prompt, tokens_of(samples))
-    assert sorted(set(replayed)) == [1, 2, 4, 6]
+    assert set(replayed) == {*((size, False) for size in (1, 2, 4, 6)), (16, True), (32, True)}
     stored = int(cache.blocks[:, 0, 0, 0, :, 0].isfinite().sum())
     assert stored == sum(len(each.prompt) + each.sampling.max_tokens - 1 for each in asked)
 
 
 @pytest.mark.parametrize("limit", [1, 3, 16, 100, 256, 2000])
 def test_graph_sizes_reach_the_batch_limit_with_little_padding(limit):
-    sizes = graph_sizes(limit)
+    sizes = decode_sizes(limit)
     assert (sizes[0], sizes[-1]) == (1, min(limit, 512))
     assert all(b <= 2 * a and b - a <= 32 for a, b in itertools.pairwise(sizes))
+    assert prefill_sizes(limit)[-1:] == [min(limit, 512)] * (limit > 1)
 
 
 @pytest.mark.parametrize(("tokens", "seats", "context"), [(100, 8, 40), (4, 8, 40), (100, 1, 40)])
-def test_the_rehearsal_runs_the_largest_steps_that_the_limits_allow(tokens, seats, context):
+def test_the_profile_runs_the_largest_steps_that_the_limits_allow(tokens, seats, context):
     model, shapes = start(tiny_llama(), max_context_tokens=context).model, []
     forward = model.forward
 
@@ -235,7 +247,7 @@ def test_the_rehearsal_runs_the_largest_steps_that_the_limits_allow(tokens, seat
 
     model.forward = watched
     settings = settings_for(tiny_llama(), max_batch_tokens=tokens, max_batch_requests=seats)
-    budget.rehearse(model, Group(Shape(), 0), grammars(), settings)
+    budget.profile_run(model, Group(Shape(), 0), grammars(), settings)
 
     largest = [max(column) for column in zip(*shapes, strict=True)]
     assert largest == [min(tokens, seats * context), min(seats, tokens), min(tokens, context)]
@@ -248,16 +260,16 @@ def test_a_step_reads_nothing_from_the_device_before_its_one_wait(monkeypatch, l
     class Waited(Exception):
         pass
 
-    def wait_for(device):
+    def synchronize(event):
         raise Waited
 
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
     for module in ("runner", "sampling.sampler", "sampling.scores"):
         monkeypatch.setattr(f"pd_engine.rank.{module}.download", lambda tensor: tensor)
-    monkeypatch.setattr("pd_engine.rank.runner.wait_for", wait_for)
+    monkeypatch.setattr(torch.cpu.Event, "synchronize", synchronize)
     startup = start(tiny_qwen3(), device="meta")
     cache = poisoned_cache(startup)
-    graphs = DecodeGraphs(startup.model, cache, [4], lambda work: work)
+    graphs = StepGraphs(startup.model, cache, 4, 4, lambda work: work)
     runner = Runner(startup.model, cache, Group(Shape(), 0), grammars(), graphs)
     everything = {"temperature": 1, "top_k": 5, "top_p": 0.9, "min_p": 0.1, "grammar": GRAMMAR}
     everything |= {"repetition_penalty": 2, "logit_bias": ((1, 1),), "logprobs": 2}

@@ -7,20 +7,21 @@ import pytest
 import torch
 from transformers.generation import logits_process
 
+from pd_engine.kernels.portable import TorchKernels
 from pd_engine.protocol.errors import Code
 from pd_engine.rank.sampling.adjust import adjust
-from pd_engine.rank.sampling.choice import Choice
 from pd_engine.rank.sampling.grammar import Grammars
 from pd_engine.rank.sampling.sampler import Sampled
+from pd_engine.rank.sampling.state import SamplingState
 from tests.support.ranks import ask, tokens_of
 
 
 def choice(prompt=(1,), generated=(), **sampling):
-    return Choice(ask(prompt, 10**6, generated, **sampling), grammars=None)
+    return SamplingState(ask(prompt, 10**6, generated, **sampling), grammars=None)
 
 
 def sample(logits, choices):
-    sampled = Sampled(logits.expand(len(choices), -1).clone(), choices)
+    sampled = Sampled(logits.expand(len(choices), -1).clone(), choices, TorchKernels())
     return sampled.accept(sampled.tokens.tolist())
 
 
@@ -86,6 +87,13 @@ def test_a_draw_is_keyed_by_seed_choice_and_position():
     assert len({first, *others}) == 4
 
 
+def test_seeded_draws_are_those_of_the_first_release():
+    """A request may resume on a worker of another release, and users rely on their seeds."""
+    asked = [choice(seed=2**63 - 1 - n, choice=n, **each) for n, each in enumerate(FILTERS)]
+    logits = (torch.arange(50_000) * 7919 % 1009 / 64)[None]
+    assert tokens_of(sample(logits, asked)) == [39404, 44983, 765, 2645, 13394, 7828, 26195]
+
+
 def test_rounding_noise_in_a_large_vocabulary_changes_no_draw():
     logits = some_logits(50_000)
     noisy = logits + 1e-5 * some_logits(50_000, seed=1)
@@ -100,9 +108,7 @@ def test_penalties_and_bias_change_only_their_own_row():
     settings = {"presence_penalty": 0.5, "frequency_penalty": 0.25, "logit_bias": ((4, 3), (9, -2))}
     rows = logits.repeat(3, 1)
 
-    adjust(
-        rows, [choice(), choice(prompt, generated, repetition_penalty=1.3, **settings), choice()]
-    )
+    adjust(rows, {0: choice(), 1: choice(prompt, generated, repetition_penalty=1.3, **settings)})
 
     seen = torch.tensor([prompt + generated])
     expected = logits_process.RepetitionPenaltyLogitsProcessor(1.3)(seen, logits.clone())
@@ -147,7 +153,7 @@ def test_logprobs_are_the_models_own_whatever_the_sampling():
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
 def test_logits_that_overflowed_fail_their_row_alone(poison, settings):
     logits = torch.tensor([[0.0, poison, 1, 2, 3], [0, 0, 0, 50, 0]])
-    sampled = Sampled(logits, [choice(**settings), choice(**settings)])
+    sampled = Sampled(logits, [choice(**settings), choice(**settings)], TorchKernels())
 
     failure, good = sampled.accept(sampled.tokens.tolist())
 
@@ -157,7 +163,9 @@ def test_logits_that_overflowed_fail_their_row_alone(poison, settings):
 
 def test_a_tokenizer_that_llguidance_refuses_fails_only_requests_with_a_grammar():
     grammars = Grammars(b"{}", 4, [0])
-    choices = [Choice(ask([1], grammar=grammar), grammars) for grammar in ('start: "a"', None)]
+    choices = [
+        SamplingState(ask([1], grammar=grammar), grammars) for grammar in ('start: "a"', None)
+    ]
 
     failure, good = sample(torch.tensor([[0.0, 0, 1, 0]]), choices)
 

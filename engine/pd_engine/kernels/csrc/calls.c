@@ -126,8 +126,8 @@ static const char *attend_fault(const struct attend_job *job) {
     for (long sequence = 0; sequence < batch->sequences; sequence++) {
         long tokens = (long)batch->query_starts[sequence + 1] - batch->query_starts[sequence];
         long length = batch->lengths[sequence];
-        bool padding = tokens == 1 && length == 0;
-        if (tokens < 1 || (tokens > length && !padding))
+        bool padding = (tokens == 0 || tokens == 1) && length == 0;
+        if (!padding && (tokens < 1 || tokens > length))
             return "attend: a sequence must have from one token to its length";
         if (length > batch->table_width * cache->block_size)
             return "attend: a length is beyond its block table";

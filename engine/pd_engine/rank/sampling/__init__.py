@@ -1,1 +1,1 @@
-"""From logits to tokens, on the sampling rank. All its state is rebuilt from a submission."""
+"""From logits to tokens, on the sampling rank. All its state can be rebuilt from the tokens so far."""

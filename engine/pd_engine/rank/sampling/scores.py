@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from pd_engine.kernels.streams import download
 from pd_engine.protocol.sampling import Logprobs
-from pd_engine.rank.device import download
 
 
 class Scores:
-    """Computed on the device, and read once the step has waited for it."""
+    """Computed on the device, and read once the step has ended there."""
 
     def __init__(self, logprobs: Tensor, tokens: Tensor, tops: Sequence[int]) -> None:
         """Row `i` scores `tokens[i]`, and lists its `tops[i]` likeliest."""

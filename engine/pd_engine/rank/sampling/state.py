@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from pd_engine.protocol.errors import Code, Failure, RequestError
 from pd_engine.protocol.sampling import Logprobs, SequenceData
+from pd_engine.rank.sampling.draw import draw_settings
 from pd_engine.rank.sampling.grammar import Grammar, Grammars
 
 
@@ -30,10 +31,10 @@ class TokenValues:
             self.values.append(value)
 
 
-class Choice:
-    def __init__(self, submission: SequenceData, grammars: Grammars) -> None:
-        self.sampling = sampling = submission.sampling
-        self.prompt_length = len(submission.prompt)
+class SamplingState:
+    def __init__(self, data: SequenceData, grammars: Grammars) -> None:
+        self.sampling = sampling = data.sampling
+        self.prompt_length = len(data.prompt)
         self.generated = 0
         self.failure: Failure | None = None
         self.prompt_logprobs: list[Logprobs] = []
@@ -41,34 +42,36 @@ class Choice:
         """Added to the logits: the bias, less the presence and frequency penalties."""
         self.repeats = TokenValues()
         """The tokens under the repetition penalty, which counts the prompt's too."""
+        self.draw_settings = draw_settings(sampling)
+        self._penalized = bool(
+            sampling.presence_penalty
+            or sampling.frequency_penalty
+            or sampling.repetition_penalty != 1
+        )
+        self.adjusts_logits = bool(
+            self._penalized
+            or sampling.logit_bias
+            or sampling.min_tokens
+            or sampling.grammar is not None
+        )
         self._seen: set[int] = set()
         self._grammar: Grammar | None = None
 
         if sampling.repetition_penalty != 1:
             penalty = sampling.repetition_penalty
-            self.repeats = TokenValues((token, penalty) for token in set(submission.prompt))
+            self.repeats = TokenValues((token, penalty) for token in set(data.prompt))
         if sampling.grammar is not None:
             try:
                 self._grammar = grammars.start(sampling.grammar)
             except RequestError as error:
                 self.failure = error.failure
-        for token in submission.generated:
+        for token in data.generated:
             self.accept(token)
 
-    @property
-    def position(self) -> int:
-        """Of the token that is sampled next."""
-        return self.prompt_length + self.generated
-
     def accept(self, token: int) -> None:
-        sampling = self.sampling
         self.generated += 1
-        if sampling.presence_penalty or sampling.frequency_penalty:
-            presence = 0 if token in self._seen else sampling.presence_penalty
-            self.offsets.add(token, -presence - sampling.frequency_penalty)
-            self._seen.add(token)
-        if sampling.repetition_penalty != 1 and token not in self.repeats:
-            self.repeats.add(token, sampling.repetition_penalty)
+        if self._penalized:
+            self._penalize(token)
         if self._grammar:
             self._grammar.advance(token)
 
@@ -83,3 +86,12 @@ class Choice:
 
     def fail(self, message: str) -> None:
         self.failure = self.failure or Failure(Code.INTERNAL_ERROR, message)
+
+    def _penalize(self, token: int) -> None:
+        sampling = self.sampling
+        if sampling.presence_penalty or sampling.frequency_penalty:
+            presence = 0 if token in self._seen else sampling.presence_penalty
+            self.offsets.add(token, -presence - sampling.frequency_penalty)
+            self._seen.add(token)
+        if sampling.repetition_penalty != 1 and token not in self.repeats:
+            self.repeats.add(token, sampling.repetition_penalty)

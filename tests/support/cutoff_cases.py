@@ -1,11 +1,8 @@
-"""A GPU sorts and a CPU selects. Both must keep the tokens that the definition keeps."""
+"""Holds any way of finding the cutoffs of `top_k` and `top_p` to their definition."""
 
 import random
 
-import pytest
 import torch
-
-from pd_engine.rank.sampling.cutoff import by_selection, by_sorting
 
 
 def kept_by_definition(weights, top_k, top_p):
@@ -19,11 +16,9 @@ def kept_by_definition(weights, top_k, top_p):
     return [weight >= lightest for weight in weights]
 
 
-@pytest.mark.parametrize("cutoffs", [by_selection, by_sorting])
-@pytest.mark.parametrize("size", [1, 2, 50, 3000])
-def test_the_tokens_kept_are_those_of_the_definition(cutoffs, size):
+def check_cutoffs(cutoffs, size, count):
     choose, rows, limits = random.Random(size), [], []
-    for _ in range(200):
+    for _ in range(count):
         # Few powers of two: their sums are exact, and many of them tie.
         spread = choose.choice([0, 3, 11])
         choices = [2.0**-exponent for exponent in range(spread + 1)] + [0.0] * bool(spread)
@@ -33,6 +28,6 @@ def test_the_tokens_kept_are_those_of_the_definition(cutoffs, size):
         limits.append((top_k, choose.choice([1e-9, 0.25, 0.5, 0.875, 1.0])))
 
     weights = torch.tensor(rows)
-    kept = (weights >= cutoffs(weights, limits)).tolist()
+    kept = (weights >= cutoffs(weights, *torch.tensor(limits).T.contiguous())[:, None]).tolist()
     for row, limit, ours in zip(rows, limits, kept, strict=True):
         assert ours == kept_by_definition(row, *limit), limit

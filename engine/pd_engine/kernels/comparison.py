@@ -1,0 +1,159 @@
+"""Holds tuned kernels to torch, one call at a time, so that a fault names its operation."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from pd_engine.kernels.interface import Batch, KernelError, Kernels, KVShape, Layers, Packed
+from pd_engine.kernels.portable import TorchKernels
+
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2.5e-2}
+"""As a share of the largest number in a token's result. Rounding alone stays well below it."""
+_COMPARED_OUTPUTS = 2048
+"""Of a larger weight, only this many rows are compared: evenly spread ones, and the last."""
+_TORCH = TorchKernels()
+
+
+def disagreement(actual: Tensor, expected: Tensor) -> str | None:
+    """Says how two results differ by more than rounding, if they do. The first dimension is tokens."""
+    if actual.shape != expected.shape:
+        return f"its result has the shape {list(actual.shape)}, not {list(expected.shape)}"
+    ours, theirs = (x.float().reshape(len(x), -1) for x in (actual, expected))
+    bound = TOLERANCE[actual.dtype] * theirs.nan_to_num(0, 0, 0).abs().amax(1, keepdim=True)
+    right = ((ours - theirs).abs() <= bound) | _same(ours, theirs)
+    if right.all():
+        return None
+    token, feature = divmod(int(right.flatten().byte().argmin()), right.shape[1])
+    return (
+        f"{int((~right).sum())} of {right.numel()} numbers differ, and the first is "
+        f"{float(ours[token, feature]):.4g} in place of {float(theirs[token, feature]):.4g}"
+    )
+
+
+class _ComparedWeight(NamedTuple):
+    packed: Packed
+    rows: Tensor
+    exact: Tensor
+    """Those rows in float32."""
+
+
+class ComparedKernels:
+    """Runs each operation on `tuned`, and in float32 on torch. Raises `KernelError` if they differ."""
+
+    def __init__(self, tuned: Kernels) -> None:
+        self.name = tuned.name
+        self._tuned = tuned
+
+    def pack(self, weight: Tensor) -> _ComparedWeight:
+        rows = _compared_rows(weight)
+        return _ComparedWeight(self._tuned.pack(weight), rows, weight[rows].float())
+
+    def pack_gated(self, gate: Tensor, up: Tensor) -> _ComparedWeight:
+        rows = _compared_rows(gate)
+        exact = torch.cat([gate[rows], up[rows]]).float()
+        return _ComparedWeight(self._tuned.pack_gated(gate, up), rows, exact)
+
+    def linear(self, x: Tensor, weight: _ComparedWeight, bias: Tensor | None = None) -> Tensor:
+        exact_bias = None if bias is None else bias[weight.rows].float()
+        expected = _TORCH.linear(x.float(), weight.exact, exact_bias)
+        out = self._tuned.linear(x, weight.packed, bias)
+        self._compare("linear", x, out[:, weight.rows], expected)
+        return out
+
+    def gated_linear(self, x: Tensor, weight: _ComparedWeight) -> Tensor:
+        expected = _TORCH.gated_linear(x.float(), weight.exact)
+        out = self._tuned.gated_linear(x, weight.packed)
+        self._compare("gated_linear", x, out[:, weight.rows], expected)
+        return out
+
+    def add(self, x: Tensor, residual: Tensor) -> None:
+        self._in_place("add", residual, lambda kernels, own: kernels.add(x.to(own.dtype), own))
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        expected = _TORCH.rms_norm(x.float(), weight.float(), eps)
+        return self._compare("rms_norm", x, self._tuned.rms_norm(x, weight, eps), expected)
+
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        total = residual.to(torch.float32, copy=True)
+        expected = _TORCH.add_rms_norm(x.float(), total, weight.float(), eps)
+        out = self._tuned.add_rms_norm(x, residual, weight, eps)
+        self._compare("add_rms_norm", x, residual, total)
+        return self._compare("add_rms_norm", x, out, expected)
+
+    def rms_norm_heads(self, heads: Tensor, weight: Tensor, eps: float) -> None:
+        self._in_place(
+            "rms_norm_heads",
+            heads,
+            lambda kernels, own: kernels.rms_norm_heads(own, weight.to(own.dtype), eps),
+        )
+
+    def rotate(self, heads: Tensor, rope: Tensor, positions: Tensor) -> None:
+        self._in_place("rotate", heads, lambda kernels, own: kernels.rotate(own, rope, positions))
+
+    def store(self, keys: Tensor, values: Tensor, cache: Tensor, slots: Tensor) -> None:
+        self._in_place(
+            "store",
+            cache,
+            lambda kernels, own: kernels.store(
+                keys.to(own.dtype), values.to(own.dtype), own, slots
+            ),
+        )
+
+    def attend(self, queries: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
+        expected = _TORCH.attend(queries.float(), cache.float(), batch, scale)
+        out = self._tuned.attend(queries, cache, batch, scale)
+        return self._compare("attend", queries, out, expected)
+
+    def noise(self, keys: NDArray[np.int64], count: int, device: torch.device) -> Tensor:
+        out, expected = (kernels.noise(keys, count, device) for kernels in (self._tuned, _TORCH))
+        return self._compare("noise", out, out, expected)
+
+    def cutoffs(self, weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+        out = self._tuned.cutoffs(weights, top_k, top_p)
+        expected = _TORCH.cutoffs(weights, top_k, top_p)
+        ours, theirs = ((weights >= cutoff[:, None]).sum(1) for cutoff in (out, expected))
+        # Sums are rounded, so `top_p` may end one token sooner or later.
+        if ((ours - theirs).abs() > (top_p < 1)).any():
+            raise self._error(
+                "cutoffs", weights, f"it keeps {ours.tolist()}, not {theirs.tolist()}"
+            )
+        return out
+
+    def record(self, layers: Layers, hidden_size: int, kv_shape: KVShape) -> None:
+        """A replay would pass the comparisons by."""
+
+    def _in_place(self, name: str, view: Tensor, run: Callable[[Kernels, Tensor], None]) -> None:
+        """The rest of the memory that `view` is part of must stay as it is."""
+        memory = view.as_strided([view.untyped_storage().nbytes() // view.itemsize], [1], 0)
+        copy = memory.to(torch.float32, copy=True)
+        expected = copy.as_strided(view.shape, view.stride(), view.storage_offset())
+        run(_TORCH, expected)
+        run(self._tuned, view)
+        expected.copy_(self._compare(name, view, view, expected))
+        if not _same(memory, copy).all():
+            raise self._error(name, view, "it writes outside its output")
+
+    def _compare(self, name: str, given: Tensor, actual: Tensor, expected: Tensor) -> Tensor:
+        if fault := disagreement(actual, expected):
+            raise self._error(name, given, fault)
+        return actual
+
+    def _error(self, name: str, given: Tensor, fault: str) -> KernelError:
+        subject = f"{str(given.dtype).removeprefix('torch.')} {list(given.shape)}"
+        return KernelError(f"the {self.name} kernel `{name}` is wrong on {subject}: {fault}")
+
+
+def _compared_rows(weight: Tensor) -> Tensor:
+    rows = torch.arange(len(weight), device=weight.device)
+    if len(rows) <= _COMPARED_OUTPUTS:
+        return rows
+    # An odd stride reaches every place in a kernel's tiles, whose sides are powers of two.
+    return torch.cat([rows[:: len(rows) // _COMPARED_OUTPUTS + 1 | 1], rows[-64:]])
+
+
+def _same(ours: Tensor, theirs: Tensor) -> Tensor:
+    return (ours == theirs) | (ours.isnan() & theirs.isnan())
