@@ -18,7 +18,7 @@ from pd_engine.link.dialer import Dialer
 from pd_engine.link.interface import Peer
 from pd_engine.protocol import messages
 from pd_engine.protocol.assets import Assets
-from pd_engine.protocol.messages import Outcome, Reply
+from pd_engine.protocol.messages import Reply, ReplyOutcome
 from pd_engine.protocol.sampling import Sample
 from pd_engine.protocol.topology import Role, Shape, Source
 from pd_engine.settings import Settings
@@ -58,16 +58,16 @@ class Emitter:
                 paths = [Path(hf_hub_download(MODEL, n, local_files_only=True)) for n in names]
                 files = {path.name: path.read_bytes() for path in paths}
                 self._send(messages.AssetsGiven(Assets(_VOCAB_SIZE, files)))
-            case messages.Reserve(attempt, submission):
-                self._reserved[attempt] = submission.sampling.max_tokens - 1
+            case messages.Reserve(attempt, data):
+                self._reserved[attempt] = data.sampling.max_tokens - 1
                 self._send(self._status(), messages.Reserved(attempt, 0))
-            case messages.Prefill(attempt, submission):
-                chunk = messages.Chunk(attempt, 0, len(submission.prompt), [0], sample=_WORDS[0])
+            case messages.Prefill(attempt, data):
+                chunk = messages.Chunk(attempt, 0, len(data.prompt), [0], sample=_WORDS[0])
                 self._send(messages.Started(attempt, 0), chunk)
             case messages.Chunk(attempt):
                 self._send(messages.TransferEnded(attempt, complete=True))
             case messages.Release(attempt):
-                self._send(Reply(attempt, Outcome.DONE))
+                self._send(Reply(attempt, ReplyOutcome.DONE))
             case messages.Commit(attempt):
                 self.decoding[attempt] = self._reserved.pop(attempt)
 
@@ -80,7 +80,7 @@ class Emitter:
     def step(self) -> None:
         streams = self.decoding.items()
         self._send(messages.Tokens([(a, _WORDS[(a + left) % len(_WORDS)]) for a, left in streams]))
-        ended = [Reply(attempt, Outcome.DONE) for attempt, left in streams if left == 1]
+        ended = [Reply(attempt, ReplyOutcome.DONE) for attempt, left in streams if left == 1]
         self.decoding = {attempt: left - 1 for attempt, left in streams if left > 1}
         if ended:
             self._send(self._status(), *ended)

@@ -99,7 +99,7 @@ def test_a_bad_submission_fails_alone(fleet, role, kind, spoil):
     if kind is m.Reserve:
         assert not fleet.prefill.tap.down.seen(m.Prefill, attempt)
     if kind is m.Prefill:
-        assert fleet.reply_to(fleet.decode, attempt).outcome is m.Outcome.ABORTED
+        assert fleet.reply_to(fleet.decode, attempt).outcome is m.ReplyOutcome.ABORTED
 
 
 def test_a_submission_for_the_other_role_gets_a_reply_and_holds_nothing(fleet):

@@ -49,7 +49,7 @@ def test_blocks_are_not_given_to_an_import_while_a_queued_step_can_write_them(fl
     tap.down.resume()
     fleet.catch_up(fleet.decode)
     first.cancel()
-    assert fleet.reply_to(fleet.decode, attempt).outcome is m.Outcome.ABORTED
+    assert fleet.reply_to(fleet.decode, attempt).outcome is m.ReplyOutcome.ABORTED
 
     second = fleet.send(new_prompt(700), 8)
     until(lambda: fleet.status()["requests"]["queued"] == 1)

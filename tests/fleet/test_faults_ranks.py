@@ -120,7 +120,7 @@ def test_a_restore_from_the_host_holds_its_blocks_until_every_rank_has_done_it(f
     until(lambda: fleet.view(fleet.decode)["hostBlocks"]["held"])
     call.cancel()
     attempt = fleet.last_attempt()
-    assert fleet.reply_to(fleet.decode, attempt).outcome is m.Outcome.ABORTED
+    assert fleet.reply_to(fleet.decode, attempt).outcome is m.ReplyOutcome.ABORTED
     fleet.catch_up(fleet.decode)
     assert not fleet.decode.tap.up.seen(m.Reserved, attempt)
     assert fleet.blocks(fleet.decode)["held"] >= 400 // BLOCK

@@ -53,7 +53,7 @@ def test_a_read_that_never_ends_times_out_while_others_decode(fleet):
         fleet.decode.tap.down.inject(late)
     fleet.assert_computes(fleet.decode, new_prompt(100), 50)
     [reply] = fleet.decode.tap.up.seen(m.Reply, attempt)
-    assert reply.outcome is m.Outcome.FAILED
+    assert reply.outcome is m.ReplyOutcome.FAILED
     if not can_cancel(fleet):
         assert fleet.blocks(fleet.decode)["quarantined"]
         assert not fleet.decode.tap.up.seen(m.TransferEnded, attempt)

@@ -14,10 +14,10 @@ from pd_engine.protocol.messages import (
     Commit,
     Introduce,
     Offer,
-    Outcome,
     Prefill,
     Release,
     Reply,
+    ReplyOutcome,
     Reserved,
     TransferEnded,
 )
@@ -61,7 +61,7 @@ def test_a_read_that_fails_gets_one_failed_reply(fleet):
     fleet.assert_settled()
     assert drains(fleet, attempt) == [False]
     [reply] = fleet.decode.tap.up.seen(Reply, attempt)
-    assert (reply.outcome, reply.failure.code) == (Outcome.FAILED, Code.KV_TRANSFER_FAILED)
+    assert (reply.outcome, reply.failure.code) == (ReplyOutcome.FAILED, Code.KV_TRANSFER_FAILED)
 
 
 def introduce_again(fleet):
@@ -128,7 +128,7 @@ def test_abort_is_acknowledged_only_after_the_last_read(fleet):
     """With a second abort that comes after the request's own state has gone."""
     fleet.stall_transfer().cancel()
     attempt = fleet.last_attempt()
-    assert fleet.reply_to(fleet.decode, attempt).outcome is Outcome.ABORTED
+    assert fleet.reply_to(fleet.decode, attempt).outcome is ReplyOutcome.ABORTED
     fleet.decode.tap.down.inject(Abort(attempt))
     assert drains(fleet, attempt) == []
     until(lambda: fleet.blocks(fleet.decode)["quarantined"])
@@ -145,7 +145,7 @@ def test_abort_with_no_read_out_is_acknowledged_once_and_at_once(fleet, paused_a
     call = fleet.send(new_prompt(300), 8)
     attempt = trap.wait().attempt
     call.cancel()
-    assert fleet.reply_to(fleet.decode, attempt).outcome is Outcome.ABORTED
+    assert fleet.reply_to(fleet.decode, attempt).outcome is ReplyOutcome.ABORTED
     assert drains(fleet, attempt) == [complete]
     until(lambda: fleet.blocks(fleet.decode)["held"] == 0)
     fleet.heal()
@@ -180,7 +180,7 @@ def test_the_late_bytes_of_an_abandoned_transfer_hurt_nobody(fleet):
 
     forwarded = relay.down.forwarded
     relay.heal()
-    assert fleet.reply_to(fleet.decode, too_long).outcome is Outcome.DONE
+    assert fleet.reply_to(fleet.decode, too_long).outcome is ReplyOutcome.DONE
     assert relay.down.forwarded > forwarded
     assert_right(fleet, fleet.complete([*prompt, 7], 8))
     assert fleet.decode.tap.up.seen(Reserved)[-1].cached_tokens == len(prompt)

@@ -5,7 +5,7 @@ with the core's state, so that it does not depend on the code that it checks.
 """
 
 from pd_engine.protocol import commands, messages
-from pd_engine.protocol.messages import Outcome
+from pd_engine.protocol.messages import ReplyOutcome
 from tests.sim.world import require
 
 SUBMISSIONS = (messages.Reserve, messages.Prefill, messages.Generate)
@@ -159,7 +159,7 @@ class CoordinatorAudit:
     def receiving(self, session, message):
         if isinstance(message, messages.Reply):
             self._routes.discard((session, message.attempt))
-            if (session, message.attempt) in self._exports and message.outcome is Outcome.DONE:
+            if (session, message.attempt) in self._exports and message.outcome is ReplyOutcome.DONE:
                 self._held.add(message.attempt)
         elif isinstance(message, messages.TransferEnded) and message.complete:
             self._transferred.add(message.attempt)

@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from msgspec.structs import replace
 
-from pd_engine.protocol.messages import Generate, Offer, Outcome, Reply, Reserve, Tokens
+from pd_engine.protocol.messages import Generate, Offer, Reply, ReplyOutcome, Reserve, Tokens
 from pd_engine.protocol.sampling import Sampling, SequenceData
 from tests.support import reference
 from tests.support.checkpoints import tiny_llama
@@ -102,7 +102,7 @@ class TappedFleet(Fleet):
 
     def assert_computes(self, worker, prompt, max_tokens):
         attempt = self.submit_to(worker, prompt, max_tokens)
-        assert self.reply_to(worker, attempt).outcome is Outcome.DONE
+        assert self.reply_to(worker, attempt).outcome is ReplyOutcome.DONE
         samples = [pair for message in worker.tap.up.seen(Tokens) for pair in message.samples]
         tokens = [sample.token for owner, sample in samples if owner == attempt]
         assert len(tokens) == max_tokens
@@ -113,7 +113,9 @@ class TappedFleet(Fleet):
         for _ in range(
             2
         ):  # The first reply can leave in one batch with those answers, ahead of them.
-            assert self.reply_to(worker, self.submit_to(worker, [], 1)).outcome is Outcome.FAILED
+            assert (
+                self.reply_to(worker, self.submit_to(worker, [], 1)).outcome is ReplyOutcome.FAILED
+            )
 
     def _through_relays(self, message, relays):
         if not isinstance(message, Offer):
@@ -201,7 +203,7 @@ def storm(fleet, requests, longest_prompt, max_tokens):
         assert_ended(fleet, answer, "ok", *["broken"] * bool(number % 3))
     until(lambda: fleet.metric("requests_total", code="cancelled") > cancelled)
     fleet.assert_settled()
-    assert any(reply.outcome is Outcome.ABORTED for reply in fleet.decode.tap.up.seen(Reply))
+    assert any(reply.outcome is ReplyOutcome.ABORTED for reply in fleet.decode.tap.up.seen(Reply))
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from pd_engine.coordinator.routing import Assignment, Placement
 from pd_engine.coordinator.worker import PairHealth, Route, Worker
 from pd_engine.protocol import messages
 from pd_engine.protocol.errors import Code, Failure
-from pd_engine.protocol.messages import Outcome, Reply
+from pd_engine.protocol.messages import Reply, ReplyOutcome
 from pd_engine.protocol.request import EngineRequest
 from pd_engine.protocol.sampling import Sample
 
@@ -120,7 +120,7 @@ class Handoffs:
         self.reroute(worker, now)
         failure = Failure(Code.WORKER_LOST, f"{worker.name} was lost: {reason}")
         for attempt_id in list(worker.routes):
-            self._replied(worker, Reply(attempt_id, Outcome.FAILED, failure), now)
+            self._replied(worker, Reply(attempt_id, ReplyOutcome.FAILED, failure), now)
         while worker.open_transfers:
             self._forget_if_settled(self.attempts[worker.open_transfers.pop()])
 
@@ -179,12 +179,12 @@ class Handoffs:
         worker.free_route(reply.attempt)
         self._membership.say_goodbye_if_idle(worker)
         attempt = self.attempts[reply.attempt]
-        prefill_held_blocks = worker is attempt.prefill and reply.outcome is Outcome.DONE
+        prefill_held_blocks = worker is attempt.prefill and reply.outcome is ReplyOutcome.DONE
         if attempt.state is AttemptState.ENDED:
             self._forget_if_settled(attempt)
         elif attempt.state is AttemptState.RELEASING and prefill_held_blocks:
             self._commit(attempt, now)
-        elif reply.outcome is Outcome.DRAINING:
+        elif reply.outcome is ReplyOutcome.DRAINING:
             self.end(attempt, "aborted", now)
             self._requests.requeue(attempt.request, f"{worker.name} is draining", now)
         elif reply.failure:

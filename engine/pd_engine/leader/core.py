@@ -14,7 +14,7 @@ from pd_engine.leader.warnings import Warnings
 from pd_engine.protocol import commands, messages
 from pd_engine.protocol.commands import Command, Report
 from pd_engine.protocol.errors import Cause, Code, Failure, FatalError, WarningReason
-from pd_engine.protocol.messages import Outcome, ToCoordinator, ToLeader, WorkerWarning
+from pd_engine.protocol.messages import ReplyOutcome, ToCoordinator, ToLeader, WorkerWarning
 from pd_engine.settings import WorkerSettings
 
 GOODBYE_SECONDS = 2
@@ -91,9 +91,9 @@ class Leader:
         """Fails an attempt when a message names it but cannot otherwise be decoded."""
         failure = Failure(Code.INVALID_REQUEST, f"the worker could not read a {kind}: {error}")
         if self.serving and (sequence := self.serving.sequences.live.get((session, attempt))):
-            self.serving.sequences.end(sequence, Outcome.FAILED, failure)
+            self.serving.sequences.end(sequence, ReplyOutcome.FAILED, failure)
         elif kind in ("Reserve", "Prefill", "Generate"):
-            self._refuse(session, attempt, kind == "Reserve", Outcome.FAILED, failure)
+            self._refuse(session, attempt, kind == "Reserve", ReplyOutcome.FAILED, failure)
 
     def reported(self, rank: int, report: Report, now: float) -> None:
         match report:
@@ -162,12 +162,17 @@ class Leader:
     ) -> None:
         reserves = isinstance(message, messages.Reserve)
         if self.serving is None or self.drain_deadline is not None:
-            self._refuse(session, message.attempt, reserves, Outcome.DRAINING, None)
+            self._refuse(session, message.attempt, reserves, ReplyOutcome.DRAINING, None)
         elif refusal := self.serving.submit(session, message, now):
-            self._refuse(session, message.attempt, reserves, Outcome.FAILED, refusal)
+            self._refuse(session, message.attempt, reserves, ReplyOutcome.FAILED, refusal)
 
     def _refuse(
-        self, session: int, attempt: int, reserves: bool, outcome: Outcome, failure: Failure | None
+        self,
+        session: int,
+        attempt: int,
+        reserves: bool,
+        outcome: ReplyOutcome,
+        failure: Failure | None,
     ) -> None:
         self._outbox.send(session, messages.Reply(attempt, outcome, failure))
         if reserves:

@@ -11,7 +11,7 @@ from pd_engine.leader.sequence import Sequence, SequenceState
 from pd_engine.leader.sequence_table import SequenceTable
 from pd_engine.protocol.errors import Code
 from pd_engine.protocol.hashing import token_hash
-from pd_engine.protocol.messages import Chunk, ExportSummary, Outcome
+from pd_engine.protocol.messages import Chunk, ExportSummary, ReplyOutcome
 from pd_engine.protocol.sampling import Sample
 from pd_engine.protocol.topology import blocks_for
 
@@ -41,6 +41,6 @@ def with_results(chunk: Chunk, digests_by_rank: list[list[bytes]], sample: Sampl
 
 def release(sequences: SequenceTable, sequence: Sequence) -> None:
     if sequence.state is SequenceState.EXPORTED:
-        sequences.end(sequence, Outcome.DONE)
+        sequences.end(sequence, ReplyOutcome.DONE)
     else:
         sequences.fail(sequence, Code.KV_HANDOFF_MISMATCH, "released before its KV was exported")

@@ -20,7 +20,7 @@ from pd_engine.leader.sequence_table import SequenceTable
 from pd_engine.protocol.commands import Read
 from pd_engine.protocol.errors import Code, Failure
 from pd_engine.protocol.hashing import token_hash
-from pd_engine.protocol.messages import Chunk, Offer, Outcome, TransferEnded
+from pd_engine.protocol.messages import Chunk, Offer, ReplyOutcome, TransferEnded
 from pd_engine.protocol.topology import blocks_for
 from pd_engine.settings import WorkerSettings
 
@@ -131,7 +131,7 @@ class Imports:
         self._failed_reads.add(number)
         sequence = self._by_read[number].sequence
         if sequence.state is not SequenceState.ENDED:
-            self._sequences.end(sequence, Outcome.FAILED, failure)
+            self._sequences.end(sequence, ReplyOutcome.FAILED, failure)
 
     def read_ended(self, number: int, now: float) -> None:
         """The read has ended on every rank."""
@@ -153,7 +153,7 @@ class Imports:
         sequence.move(SequenceState.RUNNING)
         sequence.tokens.append(token)
         if sequence.sampling.finish_reason(token, sequence.generated):
-            self._sequences.end(sequence, Outcome.DONE)
+            self._sequences.end(sequence, ReplyOutcome.DONE)
 
     def advance(self, now: float) -> None:
         for source in self._queues.keys() - self._windows.keys():

@@ -15,7 +15,7 @@ from pd_engine.leader.outbox import Outbox
 from pd_engine.leader.sequence import Sequence, SequenceKind, SequenceState
 from pd_engine.leader.sequence_table import SequenceTable
 from pd_engine.protocol.commands import Slice, Step, StepEnded
-from pd_engine.protocol.messages import Chunk, Outcome, Tokens
+from pd_engine.protocol.messages import Chunk, ReplyOutcome, Tokens
 from pd_engine.protocol.sampling import Sample
 from pd_engine.protocol.topology import Shape
 
@@ -73,7 +73,7 @@ class Scheduler:
                 self._sequences.free_blocks(sequence)
                 continue
             if sequence.number in failures:
-                self._sequences.end(sequence, Outcome.FAILED, failures[sequence.number])
+                self._sequences.end(sequence, ReplyOutcome.FAILED, failures[sequence.number])
                 continue
             sequence.computed_tokens = scheduled.end
             self._block_manager.publish(sequence)
@@ -93,7 +93,7 @@ class Scheduler:
         for session, tokens in outputs.items():
             self._outbox.send(session, Tokens(tokens))
         for sequence in finished:
-            self._sequences.end(sequence, Outcome.DONE)
+            self._sequences.end(sequence, ReplyOutcome.DONE)
 
     def _running(self) -> list[Sequence]:
         return [

@@ -10,7 +10,7 @@ from pd_engine.leader.block_manager import BlockManager
 from pd_engine.leader.outbox import Outbox
 from pd_engine.leader.sequence import Sequence, SequenceKind, SequenceState
 from pd_engine.protocol.errors import Code, Failure
-from pd_engine.protocol.messages import Outcome, Reply, Reserved, Started
+from pd_engine.protocol.messages import Reply, ReplyOutcome, Reserved, Started
 
 
 class SequenceTable:
@@ -61,9 +61,11 @@ class SequenceTable:
         self.preemptions += 1
 
     def fail(self, sequence: Sequence, code: Code, message: str) -> None:
-        self.end(sequence, Outcome.FAILED, Failure(code, message))
+        self.end(sequence, ReplyOutcome.FAILED, Failure(code, message))
 
-    def end(self, sequence: Sequence, outcome: Outcome, failure: Failure | None = None) -> None:
+    def end(
+        self, sequence: Sequence, outcome: ReplyOutcome, failure: Failure | None = None
+    ) -> None:
         if sequence.state is SequenceState.WAITING:
             self.waiting.remove(sequence)
         else:

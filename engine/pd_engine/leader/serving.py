@@ -21,9 +21,9 @@ from pd_engine.protocol.messages import (
     Chunk,
     Commit,
     Generate,
-    Outcome,
     Prefill,
     Release,
+    ReplyOutcome,
     Reserve,
 )
 from pd_engine.settings import WorkerSettings
@@ -99,7 +99,7 @@ class Serving:
             case Commit(token=token):
                 self.imports.commit(sequence, token)
             case Abort():
-                self.sequences.end(sequence, Outcome.ABORTED)
+                self.sequences.end(sequence, ReplyOutcome.ABORTED)
 
     def ended(self, reports: list[CommandEnded], now: float) -> None:
         """A command has ended on every rank."""
@@ -117,14 +117,14 @@ class Serving:
 
     def closed(self, session: int) -> None:
         for sequence in [s for s in self.sequences.live.values() if s.session == session]:
-            self.sequences.end(sequence, Outcome.ABORTED)
+            self.sequences.end(sequence, ReplyOutcome.ABORTED)
         self.sources.closed(session)
 
     def hand_back(self, admitted_too: bool) -> None:
         """Returns sequences to their coordinators, which will run them on another worker."""
         for sequence in list(self.sequences.live.values()):
             if admitted_too or sequence.deadline is not None:
-                self.sequences.end(sequence, Outcome.DRAINING)
+                self.sequences.end(sequence, ReplyOutcome.DRAINING)
 
     def advance(self, now: float) -> None:
         self.sequences.expire(now)

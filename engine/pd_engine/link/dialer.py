@@ -23,7 +23,7 @@ _REFUSALS_BEFORE_WARNING = 3
 _NEVER_MILLISECONDS = 10**9
 
 
-class _Connection(Generic[M]):
+class _OutgoingConnection(Generic[M]):
     """One connection, and the session on it if the listener answers."""
 
     def __init__(
@@ -118,7 +118,7 @@ class Dialer(Generic[M]):
         self._secret = secret
         self._peer_seconds = peer_seconds
         self._context: sockets.Context = zmq.Context()
-        self._connection: _Connection[M] | None = None
+        self._connection: _OutgoingConnection[M] | None = None
         self._terminated: asyncio.Future[None] | None = None
         self._dialing = spawn(self._dial())
 
@@ -163,8 +163,10 @@ class Dialer(Generic[M]):
             await asyncio.sleep(delay)
             delay = min(2 * delay, _LONGEST_RETRY_SECONDS)
 
-    def _connect(self, address: Address) -> _Connection[M]:
+    def _connect(self, address: Address) -> _OutgoingConnection[M]:
         socket = sockets.link_socket(self._context, zmq.DEALER, address.host)
         if self._secret:
             curve.secure_dialer(socket, self._secret)
-        return _Connection(socket, address, self._handler, self._decoder, self._peer_seconds)
+        return _OutgoingConnection(
+            socket, address, self._handler, self._decoder, self._peer_seconds
+        )

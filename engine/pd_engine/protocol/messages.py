@@ -224,7 +224,7 @@ class Abort(SessionMessage, frozen=True):
     attempt: int
 
 
-class Outcome(StrEnum):
+class ReplyOutcome(StrEnum):
     DONE = "done"
     """The answer is complete or, for a `Prefill`, the blocks were held until `Release`."""
     ABORTED = "aborted"
@@ -235,7 +235,7 @@ class Outcome(StrEnum):
 
 class Reply(SessionMessage, frozen=True):
     attempt: int
-    outcome: Outcome
+    outcome: ReplyOutcome
     failure: Failure | None = None
 
 

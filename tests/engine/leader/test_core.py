@@ -9,7 +9,7 @@ from pd_engine.leader.shell import AwakeClock
 from pd_engine.protocol import commands, messages
 from pd_engine.protocol.assets import Assets
 from pd_engine.protocol.errors import Cause, Code, Failure, FatalError, WarningReason
-from pd_engine.protocol.messages import Outcome, Reply
+from pd_engine.protocol.messages import Reply, ReplyOutcome
 from pd_engine.protocol.sampling import Sample, Sampling, SequenceData
 from pd_engine.protocol.topology import Geometry
 from pd_engine.settings import WorkerSettings
@@ -91,7 +91,7 @@ def test_the_next_step_is_sent_before_this_ones_token_is_known():
     assert (first.slices[0].tokens, second.slices[0].tokens) == ([1, 2, 3], [])
     steps, sent = run_steps(leader, [first, second])
     assert sum(len(step.slices) for step in steps) == 4  # and none past max_tokens
-    assert Reply(1, Outcome.DONE) in sent
+    assert Reply(1, ReplyOutcome.DONE) in sent
 
 
 def test_a_long_prompt_is_cut_to_what_the_decodes_leave_of_the_budget():
@@ -129,14 +129,14 @@ def test_a_sequence_that_cannot_be_sampled_fails_alone():
     leader.reported(0, commands.StepEnded(first.number, 0, {good: Sample(9)}, {bad: failure}), 0)
     _, sent = run_steps(leader, [second])
     replies = [message for message in sent if isinstance(message, Reply)]
-    assert replies == [Reply(1, Outcome.FAILED, failure), Reply(2, Outcome.DONE)]
+    assert replies == [Reply(1, ReplyOutcome.FAILED, failure), Reply(2, ReplyOutcome.DONE)]
 
 
 def test_a_draining_worker_exits_only_after_its_coordinators_goodbye():
     leader = loaded()
     leader.drain(0)
     effects = tell(leader, messages.Generate(1, data()))
-    assert sent_of(effects, Reply) == [Reply(1, Outcome.DRAINING)]
+    assert sent_of(effects, Reply) == [Reply(1, ReplyOutcome.DRAINING)]
     assert not effects.drained
     assert tell(leader, messages.Goodbye()).drained
 
