@@ -69,6 +69,10 @@ def tiny_mistral() -> Path:
     return tiny_checkpoint("mistral", sliding_window=None)
 
 
+def tiny_olmo2() -> Path:
+    return tiny_checkpoint("olmo2")
+
+
 def tiny_llama_in_several_files() -> Path:
     """The weights of `tiny_llama()`, with an index."""
     return tiny_checkpoint("llama", max_shard_size="400KB")

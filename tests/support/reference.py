@@ -23,8 +23,8 @@ def random_prompt(length, seed=0, vocab_size=VOCAB_SIZE) -> list[int]:
     return [chance.randrange(len(SPECIAL_TOKENS), vocab_size) for _ in range(length)]
 
 
-def prose_prompt(length, seed=0) -> list[int]:
-    """English, in the real model's tokens."""
+def prose_prompt(length, seed=0, model=REAL_MODEL) -> list[int]:
+    """English, in the tokens of a published model."""
     chance = random.Random(f"{length} {seed}")
     who = ["Ada", "The baker", "My neighbour", "A sailor", "Dr. Okafor", "The night nurse", "Wen"]
     did = ["sold", "found", "painted", "counted", "lost", "repaired", "borrowed", "photographed"]
@@ -34,7 +34,7 @@ def prose_prompt(length, seed=0) -> list[int]:
         f"{chance.choice(what)} in {chance.randrange(1700, 2000)}."
         for _ in range(length)
     )
-    return _real_tokenizer().encode(" ".join(sentences)).ids[:length]
+    return _tokenizer(model).encode(" ".join(sentences)).ids[:length]
 
 
 def greedy(model, prompt, max_tokens) -> list[int]:
@@ -76,10 +76,10 @@ def load(model, dtype="float32"):
 
 
 @functools.cache
-def _real_tokenizer():
+def _tokenizer(model):
     from tokenizers import Tokenizer
 
-    return Tokenizer.from_pretrained(REAL_MODEL)
+    return Tokenizer.from_pretrained(model)
 
 
 def _greedy(model, prompt, max_tokens):

@@ -60,7 +60,13 @@ def results(model, replay):
 @pytest.mark.parametrize("instructions", instruction_sets())
 @pytest.mark.parametrize(
     ("family", "options"),
-    [("llama", {}), ("llama", {"attention_bias": True}), ("qwen2", {}), ("qwen3", {})],
+    [
+        ("llama", {}),
+        ("llama", {"attention_bias": True}),
+        ("qwen2", {}),
+        ("qwen3", {}),
+        ("olmo2", {}),
+    ],
 )
 def test_both_ways_give_the_same_bits(family, options, instructions, dtype):
     model = load(checkpoints.tiny_checkpoint(family, **options), dtype, instructions)

@@ -52,6 +52,14 @@ def test_the_spec_overrides_the_dtype_and_shortens_the_context():
     assert (config.geometry(16).item_bytes, config.context_tokens) == (4, 100)
 
 
+@pytest.mark.parametrize(
+    ("name", "head_size", "eps"), [("llama", 64, 1e-6), ("qwen3", 128, 1e-6), ("olmo2", 64, 1e-5)]
+)
+def test_a_family_has_the_defaults_that_transformers_gives_it(name, head_size, eps):
+    config = parse_config(LLAMA | family(name))
+    assert (config.head_size, config.norm_eps) == (head_size, eps)
+
+
 def test_a_window_that_is_switched_off_is_no_window():
     fields = LLAMA | family("qwen2") | {"sliding_window": 128, "use_sliding_window": False}
     assert parse_config(fields).context_tokens == 8192

@@ -15,6 +15,10 @@ def llama_with_biases():
     return checkpoints.tiny_checkpoint("llama", attention_bias=True)
 
 
+def olmo2_with_biases():
+    return checkpoints.tiny_checkpoint("olmo2", attention_bias=True)
+
+
 @pytest.mark.parametrize(
     "checkpoint",
     [
@@ -23,8 +27,10 @@ def llama_with_biases():
         checkpoints.tiny_qwen2,
         checkpoints.tiny_qwen3,
         checkpoints.tiny_mistral,
+        checkpoints.tiny_olmo2,
         checkpoints.tiny_llama_in_several_files,
         llama_with_biases,
+        olmo2_with_biases,
     ],
 )
 def test_a_family_matches_transformers(checkpoint):

@@ -23,6 +23,10 @@ def llama_with_biases():
     return checkpoints.tiny_checkpoint("llama", attention_bias=True)
 
 
+def olmo2_with_one_kv_head():
+    return checkpoints.tiny_checkpoint("olmo2", num_key_value_heads=1)
+
+
 def name_of(value):
     return f"{value.tensor}x{value.pipeline}" if isinstance(value, Shape) else None
 
@@ -38,11 +42,13 @@ def name_of(value):
                 checkpoints.tiny_qwen2,
                 checkpoints.tiny_qwen3,
                 checkpoints.tiny_mistral,
+                checkpoints.tiny_olmo2,
                 checkpoints.tiny_llama_in_several_files,
                 llama_with_biases,
             )
             for shape in (Shape(2, 2), Shape(4, 1))
         ],
+        (olmo2_with_one_kv_head, Shape(2, 1)),
     ],
     ids=name_of,
 )
