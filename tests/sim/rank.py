@@ -45,6 +45,7 @@ class Rank(Process):
         self.block_seconds = 0
         """How long a block occupies the link from a source, which carries one read at a time."""
         self._link_free_at = {}
+        self._copies = []
         self.pending_faults = []
         """Each waits for a command that it fits: fail, hang, corrupt, fail_copy or fail_sampling."""
 
@@ -61,9 +62,13 @@ class Rank(Process):
     def execute(self, command):
         settings = self.worker.settings
         match command:
-            case commands.Step() | commands.Copy():
+            case commands.Step():
                 seconds = self.world.jitter(STEP_SECONDS) * self.slowness
-                self.world.post((self.name, "queue"), seconds, self, self._run, command)
+                self.world.post((self.name, "queue"), seconds, self, self._run_step, command)
+            case commands.Copy():
+                self._copies.append(command)
+                seconds = self.world.jitter(STEP_SECONDS) * self.slowness
+                self.world.post((self.name, "copies"), seconds, self, self._run_copies, command)
             case commands.Read():
                 require(
                     command.source in self.sources, "{} reads from an unknown source", self.name
@@ -101,11 +106,19 @@ class Rank(Process):
             return self.pending_faults.pop(0)
         return None
 
-    def _run(self, command):
+    def _run_step(self, step):
+        """As on a GPU, it overtakes every copy but those that use its new blocks."""
+        taken = {block for piece in step.slices for block in piece.new_blocks}
+        for copy in list(self._copies):
+            used = {block for block, _ in copy.offloads} | {block for _, block in copy.restores}
+            if copy.number < step.number and used & taken:
+                self._run_copies(copy)
         if not self.stalled:
-            self.report(
-                self._step(command) if isinstance(command, commands.Step) else self._copy(command)
-            )
+            self.report(self._step(step))
+
+    def _run_copies(self, last):
+        while not self.stalled and last in self._copies:
+            self.report(self._copy(self._copies.pop(0)))
 
     def _step(self, step):
         for number in step.retired:

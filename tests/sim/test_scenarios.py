@@ -51,6 +51,8 @@ class Scenario:
 
     def finish(self):
         settle(self.fleet, self.clients)
+        for rank in self.decode.ranks:
+            rank.slowness = 1  # A slowed rank's read may outlast transferSeconds, which is no leak.
         fill_the_pool(self.fleet)
 
 

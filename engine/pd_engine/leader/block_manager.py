@@ -1,8 +1,8 @@
 """Finds blocks for a sequence: in the prefix cache, in the host tier, or fresh ones.
 
-Before a cached block is reused, its contents are copied to host memory. The ranks run copies and
-steps in order, so a step may be queued right behind the copy. A read runs beside both and could
-overtake the copy, so a sequence whose admission needed a copy waits for that copy to end.
+Before a cached block is reused, its contents are copied to host memory. The ranks hold a step back
+until the copies of its new blocks have ended, so it may be queued right behind them. A read could
+overtake a copy, so a sequence whose admission needed a copy waits for that copy to end.
 """
 
 from dataclasses import dataclass

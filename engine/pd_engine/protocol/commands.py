@@ -2,7 +2,8 @@
 
 A worker starts with `Joined`, `Load`, `Loaded`, `Allocate` and `Allocated`. After that every rank
 gets the same commands, and answers each numbered one with exactly one report of the same number.
-`Step` and `Copy` run one after another, in the order sent. A `Read` starts at once, beside them.
+Steps run in the order sent, and so do copies, but the two run beside each other: a step waits only for
+an earlier copy that uses one of its new blocks. A `Read` starts at once, beside both.
 """
 
 import msgspec
