@@ -62,11 +62,14 @@ class KVShape(NamedTuple):
     head_size: int
 
 
-Layers = Callable[["Kernels", Tensor, Batch, Tensor], None]
+AllReduce = Callable[[Tensor], Tensor]
+"""Sums `[tokens, width]` in place across the ranks of a pipeline stage, and returns it."""
+
+Layers = Callable[["Kernels", Tensor, Batch, Tensor, AllReduce], None]
 """Runs layers on some kernels. It updates the hidden states in place, given the batch and a rank's
 whole cache."""
 
-Replay = Callable[[Tensor, Batch, Tensor], None]
+Replay = Callable[[Tensor, Batch, Tensor, AllReduce], None]
 """The same, on the kernels that recorded it."""
 
 

@@ -5,20 +5,21 @@ have just streamed through them, and the other threads idle.
 
 The layers run once, on stand-in tensors, and nothing is computed. Weights are recorded by address.
 Activations are recorded as places in buffers, which each step allocates for its number of tokens.
+Where the layers call `all_reduce`, the replay returns to Python for it, and then goes on.
 """
 
 import logging
 from array import array
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pd_engine.kernels import _native
-from pd_engine.kernels.interface import Batch, KVShape
+from pd_engine.kernels.interface import AllReduce, Batch, KVShape
 from pd_engine.kernels.native_calls import Call, batch_fields, cache_fields, in_place
 
 log = logging.getLogger(__name__)
@@ -33,22 +34,30 @@ class _NotReplayableError(Exception):
     pass
 
 
+class _Segment(NamedTuple):
+    """The calls up to an all-reduce, or up to the end."""
+
+    calls: bytes
+    reduced_buffer: int | None
+
+
 class NativeReplay:
     def __init__(
         self,
         variant: object,
-        calls: bytes,
+        segments: list[_Segment],
         row_bytes: list[int],
         weights: list[Tensor | None],
         like: tuple[torch.dtype, int, KVShape],
     ) -> None:
-        self._variant, self._calls = variant, calls
+        self._variant, self._segments = variant, segments
+        self._reduced = {number for _, number in segments if number is not None}
         self.row_bytes = row_bytes
         """What each of the buffers that a step allocates holds for one token."""
         self._weights = weights  # the calls hold only their addresses
         self._dtype, self._hidden_size, self._kv_shape = like
 
-    def __call__(self, hidden: Tensor, batch: Batch, cache: Tensor) -> None:
+    def __call__(self, hidden: Tensor, batch: Batch, cache: Tensor, all_reduce: AllReduce) -> None:
         tokens, (_, kv_heads, layers, _, _, head_size) = batch.positions.shape[0], cache.shape
         if (kv_heads, layers, head_size) != self._kv_shape:
             raise ValueError(f"a cache of {list(cache.shape)} does not fit {self._kv_shape}")
@@ -56,17 +65,20 @@ class NativeReplay:
             in_place(hidden, self._dtype, (tokens, self._hidden_size)),
             in_place(batch.positions, torch.int32, (tokens,)),
             in_place(batch.slots, torch.int32, (tokens,)),
-            *[torch.empty(tokens * size, dtype=torch.uint8) for size in self.row_bytes],
+            *[torch.empty(tokens, size, dtype=torch.uint8) for size in self.row_bytes],
         ]
-        _native.run(
-            self._variant,
-            self._calls,
+        step = (
             tokens,
             array("L", [0, *[buffer.data_ptr() for buffer in buffers]]).tobytes(),
             cache_fields(cache.select(2, 0), self._dtype),
             cache.stride(2),
             batch_fields(batch),
         )
+        reduced = {number: buffers[number - 1].view(self._dtype) for number in self._reduced}
+        for calls, number in self._segments:
+            _native.run(self._variant, calls, *step)
+            if number is not None:
+                all_reduce(reduced[number])
 
 
 class Recording:
@@ -78,6 +90,8 @@ class Recording:
         self._variant, self._like = variant, (dtype, hidden_size, kv_shape)
         self._guard = _OnlyViews()
         self._calls: list[Call] = []
+        self._reductions: list[tuple[int, Tensor]] = []
+        """For each all-reduce, how many calls come before it, and its activation."""
         self._activations: dict[int, Tensor] = {}
         """By the address of their memory, which is never reused, since they are all kept."""
 
@@ -99,17 +113,24 @@ class Recording:
             2, kv_shape.kv_heads, kv_shape.layers, 2, 2, kv_shape.head_size, dtype=dtype
         )
 
-    def replay_of(self, layers: Callable[[Tensor, Batch, Tensor], None]) -> NativeReplay | None:
+    def replay_of(
+        self, layers: Callable[[Tensor, Batch, Tensor, AllReduce], None]
+    ) -> NativeReplay | None:
         try:
             with self._guard:
-                layers(self._hidden, self._batch, self._cache)
+                layers(self._hidden, self._batch, self._cache, self._all_reduce)
             buffers, row_bytes = self._assign_buffers()
-            calls = b"".join(self._encoded(call, buffers) for call in self._calls)
+            calls = [self._encoded(call, buffers) for call in self._calls]
         except _NotReplayableError as reason:
             log.info("The layers run one kernel call at a time, because %s", reason)
             return None
         weights = [weight for call in self._calls for weight in call.weights]
-        return NativeReplay(self._variant, calls, row_bytes, weights, self._like)
+        segments, start = [], 0
+        for end, x in self._reductions:
+            segments.append(_Segment(b"".join(calls[start:end]), buffers[_memory(x)]))
+            start = end
+        segments.append(_Segment(b"".join(calls[start:]), None))
+        return NativeReplay(self._variant, segments, row_bytes, weights, self._like)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         self._guard.allocating = True
@@ -130,6 +151,15 @@ class Recording:
         ):
             raise _NotReplayableError(f"{name} is given another batch than the step's")
         self._calls.append(call)
+
+    def _all_reduce(self, x: Tensor) -> Tensor:
+        # Only a tensor of the last call is sure to be in its buffer still, since buffers are reused.
+        outputs = self._calls[-1].activations if self._calls else ()
+        whole = x is self._activations.get(_memory(x)) and x.dtype == self._hidden.dtype
+        if not (whole and x.dim() == 2 and any(x is tensor for tensor in outputs)):
+            raise _NotReplayableError("all_reduce is given something other than a kernel's output")
+        self._reductions.append((len(self._calls), x))
+        return x
 
     def _has_a_row_for_each_token(self, tensor: Tensor) -> bool:
         whole = self._activations.get(_memory(tensor))

@@ -7,7 +7,7 @@ follow from that. `load` then reads the slices.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -16,7 +16,7 @@ from pd_engine.layers.tensor_slice import TensorSlice
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from pd_engine.kernels.interface import Batch, Kernels
+    from pd_engine.kernels.interface import AllReduce, Batch, Kernels
     from pd_engine.layers.loader import Loader
 
 
@@ -36,8 +36,7 @@ class Step:
     batch: Batch
     cache: Tensor
     """`[blocks, kv heads, layers, 2, block size, head size]`"""
-    all_reduce: Callable[[Tensor], Tensor]
-    """Sums a tensor across the ranks of this pipeline stage."""
+    all_reduce: AllReduce
 
 
 class Layer:

@@ -63,11 +63,9 @@ class AllHeadsNorm(_Norm):
             step.kernels.rms_norm_heads(x.view(tokens, 1, count * size), self._weight, self._eps)
             return
         # Each head comes from one rank and is zero on the others, so the sum gathers them exactly.
-        held = slice(heads.held.start, heads.held.stop)
-        whole = x.new_zeros(tokens, heads.total, size)
+        held = slice(heads.held.start * size, heads.held.stop * size)
+        whole = x.new_zeros(tokens, heads.total * size)
         if not heads.replica:
-            whole[:, held] = x
-        normalized = step.kernels.rms_norm(
-            step.all_reduce(whole).flatten(1), self._weight, self._eps
-        )
-        x.copy_(normalized.view_as(whole)[:, held])
+            whole[:, held] = x.flatten(1)
+        normalized = step.kernels.rms_norm(step.all_reduce(whole), self._weight, self._eps)
+        x.copy_(normalized[:, held].view_as(x))

@@ -2,13 +2,12 @@
 
 import logging
 import time
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from pd_engine.checkpoint.tensors import TensorSource
-from pd_engine.kernels.interface import Batch, Kernels, KVShape
+from pd_engine.kernels.interface import AllReduce, Batch, Kernels, KVShape
 from pd_engine.layers.layer import Step
 from pd_engine.layers.loader import Loader
 from pd_engine.layers.partition import Partition
@@ -31,7 +30,7 @@ class Model:
         partition: Partition,
         decoder: Decoder,
         loader: Loader,
-        all_reduce: Callable[[Tensor], Tensor],
+        all_reduce: AllReduce,
     ) -> None:
         self.config, self.partition = config, partition
         self.kernels, self.device, self.dtype = loader.kernels, loader.device, loader.dtype
@@ -39,10 +38,7 @@ class Model:
         self._decoder, self._all_reduce = decoder, all_reduce
         kv = decoder.token_kv
         self._kv_shape = KVShape(kv.heads, decoder.cache_layers, kv.head_size)
-        self._replay = None
-        # A replay holds only kernel calls, and sharded layers also call `all_reduce`.
-        if partition.tensor_size == 1:
-            self._replay = self.kernels.record(self._run_layers, config.hidden_size, self._kv_shape)
+        self._replay = self.kernels.record(self._run_layers, config.hidden_size, self._kv_shape)
         self.replays = self._replay is not None
 
     def block_shape(self, block_size: int) -> tuple[int, int, int, int, int]:
@@ -61,9 +57,9 @@ class Model:
         if embedding := self._decoder.embedding:
             hidden = embedding(Step(self.kernels, batch, cache, self._all_reduce), inputs)
         if replay and self._replay:
-            self._replay(hidden, batch, cache)
+            self._replay(hidden, batch, cache, self._all_reduce)
         else:
-            self._run_layers(self.kernels, hidden, batch, cache)
+            self._run_layers(self.kernels, hidden, batch, cache, self._all_reduce)
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -72,8 +68,10 @@ class Model:
         assert norm is not None and head is not None
         return head(self.kernels, norm(self.kernels, hidden))
 
-    def _run_layers(self, kernels: Kernels, hidden: Tensor, batch: Batch, cache: Tensor) -> None:
-        step, residual = Step(kernels, batch, cache, self._all_reduce), Residual(kernels, hidden)
+    def _run_layers(
+        self, kernels: Kernels, hidden: Tensor, batch: Batch, cache: Tensor, all_reduce: AllReduce
+    ) -> None:
+        step, residual = Step(kernels, batch, cache, all_reduce), Residual(kernels, hidden)
         for layer in self._decoder.layers:
             layer(step, residual)
         residual.flush()
@@ -85,9 +83,9 @@ def load_model(
     source: TensorSource,
     kernels: Kernels,
     device: torch.device,
-    all_reduce: Callable[[Tensor], Tensor],
+    all_reduce: AllReduce,
 ) -> Model:
-    """`all_reduce` sums a tensor across the ranks of this pipeline stage."""
+    """`all_reduce` is called only in `forward`, and only where the stage has several ranks."""
     decoder, positions = Decoder(config.family, config, partition), config.context_tokens
     dtype = getattr(torch, config.dtype)
     loader = Loader(source, kernels, device, dtype, positions + _SPARE_POSITIONS)

@@ -131,7 +131,7 @@ def test_an_index_out_of_range_is_refused_before_any_write(kernels, dtype, field
     case = attention_case([(0, 5)], dtype, SMOLLM)
     getattr(case.batch, field)[0] = value
 
-    def layers(kernels, hidden, batch, cache):
+    def layers(kernels, hidden, batch, cache, all_reduce):
         heads = hidden.unflatten(1, (-1, 64))
         kernels.store(heads[:, 9:12], heads[:, 12:], cache[:, :, 1], batch.slots)
         kernels.rotate(heads, case.rope, batch.positions)
@@ -139,7 +139,7 @@ def test_an_index_out_of_range_is_refused_before_any_write(kernels, dtype, field
 
     replay = kernels.record(layers, case.qkv[0].numel(), KVShape(3, 2, 64))
     with pytest.raises(ValueError, match=message):
-        replay(case.qkv.flatten(1), case.batch, case.pool)
+        replay(case.qkv.flatten(1), case.batch, case.pool, None)
     assert case.pool.isnan().all()
     with pytest.raises(ValueError, match=message):
         case.run(kernels)

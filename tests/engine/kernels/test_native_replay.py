@@ -29,12 +29,12 @@ def kernels():
     return NativeKernels(instruction_sets()[0], torch.float32, threads=4)
 
 
-def load(folder, dtype=torch.float32, instructions=None):
+def load(folder, dtype=torch.float32, instructions=None, tensor=1, all_reduce=None):
     files = locate(str(folder))
     config = parse_config(files.config(), str(dtype).removeprefix("torch."))
     kernels = NativeKernels(instructions or instruction_sets()[0], dtype, threads=4)
-    partition = partition_of(config, Shape(), 0)
-    return load_model(config, partition, Checkpoint(files.weights()), kernels, CPU, lambda x: x)
+    partition = partition_of(config, Shape(tensor), 0)
+    return load_model(config, partition, Checkpoint(files.weights()), kernels, CPU, all_reduce)
 
 
 def cache_of(model):
@@ -76,6 +76,33 @@ def test_both_ways_give_the_same_bits(family, options, instructions, dtype):
         assert torch.equal(replayed, expected)
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_sharded_replay_stops_for_each_all_reduce(dtype):
+    sizes = []
+
+    def all_reduce(x):
+        sizes.append(x.shape)
+        return x.mul_(2)
+
+    model = load(checkpoints.tiny_qwen3(), dtype, tensor=2, all_reduce=all_reduce)
+    assert model.replays and not sizes
+    assert all(map(torch.equal, results(model, True), results(model, False)))
+    # One for the embedding and two for each layer, in three steps that run both ways.
+    each_step = 1 + 2 * checkpoints.LAYERS
+    assert sizes == [(tokens, 96) for tokens in (140, 22, 1) for _ in range(each_step)] * 2
+
+
+def test_an_all_reduce_of_a_part_of_an_activation_prevents_a_replay(kernels):
+    def record(part):
+        def layers(kernels, hidden, batch, cache, all_reduce):
+            all_reduce(part(kernels.rms_norm(hidden, ONES, 0.1)))
+
+        return kernels.record(layers, WIDTH, KV)
+
+    assert record(lambda x: x) is not None
+    assert record(lambda x: x[:, :4]) is None
+
+
 def test_a_step_is_one_native_call(monkeypatch):
     model, calls = load(checkpoints.tiny_qwen3()), []
     monkeypatch.setattr(_native, "run", lambda *a, run=_native.run: calls.append(run(*a)))
@@ -89,7 +116,7 @@ def test_more_layers_take_no_more_buffers(kernels):
     weight = kernels.pack(torch.ones(WIDTH, WIDTH))
 
     def buffers(count):
-        def layers(kernels, hidden, batch, cache):
+        def layers(kernels, hidden, batch, cache, all_reduce):
             for _ in range(count):
                 kernels.add(kernels.linear(kernels.rms_norm(hidden, ONES, 0.1), weight), hidden)
 
@@ -129,7 +156,7 @@ NOT_REPLAYABLE = {
 @pytest.mark.parametrize("case", NOT_REPLAYABLE)
 def test_what_a_replay_could_not_repeat_prevents_it(kernels, case, inference_mode):
     def record(middle):
-        def layers(kernels, hidden, batch, cache):
+        def layers(kernels, hidden, batch, cache, all_reduce):
             kernels.add(kernels.attend(heads(hidden), cache[:, :, 1], batch, 1), hidden)
             middle(kernels, hidden, batch, cache)
 
@@ -150,9 +177,9 @@ def test_a_cache_or_a_weight_of_another_shape_is_refused(kernels):
 
     narrow = kernels.pack(torch.ones(WIDTH, 4))
     with pytest.raises(ValueError, match=r"\[3, 4\] on the CPU, not .* \[3, 16\]"):
-        kernels.record(lambda k, x, batch, cache: k.linear(x, narrow), WIDTH, KV)
+        kernels.record(lambda k, x, *step: k.linear(x, narrow), WIDTH, KV)
     with pytest.raises(ValueError, match=r"on the CPU, not .* \[3\]"):
-        kernels.record(lambda k, x, batch, cache: k.rms_norm(x, ONES[:3], 0.1), WIDTH, KV)
+        kernels.record(lambda k, x, *step: k.rms_norm(x, ONES[:3], 0.1), WIDTH, KV)
 
 
 def test_recording_does_not_import_the_compiler_of_torch():
@@ -162,7 +189,7 @@ from pd_engine.kernels.interface import KVShape
 from pd_engine.kernels.native import NativeKernels, instruction_sets
 
 kernels = NativeKernels(instruction_sets()[0], torch.float32, threads=1)
-assert kernels.record(lambda k, x, batch, cache: k.add(x.view(-1, 8), x), 8, KVShape(1, 1, 8))
+assert kernels.record(lambda k, x, *step: k.add(x.view(-1, 8), x), 8, KVShape(1, 1, 8))
 assert "torch._dynamo" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
