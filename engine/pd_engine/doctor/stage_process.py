@@ -137,6 +137,8 @@ def _end_with_the_doctor(lifeline: int) -> None:
 
 
 def _checks(task: Task) -> Iterator[Check]:
+    # As in a rank: by default, torch's idle threads spin on cores that other processes need.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     import torch
 
     # This counts GPUs as a rank does, and opens no CUDA context.

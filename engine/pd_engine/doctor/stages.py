@@ -18,7 +18,11 @@ STAGES = (
     Stage("devices", "Devices and driver", 25),
     Stage("kernels", "Tuned kernels against torch", 100),
     Stage("transports", "KV transports, RDMA and GPUDirect", 40),
+    Stage("logprobs", "Logprobs against transformers", 110, full_only=True),
+    Stage("speed", "Steps against the device's limits", 45, full_only=True),
     Stage("fleet", "A fleet through HTTP, and its faults", 130, full_only=True),
+    Stage("ranks", "Families, sampling, the cache and several ranks", 60, full_only=True),
+    Stage("baseline", "The same steps in transformers", 50, full_only=True, advisory=True),
 )
 
 
