@@ -37,16 +37,13 @@ class Connection(asyncio.Protocol):
     ) -> None:
         """`new_protocol` is given what each request's scope should have as its `state`."""
         self._uvicorn = new_protocol({"connection": self})
-        self._filter = RequestFilter(
-            self._head_started, self._head_ended, self._uvicorn.data_received
-        )
+        self._filter = RequestFilter(self._head_ended, self._uvicorn.data_received)
         self._open_connections = open_connections
         self._encode_error = encode_error
         self._loop = asyncio.get_running_loop()
         self._close_timer: asyncio.TimerHandle | None = None
         self._unread_timer: asyncio.TimerHandle | None = None
         self._unread_bytes = 0
-        self._in_head = False
         self._open_requests = 0
         self._responding = False
         self._draining = False
@@ -106,7 +103,7 @@ class Connection(asyncio.Protocol):
         gets an answer instead, whose `Connection: close` tells it to go elsewhere.
         """
         self._draining = True
-        if not self._open_requests and not self._in_head:
+        if not self._open_requests and not self._filter.in_head:
             self._close_after(limits.DRAINING_IDLE_SECONDS)
 
     def interrupt(self, error: Exception) -> None:
@@ -140,10 +137,15 @@ class Connection(asyncio.Protocol):
         del self._uvicorn, self._filter
 
     def data_received(self, data: bytes) -> None:
+        was_in_head = self._filter.in_head
         try:
             self._filter.feed(data)
         except RequestError as error:
             self._refuse(error.failure)
+            return
+        # Most heads arrive in one piece, and need no timer. More bytes never extend the deadline.
+        if self._filter.in_head and not was_in_head and not self._open_requests:
+            self._close_after(limits.HEAD_SECONDS)
 
     def eof_received(self) -> bool | None:
         return self._uvicorn.eof_received()
@@ -157,13 +159,7 @@ class Connection(asyncio.Protocol):
         self._uvicorn.resume_writing()
         self._cancel_unread_timer()
 
-    def _head_started(self) -> None:
-        self._in_head = True
-        if not self._open_requests:
-            self._close_after(limits.HEAD_SECONDS)
-
     def _head_ended(self) -> None:
-        self._in_head = False
         self._open_requests += 1
         self._cancel_close()
 

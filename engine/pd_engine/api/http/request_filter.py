@@ -16,13 +16,9 @@ from pd_engine.api.http import limits
 class RequestFilter:
     """Writes each request out again for `forward`, without its upgrade offer and its trailers."""
 
-    def __init__(
-        self,
-        head_started: Callable[[], None],
-        head_ended: Callable[[], None],
-        forward: Callable[[bytes], None],
-    ) -> None:
-        self._head_started = head_started
+    def __init__(self, head_ended: Callable[[], None], forward: Callable[[bytes], None]) -> None:
+        self.in_head = False
+        """Whether a request has begun whose head, its first line and headers, is not complete."""
         self._head_ended = head_ended
         self._forward = forward
         self._parser = self._new_parser()
@@ -50,7 +46,7 @@ class RequestFilter:
 
     def on_message_begin(self) -> None:
         self._url, self._headers, self._chunked = b"", [], False
-        self._head_started()
+        self.in_head = True
 
     def on_url(self, part: bytes) -> None:
         self._url += part
@@ -64,7 +60,7 @@ class RequestFilter:
             return
         # This raises for a URL that uvicorn would refuse, and the parser then reports an error.
         httptools.parse_url(self._url).path.decode("ascii")
-        self._buffered_bytes = 0
+        self.in_head, self._buffered_bytes = False, 0
         self._head_ended()
         self._accepted.append(self._head())
 

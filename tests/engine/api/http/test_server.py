@@ -205,6 +205,15 @@ def test_a_client_that_never_finishes_its_headers_is_dropped(api, monkeypatch, s
         assert client.makefile("rb").read() == b""
 
 
+def test_the_deadline_for_headers_also_holds_on_a_kept_alive_connection(api, monkeypatch):
+    with api.connect() as client:
+        client.sendall(b"GET /health HTTP/1.1\r\n\r\n")
+        assert answer_on(client)[0].status == 200
+        monkeypatch.setattr(limits, "HEAD_SECONDS", 0.1)
+        client.sendall(b"GET /health HT")
+        assert client.makefile("rb").read() == b""
+
+
 def test_a_client_that_never_finishes_its_body_is_told_so(api, monkeypatch):
     monkeypatch.setattr(limits, "BODY_SECONDS", 0.1)
     with api.connect() as client:
