@@ -19,7 +19,7 @@ from pd_engine.api.http.responses import Health
 _REFERENCE = "#/components/schemas/"
 
 
-class _Route(NamedTuple):
+class _RouteTypes(NamedTuple):
     answer: type
     bodies: tuple[type[Body], ...] = ()
     """A route with a body takes POST, and one without takes GET."""
@@ -27,15 +27,17 @@ class _Route(NamedTuple):
 
 
 _ROUTES = {
-    "/v1/models": _Route(models.ModelList),
-    "/v1/models/{name}": _Route(models.ModelCard),
-    "/health": _Route(Health),
+    "/v1/models": _RouteTypes(models.ModelList),
+    "/v1/models/{name}": _RouteTypes(models.ModelCard),
+    "/health": _RouteTypes(Health),
     **{
-        path: _Route(dialect.answer_type, (dialect.body_type,), dialect.error_type)
+        path: _RouteTypes(dialect.answer_type, (dialect.body_type,), dialect.error_type)
         for path, dialect in DIALECTS.items()
     },
-    "/tokenize": _Route(tokenize.Tokenized, (tokenize.TokenizeTextBody, tokenize.TokenizeChatBody)),
-    "/detokenize": _Route(tokenize.Detokenized, (tokenize.DetokenizeBody,)),
+    "/tokenize": _RouteTypes(
+        tokenize.Tokenized, (tokenize.TokenizeTextBody, tokenize.TokenizeChatBody)
+    ),
+    "/detokenize": _RouteTypes(tokenize.Detokenized, (tokenize.DetokenizeBody,)),
 }
 
 
@@ -44,7 +46,7 @@ def _json(*kinds: type) -> dict[str, Any]:
     return {"application/json": {"schema": options[0] if len(kinds) == 1 else {"anyOf": options}}}
 
 
-def _path_item(path: str, route: _Route) -> dict[str, Any]:
+def _path_item(path: str, route: _RouteTypes) -> dict[str, Any]:
     content = _json(route.answer)
     if path in DIALECTS:
         content["text/event-stream"] = {}

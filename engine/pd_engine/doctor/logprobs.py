@@ -20,7 +20,7 @@ from pd_engine.doctor.local_rank import (
     serving_kernels,
     start_rank,
 )
-from pd_engine.doctor.reference import Logprobs
+from pd_engine.doctor.reference import LogprobsByPhase
 from pd_engine.doctor.seeded_model import TIE, random_prompt, seeded_model
 from pd_engine.doctor.workload import Workload, workload_for
 from pd_engine.kernels.timing import recorder
@@ -52,7 +52,7 @@ def checks(context: Context) -> Iterator[Check]:
     for name, answers in runs.items():
         exact, shortfall = reference.expected(theirs, answers)
         ours = reference.reported(answers)
-        for phase, *values in zip(Logprobs._fields, ours, rounded[name], exact, strict=True):
+        for phase, *values in zip(LogprobsByPhase._fields, ours, rounded[name], exact, strict=True):
             yield compare(f"{phase}, {name}", *values)
         found = f"each is within {shortfall:.2f} of the best in float32, and a tie is {TIE}"
         if shortfall <= TIE:

@@ -11,7 +11,7 @@ from torch import Tensor
 from pd_engine.doctor.local_rank import Generated
 
 
-class Logprobs(NamedTuple):
+class LogprobsByPhase(NamedTuple):
     """The logprobs of the same tokens at the same places, in one flat tensor for each phase."""
 
     prefill: Tensor
@@ -33,15 +33,15 @@ def release_memory() -> None:
     torch.cuda.empty_cache()
 
 
-def reported(answers: list[Generated]) -> Logprobs:
+def reported(answers: list[Generated]) -> LogprobsByPhase:
     """What the rank said of the chosen and the likeliest tokens."""
     entries = [(entry, answer) for answer in answers for entry in _entries(answer)]
     values = torch.tensor([value for (_, _, value), _ in entries])
     decoded = torch.tensor([row >= len(answer.prompt) for (row, _, _), answer in entries])
-    return Logprobs(values[~decoded], values[decoded])
+    return LogprobsByPhase(values[~decoded], values[decoded])
 
 
-def expected(reference: Any, answers: list[Generated]) -> tuple[Logprobs, float]:
+def expected(reference: Any, answers: list[Generated]) -> tuple[LogprobsByPhase, float]:
     """What `reported` should be, and the most by which the reference prefers another token."""
     prefill, decode, shortfalls = [], [], []
     logprobs_of = functools.cache(functools.partial(logprobs, reference))
@@ -52,7 +52,7 @@ def expected(reference: Any, answers: list[Generated]) -> tuple[Logprobs, float]
         prefill.append(values[rows < len(answer.prompt)])
         decode.append(values[rows >= len(answer.prompt)])
         shortfalls.append(shortfall(table, answer.tokens))
-    return Logprobs(torch.cat(prefill), torch.cat(decode)), max(shortfalls)
+    return LogprobsByPhase(torch.cat(prefill), torch.cat(decode)), max(shortfalls)
 
 
 @torch.no_grad()

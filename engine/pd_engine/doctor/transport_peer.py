@@ -34,8 +34,8 @@ class PeerConfig(NamedTuple):
     log: Path
 
 
-class Peer:
-    """The stage's side. `call` runs a method of `_Cache` in the process, within a time limit."""
+class PeerProcess:
+    """The stage's side. `call` runs a method of `_PeerCache` in the process, within a time limit."""
 
     def __init__(self, config: PeerConfig, seconds: float) -> None:
         self._name, self._log, self._seconds = config.settings.name, config.log, seconds
@@ -75,7 +75,7 @@ class Peer:
         return result
 
 
-class _Cache:
+class _PeerCache:
     """Uses numpy on a CPU, which spares each process the seconds that torch takes to import."""
 
     def __init__(self, config: PeerConfig) -> None:
@@ -153,7 +153,7 @@ def _serve(config: PeerConfig, pipe: Connection) -> None:
     for descriptor in (1, 2):  # UCX prints to the standard output.
         os.dup2(log, descriptor)
     try:
-        cache = _Cache(config)
+        cache = _PeerCache(config)
         while True:
             method, arguments = pipe.recv()
             pipe.send((None, getattr(cache, method)(*arguments)))

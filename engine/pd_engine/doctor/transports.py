@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from pd_engine.doctor.check import Check, CheckError, Context, Outcome, failed, guarded, ok, warning
-from pd_engine.doctor.transport_peer import GEOMETRY, Peer, PeerConfig
+from pd_engine.doctor.transport_peer import GEOMETRY, PeerConfig, PeerProcess
 from pd_engine.protocol.topology import Source
 from pd_engine.settings import PREFIX, WorkerSettings, from_environment
 from pd_engine.transport import rdma, ucx
@@ -64,7 +64,10 @@ def _rdma(context: Context, root: Path) -> Iterator[Check]:
 def _read(trial: _Trial, context: Context) -> Iterator[Check]:
     source_config, reader_config = _configs(trial, context)
     seconds = min(_CALL_SECONDS, context.seconds_left() / 2)
-    with Peer(source_config, seconds) as exporter, Peer(reader_config, seconds) as reader:
+    with (
+        PeerProcess(source_config, seconds) as exporter,
+        PeerProcess(reader_config, seconds) as reader,
+    ):
         try:
             source = exporter.call("export")
             size = source.blocks * GEOMETRY.block_bytes
@@ -105,7 +108,7 @@ def _configs(trial: _Trial, context: Context) -> Iterator[PeerConfig]:
         yield PeerConfig(settings, gpu, blocks, environment, log)
 
 
-def _fastest_read(reader: Peer, source: Source) -> float:
+def _fastest_read(reader: PeerProcess, source: Source) -> float:
     times: list[float] = []
     while len(times) < 2 or (len(times) < _ROUNDS and sum(times) < _ROUNDS_SECONDS):
         seconds, wrong = reader.call("read_all", source)
@@ -142,7 +145,7 @@ def _judge(trial: _Trial, context: Context, output: str, size: int, speed: float
     return verdict(path, f"a direct read within a node needs {needs}")
 
 
-def _release(exporter: Peer, reader: Peer, source: Source, gpu: int) -> Check:
+def _release(exporter: PeerProcess, reader: PeerProcess, source: Source, gpu: int) -> Check:
     """A dead worker's GPU memory must come back although its reader lives on."""
     name, size = "Nixl, a dead source's memory", source.blocks * GEOMETRY.block_bytes
     before = reader.call("free_gpu_bytes", gpu)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 
-class Event(Protocol):
+class DeviceEvent(Protocol):
     """A point in a device's queue."""
 
     def query(self) -> bool:
@@ -23,11 +23,11 @@ class Event(Protocol):
         """Holds back the work that is queued on the current stream from now on, but not the host."""
 
 
-def record_event(device: torch.device) -> Event:
+def record_event(device: torch.device) -> DeviceEvent:
     """Marks the end of what the current stream has queued. Other streams and transfers do not count."""
     if device.type != "cuda":
         return torch.cpu.Event()
-    event: Event = torch.cuda.current_stream(device).record_event()
+    event: DeviceEvent = torch.cuda.current_stream(device).record_event()
     return event
 
 

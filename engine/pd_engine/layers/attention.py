@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from pd_engine.layers.config import LayerConfig
 from pd_engine.layers.formats.interface import Matrix
-from pd_engine.layers.layer import Layer, Step, TokenKV
+from pd_engine.layers.layer import Layer, StepContext, TokenKV
 from pd_engine.layers.linear import Linear, RowParallelLinear
 from pd_engine.layers.norm import AllHeadsNorm, PerHeadNorm
 from pd_engine.layers.partition import Heads, Partition
@@ -47,7 +47,7 @@ class Attention(Layer):
         self._heads, self._kv_heads, self._head_size = len(heads.held), len(kv_heads.held), size
         self._scale = 1 / math.sqrt(size)
 
-    def __call__(self, step: Step, x: Tensor) -> Tensor:
+    def __call__(self, step: StepContext, x: Tensor) -> Tensor:
         heads, kv_heads = self._heads, self._kv_heads
         qkv = self.qkv(step, x).view(x.shape[0], heads + 2 * kv_heads, self._head_size)
         queries, keys, values = qkv.split_with_sizes((heads, kv_heads, kv_heads), 1)

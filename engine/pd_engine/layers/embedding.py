@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from pd_engine.layers.config import LayerConfig
-from pd_engine.layers.layer import Layer, Step
+from pd_engine.layers.layer import Layer, StepContext
 from pd_engine.layers.partition import Partition
 from pd_engine.layers.tensor_slice import TensorSlice
 
@@ -25,7 +25,7 @@ class Embedding(Layer):
     def load(self, loader: Loader) -> None:
         self.weight = loader.read(*self.slices)
 
-    def __call__(self, step: Step, tokens: Tensor) -> Tensor:
+    def __call__(self, step: StepContext, tokens: Tensor) -> Tensor:
         if not self._sharded:
             return self.weight.index_select(0, tokens)
         # One rank has each token's row, and the others add zeros to it.

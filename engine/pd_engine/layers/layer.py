@@ -29,7 +29,7 @@ class TokenKV:
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class StepContext:
     """What the layers are given for one forward pass."""
 
     kernels: Kernels

@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from pd_engine.layers.formats.interface import Matrix, WeightFormat
-from pd_engine.layers.layer import Layer, Step
+from pd_engine.layers.layer import Layer, StepContext
 from pd_engine.layers.partition import Partition
 from pd_engine.layers.tensor_slice import TensorSlice
 
@@ -36,7 +36,7 @@ class Linear(Layer):
         self._weight = self._format.load(loader, self._matrices)
         self._bias = loader.read(*self._biases) if self._biases else None
 
-    def __call__(self, step: Step, x: Tensor) -> Tensor:
+    def __call__(self, step: StepContext, x: Tensor) -> Tensor:
         return self._format.linear(step.kernels, x, self._weight, self._bias)
 
 
@@ -50,7 +50,7 @@ class RowParallelLinear(Linear):
         super().__init__(weight_format, matrix, bias=bias and partition.tensor_rank == 0)
         self._sharded = partition.tensor_size > 1
 
-    def __call__(self, step: Step, x: Tensor) -> Tensor:
+    def __call__(self, step: StepContext, x: Tensor) -> Tensor:
         x = super().__call__(step, x)
         return step.all_reduce(x) if self._sharded else x
 
@@ -65,5 +65,5 @@ class GatedLinear(Layer):
     def load(self, loader: Loader) -> None:
         self._weight = self._format.load_gated(loader, self._gate, self._up)
 
-    def __call__(self, step: Step, x: Tensor) -> Tensor:
+    def __call__(self, step: StepContext, x: Tensor) -> Tensor:
         return self._format.gated_linear(step.kernels, x, self._weight)

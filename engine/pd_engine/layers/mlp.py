@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from pd_engine.layers.config import LayerConfig
 from pd_engine.layers.formats.interface import Matrix
-from pd_engine.layers.layer import Layer, Step
+from pd_engine.layers.layer import Layer, StepContext
 from pd_engine.layers.linear import GatedLinear, RowParallelLinear
 from pd_engine.layers.partition import Partition
 
@@ -26,5 +26,5 @@ class GatedMLP(Layer):
         self.gate_up = GatedLinear(config.weight_format, gate, up)
         self.down = RowParallelLinear(config.weight_format, down, partition)
 
-    def __call__(self, step: Step, x: Tensor) -> Tensor:
+    def __call__(self, step: StepContext, x: Tensor) -> Tensor:
         return self.down(step, self.gate_up(step, x))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from pd_engine.layers.config import LayerConfig
-from pd_engine.layers.layer import Layer, Step
+from pd_engine.layers.layer import Layer, StepContext
 from pd_engine.layers.partition import Heads
 from pd_engine.layers.tensor_slice import TensorSlice
 
@@ -43,7 +43,7 @@ class PerHeadNorm(_Norm):
     def __init__(self, name: str, config: LayerConfig, heads: Heads) -> None:
         super().__init__(name, config.head_size, config.norm_eps)
 
-    def __call__(self, step: Step, x: Tensor) -> None:
+    def __call__(self, step: StepContext, x: Tensor) -> None:
         step.kernels.rms_norm_heads(x, self._weight, self._eps)
 
 
@@ -57,7 +57,7 @@ class AllHeadsNorm(_Norm):
         super().__init__(name, heads.total * config.head_size, config.norm_eps)
         self._heads = heads
 
-    def __call__(self, step: Step, x: Tensor) -> None:
+    def __call__(self, step: StepContext, x: Tensor) -> None:
         heads, (tokens, count, size) = self._heads, x.shape
         if count == heads.total:
             step.kernels.rms_norm_heads(x.view(tokens, 1, count * size), self._weight, self._eps)

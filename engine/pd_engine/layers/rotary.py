@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from pd_engine.checkpoint.options import Options, load_failed
-from pd_engine.layers.layer import Layer, Step
+from pd_engine.layers.layer import Layer, StepContext
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -87,6 +87,6 @@ class Rotary(Layer):
             loader.tables[self._rope] = self._rope.table(loader.positions).to(loader.device)
         self._table = loader.tables[self._rope]
 
-    def __call__(self, step: Step, heads: Tensor) -> None:
+    def __call__(self, step: StepContext, heads: Tensor) -> None:
         """Rotates `[tokens, heads, head size]` in place."""
         step.kernels.rotate(heads, self._table, step.batch.positions)

@@ -6,7 +6,7 @@ from typing import ClassVar
 from pd_engine.checkpoint.options import Options
 from pd_engine.layers.config import LayerConfig
 from pd_engine.layers.embedding import Embedding, OutputHead
-from pd_engine.layers.layer import Layer, Step
+from pd_engine.layers.layer import Layer, StepContext
 from pd_engine.layers.norm import RMSNorm
 from pd_engine.layers.partition import Partition
 from pd_engine.layers.residual import Residual
@@ -16,7 +16,7 @@ _EMBEDDING = "model.embed_tokens"
 
 class DecoderLayer(Layer, ABC):
     @abstractmethod
-    def __call__(self, step: Step, residual: Residual) -> None:
+    def __call__(self, step: StepContext, residual: Residual) -> None:
         """Adds this layer's results to the residual stream."""
 
 

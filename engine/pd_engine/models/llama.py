@@ -3,7 +3,7 @@
 from pd_engine.checkpoint.options import Options
 from pd_engine.layers.attention import Attention
 from pd_engine.layers.config import LayerConfig
-from pd_engine.layers.layer import Step
+from pd_engine.layers.layer import StepContext
 from pd_engine.layers.mlp import GatedMLP
 from pd_engine.layers.norm import RMSNorm
 from pd_engine.layers.partition import Partition
@@ -22,7 +22,7 @@ class LlamaLayer(DecoderLayer):
         self.mlp_norm = RMSNorm(f"{name}.post_attention_layernorm", config)
         self.mlp = GatedMLP(f"{name}.mlp", config, partition)
 
-    def __call__(self, step: Step, residual: Residual) -> None:
+    def __call__(self, step: StepContext, residual: Residual) -> None:
         residual.add(self.attention(step, residual.normalized(self.attention_norm)))
         residual.add(self.mlp(step, residual.normalized(self.mlp_norm)))
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pd_engine.checkpoint.tensors import TensorSource
 from pd_engine.kernels.interface import AllReduce, Batch, Kernels, KVShape
-from pd_engine.layers.layer import Step
+from pd_engine.layers.layer import StepContext
 from pd_engine.layers.loader import Loader
 from pd_engine.layers.partition import Partition
 from pd_engine.layers.residual import Residual
@@ -55,7 +55,7 @@ class Model:
         """
         hidden = inputs
         if embedding := self._decoder.embedding:
-            hidden = embedding(Step(self.kernels, batch, cache, self._all_reduce), inputs)
+            hidden = embedding(StepContext(self.kernels, batch, cache, self._all_reduce), inputs)
         if replay and self._replay:
             self._replay(hidden, batch, cache, self._all_reduce)
         else:
@@ -71,7 +71,7 @@ class Model:
     def _run_layers(
         self, kernels: Kernels, hidden: Tensor, batch: Batch, cache: Tensor, all_reduce: AllReduce
     ) -> None:
-        step, residual = Step(kernels, batch, cache, all_reduce), Residual(kernels, hidden)
+        step, residual = StepContext(kernels, batch, cache, all_reduce), Residual(kernels, hidden)
         for layer in self._decoder.layers:
             layer(step, residual)
         residual.flush()

@@ -3,7 +3,7 @@
 from pd_engine.checkpoint.options import Options
 from pd_engine.layers.attention import Attention
 from pd_engine.layers.config import LayerConfig
-from pd_engine.layers.layer import Step
+from pd_engine.layers.layer import StepContext
 from pd_engine.layers.mlp import GatedMLP
 from pd_engine.layers.norm import AllHeadsNorm, RMSNorm
 from pd_engine.layers.partition import Partition
@@ -25,7 +25,7 @@ class Olmo2Layer(DecoderLayer):
         self.mlp = GatedMLP(f"{name}.mlp", config, partition)
         self.mlp_norm = RMSNorm(f"{name}.post_feedforward_layernorm", config)
 
-    def __call__(self, step: Step, residual: Residual) -> None:
+    def __call__(self, step: StepContext, residual: Residual) -> None:
         residual.add(self.attention_norm(step.kernels, self.attention(step, residual.value())))
         residual.add(self.mlp_norm(step.kernels, self.mlp(step, residual.value())))
 

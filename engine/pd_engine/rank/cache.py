@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pd_engine.kernels.streams import Event, record_event
+from pd_engine.kernels.streams import DeviceEvent, record_event
 from pd_engine.models.model import Model
 from pd_engine.protocol.commands import Copy, CopyEnded
 from pd_engine.transport.allocation import empty_shareable
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 class _RunningCopy(NamedTuple):
     report: CopyEnded
     blocks: set[int]
-    end: Event
+    end: DeviceEvent
 
 
 class Cache:
@@ -47,7 +47,7 @@ class Cache:
             self._copy_stream = torch.cuda.stream(torch.cuda.Stream(model.device))
 
     @property
-    def copying(self) -> Event | None:
+    def copying(self) -> DeviceEvent | None:
         """The end of the copy that `finish_copy` would wait for, if there is one."""
         return self._copies[0].end if self._copies else None
 

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pd_engine.kernels.streams import Event, download, record_event, upload
+from pd_engine.kernels.streams import DeviceEvent, download, record_event, upload
 from pd_engine.models.model import Model
 from pd_engine.protocol.commands import Slice, Step, StepEnded
 from pd_engine.protocol.sampling import Sample, SequenceData
@@ -62,7 +62,7 @@ class _RunningStep:
     step: Step
     prediction: _Prediction | None
     prompt_scores: list[tuple[SamplingState, Scores]]
-    end: Event
+    end: DeviceEvent
 
 
 class Runner:
@@ -84,7 +84,7 @@ class Runner:
         """When the running step got the device to itself."""
 
     @property
-    def running(self) -> Event | None:
+    def running(self) -> DeviceEvent | None:
         """The end of the step that `finish` would wait for, if there is one."""
         return self._running and self._running.end
 

@@ -43,7 +43,7 @@ _RDMA_HINT = (
 
 
 @dataclass
-class _Peer:
+class _RemoteAgent:
     loaded_as: bytes | None = None
     """The agent's name, while its metadata is loaded."""
     endpoint: Endpoint | None = None
@@ -71,8 +71,8 @@ class NixlConnector:
             message = f"NIXL did not start: {error}; fix that, or set spec.kvCache.transport to Tcp"
             raise FatalError(Cause.TRANSPORT_UNAVAILABLE, message) from None
         self.endpoint = NixlEndpoint(self._agent.getLocalMD(), buffer.address, buffer.gpu)
-        self._peers: dict[RankId, _Peer] = {}
-        self._kept: dict[RankId, _Peer] = {}
+        self._peers: dict[RankId, _RemoteAgent] = {}
+        self._kept: dict[RankId, _RemoteAgent] = {}
         """Forgotten peers that are still loaded, oldest first."""
         self._inbox: queue.SimpleQueue[Transfer | RankId] = queue.SimpleQueue()
         threading.Thread(target=self._run_or_exit, name="nixl", daemon=True).start()
@@ -128,14 +128,14 @@ class NixlConnector:
     def _take(self, item: Transfer | RankId) -> None:
         if isinstance(item, Transfer):
             kept = self._kept.pop(item.source, None)
-            peer = self._peers.setdefault(item.source, kept or _Peer())
+            peer = self._peers.setdefault(item.source, kept or _RemoteAgent())
             peer.broken |= peer.forgotten and peer.endpoint != item.endpoint
             peer.forgotten = False
             peer.waiting.append(item)
         elif item in self._peers:
             self._peers[item].forgotten = True
 
-    def _advance(self, peer: _Peer) -> None:
+    def _advance(self, peer: _RemoteAgent) -> None:
         for handle in list(peer.posted):
             self._poll(peer, handle)
         while peer.waiting and not (peer.broken and peer.posted):
@@ -145,7 +145,7 @@ class NixlConnector:
                 return
             del peer.waiting[0]
 
-    def _post(self, peer: _Peer, transfer: Transfer) -> bool:
+    def _post(self, peer: _RemoteAgent, transfer: Transfer) -> bool:
         """Returns False if the transfer must be tried again."""
         assert isinstance(transfer.endpoint, NixlEndpoint)
         fresh = peer.loaded_as is None
@@ -182,7 +182,7 @@ class NixlConnector:
         self._poll(peer, handle)  # Over shared memory it has already ended.
         return True
 
-    def _poll(self, peer: _Peer, handle: int) -> None:
+    def _poll(self, peer: _RemoteAgent, handle: int) -> None:
         try:
             if self._agent.getXferStatus(handle) == self._nixl.NIXL_IN_PROG:
                 return
@@ -193,7 +193,7 @@ class NixlConnector:
             peer.posted.pop(handle).on_end(None)
         self._agent.releaseXferReq(handle)
 
-    def _unload(self, peer: _Peer) -> None:
+    def _unload(self, peer: _RemoteAgent) -> None:
         assert not peer.posted
         if peer.loaded_as is not None:
             self._agent.invalidateRemoteMD(peer.loaded_as)

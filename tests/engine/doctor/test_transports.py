@@ -7,7 +7,7 @@ import pytest
 
 from pd_engine.doctor import transports
 from pd_engine.doctor.check import CheckError, Context, Outcome
-from pd_engine.doctor.transport_peer import Peer
+from pd_engine.doctor.transport_peer import PeerProcess
 from tests.engine.transport.test_factory import DEVICE, READY, STATE, UNLIMITED, lay_out
 
 NIXL = transports._Trial("Nixl", "Nixl")
@@ -51,7 +51,7 @@ def test_a_transport_that_cannot_start_fails_with_its_log(context, monkeypatch):
 def test_wrong_bytes_are_caught(context):
     """The source overwrites its pattern with a read of its own, which moves every block."""
     configs = transports._configs(transports._Trial("Tcp", "Tcp"), context)
-    with Peer(next(configs), 120) as exporter, Peer(next(configs), 120) as reader:
+    with PeerProcess(next(configs), 120) as exporter, PeerProcess(next(configs), 120) as reader:
         source = exporter.call("export")
         exporter.call("read_all", reader.call("export"))
         with pytest.raises(CheckError, match="4 of 4 blocks arrived with wrong bytes"):
