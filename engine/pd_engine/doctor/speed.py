@@ -82,7 +82,7 @@ def _matrix_rate(workload: Workload, device: torch.device) -> float:
     def rate(dtype: torch.dtype) -> float:
         size = workload.matrix_size
         left, right, out = torch.randn(3, size, size, dtype=dtype, device=device)
-        return 2 * size**3 / seconds(lambda: torch.mm(left, right.T, out=out), device)
+        return 2.0 * size * size * size / seconds(lambda: torch.mm(left, right.T, out=out), device)
 
     return max(rate(torch.bfloat16), rate(torch.float32))
 
