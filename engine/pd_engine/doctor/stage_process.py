@@ -25,6 +25,7 @@ from pd_engine.doctor.check import REPORT_A_BUG, Check, Context, Outcome, guarde
 
 Device = Literal["auto", "cpu", "cuda"]
 
+_ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONUNBUFFERED": "1"}
 _POLL_SECONDS = 0.1
 _STACK_DUMP_SECONDS = 0.5
 _EXIT_SECONDS = 10
@@ -54,7 +55,7 @@ def run_stage(task: Task) -> Generator[Check, None, None]:
             stdout=log,
             stderr=log,
             start_new_session=True,
-            env={**os.environ, "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"},
+            env=os.environ | _ENVIRONMENT,
         )
     seen = 0
     try:

@@ -3,6 +3,7 @@
 It is a process of its own because a read must cross between two, and because NIXL cannot be shut down.
 """
 
+import ctypes
 import multiprocessing
 import os
 import queue
@@ -156,7 +157,11 @@ def _serve(config: PeerConfig, pipe: Connection) -> None:
         cache = _PeerCache(config)
         while True:
             method, arguments = pipe.recv()
-            pipe.send((None, getattr(cache, method)(*arguments)))
+            result = getattr(cache, method)(*arguments)
+            ctypes.CDLL(None).fflush(
+                None
+            )  # C buffers what UCX prints, and the stage reads it next.
+            pipe.send((None, result))
     except Exception as error:
         pipe.send((_found_and_remedy(error), None))
         pipe.recv()  # The stage may have yet to send the call that this answers.
