@@ -1,4 +1,4 @@
-"""OLMo 2's published 1B weights against `transformers`. It downloads 3 GB, and needs 13 GB of memory."""
+"""The published OLMo 2 1B against `transformers`. It downloads 3 GB and needs about 13 GB of memory."""
 
 import pytest
 from huggingface_hub import snapshot_download

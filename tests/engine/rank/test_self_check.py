@@ -48,7 +48,9 @@ def one_head_too_many(rotate, heads, *rest):
 
 def replay_that_skips_the_cache(record, *inputs):
     replay = record(*inputs)
-    return lambda hidden, batch, cache: replay(hidden, batch, torch.zeros_like(cache))
+    return lambda hidden, batch, cache, all_reduce: replay(
+        hidden, batch, torch.zeros_like(cache), all_reduce
+    )
 
 
 PLANTED = [
