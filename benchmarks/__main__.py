@@ -19,6 +19,7 @@ from benchmarks import (
     load_memory,
     overload,
     prefix_cache,
+    regression,
     versus_transformers,
     versus_vllm,
 )
@@ -39,24 +40,31 @@ COMPARISONS = {
     "host-overhead": host_overhead,
     "load-memory": load_memory,
 }
+"""The ones that run when none is named."""
+_MODULES = COMPARISONS | {"regression": regression}
 
 
 def main() -> int:
     """Exits 1 if a comparison could not be made. A missed target is a result, and is shown."""
-    names, rounds = _arguments()
+    arguments = _arguments()
+    rounds = arguments.rounds
     for number in signal.SIGTERM, signal.SIGHUP:
         if signal.getsignal(number) is signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)  # so that servers are ended too
     files = ["*.json", "model.safetensors", "merges.txt"]
     snapshot_download(MODEL, allow_patterns=files)
     cores = len(os.sched_getaffinity(0))
-    print(f"{MODEL} in bfloat16 on {cores} cores, medians of {rounds} rounds")
+    print(f"{MODEL} in bfloat16 on {cores} cores, with --rounds {rounds}")
     status = 0
-    for name in names:
-        print(f"\n### {name}\n\n{COMPARISONS[name].__doc__}\n", flush=True)
+    for name in arguments.names or COMPARISONS:
+        module = _MODULES[name]
+        print(f"\n### {name}\n\n{module.__doc__}\n", flush=True)
         start = time.monotonic()
         try:
-            figures = COMPARISONS[name].run(rounds)
+            if module is regression:
+                figures = regression.run(rounds, arguments.against, arguments.part)
+            else:
+                figures = module.run(rounds)
         except (BenchmarkError, RunError) as error:
             print(f"error: {name}: {error}", file=sys.stderr)
             status = 1
@@ -69,20 +77,28 @@ def main() -> int:
     return status
 
 
-def _arguments() -> tuple[list[str], int]:
+def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
-        epilog="\n".join(f"{name:<16}{module.__doc__}" for name, module in COMPARISONS.items()),
+        epilog="\n".join(f"{name:<16}{module.__doc__}" for name, module in _MODULES.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("names", nargs="*", metavar="NAME", help="default: all of them")
+    parser.add_argument("names", nargs="*", metavar="NAME", help="default: all but regression")
     parser.add_argument("--rounds", type=int, default=3, help="default: 3")
+    parser.add_argument(
+        "--against", metavar="COMMIT", help="the commit that regression compares with"
+    )
+    parser.add_argument(
+        "--part", action="append", choices=regression.PARTS, help="run only this part of regression"
+    )
     arguments = parser.parse_args()
-    if unknown := [name for name in arguments.names if name not in COMPARISONS]:
-        parser.error(f"no comparison is named {unknown[0]}; choose from {', '.join(COMPARISONS)}")
+    if unknown := [name for name in arguments.names if name not in _MODULES]:
+        parser.error(f"no comparison is named {unknown[0]}; choose from {', '.join(_MODULES)}")
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
-    return arguments.names or list(COMPARISONS), arguments.rounds
+    if ("regression" in arguments.names) != bool(arguments.against):
+        parser.error("regression and --against COMMIT must be given together")
+    return arguments
 
 
 if __name__ == "__main__":

@@ -8,8 +8,8 @@ from itertools import product
 
 from benchmarks import fleet
 from benchmarks.figure import Figure
+from benchmarks.rounds import Work, alternate, with_client
 from benchmarks.server import BenchmarkError
-from benchmarks.works import Work, drive, turns
 from pd_admin.timeline import TimelineView, request_path
 from pd_operator.drill import snapshot
 from pd_operator.drill.faults import Fault, Victim, inject_locally
@@ -19,17 +19,19 @@ from pd_operator.loadgen.client import Answer, Client
 _LOAD = Work("Load", 384, 48, requests=4, streams=4)
 _PEER_SECONDS = 3
 _LIMITS = {Fault.KILL: 1, Fault.FREEZE: _PEER_SECONDS + 1}
-_HARMS = list(product(_LIMITS, ("prefill", "decode")))
-_PATIENCE_SECONDS = 60
+_FAULTS = list(product(_LIMITS, ("prefill", "decode")))
+_TIMEOUT_SECONDS = 60
 
 
 def run(rounds: int) -> list[Figure]:
     seconds = defaultdict(list)
     bystanders = 0
-    with fleet.up("harmed", prefill=2, decode=2) as workers:
-        for number, (fault, role) in turns(_HARMS, rounds):
+    with fleet.up("faulted", prefill=2, decode=2) as workers:
+        for number, (fault, role) in alternate(_FAULTS, rounds):
             workers.wait_for_workers(4)
-            delay, others = drive(workers, partial(_harm, workers.admin_url, fault, role, number))
+            delay, others = with_client(
+                workers, partial(_inject, workers.admin_url, fault, role, number)
+            )
             seconds[fault, role].append(delay)
             bystanders += others
     figures = [
@@ -39,15 +41,15 @@ def run(rounds: int) -> list[Figure]:
             [max(seconds[fault, role])],
             at_most=_LIMITS[fault],
         )
-        for fault, role in _HARMS
+        for fault, role in _FAULTS
     ]
     return [*figures, Figure("Other workers' requests that failed", "all", [bystanders], at_most=0)]
 
 
-async def _harm(
+async def _inject(
     admin_url: str, fault: Fault, role: str, seed: int, client: Client
 ) -> tuple[float, int]:
-    """The time until the victim's requests had all ended, and how many others failed."""
+    """Returns the time until the victim's requests had all ended, and how many others failed."""
     async with Client(admin_url) as admin:
         load = asyncio.create_task(concurrently(client.stream, _LOAD.bodies(seed), _LOAD.streams))
 
@@ -56,12 +58,12 @@ async def _harm(
             working = any(worker.routes for worker in now.ready(role))
             return working and (role == "prefill" or prefilled)
 
-        now = await snapshot.wait_for([admin], busy, _PATIENCE_SECONDS)
+        now = await snapshot.wait_for([admin], busy, _TIMEOUT_SECONDS)
         if now is None:
             raise BenchmarkError(f"no {role} worker was seen at work")
         victim = Victim.worker(now.ready(role)[0])
         start = time.monotonic()
-        async with inject_locally(victim, fault, _PATIENCE_SECONDS):
+        async with inject_locally(victim, fault, _TIMEOUT_SECONDS):
             failed = [answer for answer in await load if not answer.ok]
         own = [answer for answer in failed if await _used(admin, answer, victim.name)]
     if not own:

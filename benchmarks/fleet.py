@@ -17,9 +17,12 @@ from benchmarks.server import (
     KV_TOKENS,
     MODEL,
     OUTPUT,
+    POLL_SECONDS,
     BenchmarkError,
     Server,
+    bind,
     free_port,
+    halves_of_the_cores,
 )
 from pd_admin.fleet import FLEET_PATH, FleetView, WorkerView
 
@@ -35,7 +38,7 @@ class Fleet(Server):
         return [worker for worker in listed if worker.state == "Ready"]
 
     def metric(self, name: str) -> float:
-        """Summed over its labels."""
+        """Returns the sum over all of the metric's labels."""
         text = self.wait_for(f"{self.admin_url}/metrics").decode()
         families = text_string_to_metric_families(text)
         if values := [s.value for family in families for s in family.samples if s.name == name]:
@@ -49,7 +52,7 @@ class Fleet(Server):
     def wait_for_workers(self, count: int) -> None:
         while len(self.workers()) < count:
             self.check_progress()
-            time.sleep(0.1)
+            time.sleep(POLL_SECONDS)
 
 
 @contextmanager
@@ -62,7 +65,7 @@ def up(
     environment: Mapping[str, str] = {},
     **sections: Any,
 ) -> Iterator[Fleet]:
-    """With no prefill worker, an aggregated server. `pool` and `sections` go into the spec."""
+    """With no prefill worker, the fleet is aggregated. `pool` and `sections` go into the spec."""
     shared = {"device": "Cpu", "kvCacheTokens": KV_TOKENS, **pool}
     spec = {
         "model": {"name": MODEL, "dtype": "bfloat16", "maxContextTokens": CONTEXT_TOKENS},
@@ -93,4 +96,22 @@ def up(
         )
         fleet.wait_for_workers(prefill + decode)
         fleet.wait_for_first_answer()
+        yield fleet
+
+
+@contextmanager
+def pinned(
+    name: str,
+    prefill: int,
+    decode: int,
+    *,
+    pool: Mapping[str, Any] = {},
+    environment: Mapping[str, str] = {},
+) -> Iterator[Fleet]:
+    """Two workers, each confined to its own half of the cores. The coordinator may use any."""
+    halves = halves_of_the_cores()
+    threads = {"OMP_NUM_THREADS": str(len(halves[0]))}
+    with up(name, prefill, decode, pool=pool, environment={**environment, **threads}) as fleet:
+        for worker, cores in zip(fleet.workers(), halves, strict=True):
+            bind(map(psutil.Process, [worker.pid, *worker.rank_pids]), cores)
         yield fleet

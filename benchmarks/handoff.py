@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from benchmarks import fleet
 from benchmarks.figure import Figure
-from benchmarks.works import MANY_STREAMS, ONE_STREAM, race, turns, warmed
+from benchmarks.rounds import MANY_STREAMS, ONE_STREAM, alternate, measure_rates, warm_up_and_pause
 
 _WORKS = [ONE_STREAM, MANY_STREAMS]
 _OTHER = "one worker"
@@ -14,9 +14,9 @@ _REPORTED_WITHIN_SECONDS = 1.5
 
 def run(rounds: int) -> list[Figure]:
     with fleet.up("pair", prefill=1, decode=1) as pair:
-        warmed(pair)
+        warm_up_and_pause(pair)
         with fleet.up("single", prefill=0, decode=1) as single:
-            rates = race([pair, warmed(single)], _WORKS, rounds)
+            rates = measure_rates([pair, warm_up_and_pause(single)], _WORKS, rounds)
             profile = _profile(pair, single, rounds)
     speeds = [
         Figure(w.title, "tokens/s", rates[pair, w], _OTHER, rates[single, w], at_least=0.85)
@@ -26,10 +26,10 @@ def run(rounds: int) -> list[Figure]:
 
 
 def _profile(pair: fleet.Fleet, single: fleet.Fleet, rounds: int) -> list[Figure]:
-    """Where the cores go while each serves many streams."""
+    """Counts the steps and the CPU time that each fleet spends on many streams."""
     spent: defaultdict[tuple[str, str], dict[fleet.Fleet, list[float]]]
     spent = defaultdict(lambda: {pair: [], single: []})
-    for number, server in turns([pair, single], rounds):
+    for number, server in alternate([pair, single], rounds):
         with server.resumed():
             before = _totals(server)
             MANY_STREAMS.rate(server, number)

@@ -1,23 +1,21 @@
-"""What long prompts do to other streams: one core each for prefill and decode, or two that do both."""
+"""How long prompts delay other streams, on a pair and on two aggregated workers."""
 
 import asyncio
-import os
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import ExitStack
-from functools import partial
 from itertools import count, takewhile
-
-import psutil
 
 from benchmarks import fleet
 from benchmarks.figure import Figure
-from benchmarks.server import BenchmarkError, Server
-from benchmarks.works import Work, complete, drive, turns, warmed
+from benchmarks.rounds import Work, alternate, require_complete, warm_up_and_pause, with_client
+from benchmarks.server import Server
 from pd_operator.bench.summary import Latencies, Summary
 from pd_operator.loadgen.arrivals import concurrently, on_schedule
-from pd_operator.loadgen.client import Client
+from pd_operator.loadgen.client import Answer, Client
 from pd_operator.loadgen.workload import Workload, exactly
 
+POOL = {"maxBatchTokens": 512}
 _STREAMS = Work("Streams", 32, 600, requests=4, streams=4)
 _LONG_PROMPTS = Workload(exactly(2000), exactly(4))
 _EVERY_SECONDS = 6
@@ -25,16 +23,13 @@ _OTHER = "two aggregated workers"
 
 
 def run(rounds: int) -> list[Figure]:
-    if len(os.sched_getaffinity(0)) < 2:
-        raise BenchmarkError("this comparison needs two cores")
-    up = partial(fleet.up, pool={"maxBatchTokens": 512}, environment={"OMP_NUM_THREADS": "1"})
     streams, prompts = defaultdict(list), defaultdict(list)
     with ExitStack() as stack:
-        split = warmed(_pinned(stack.enter_context(up("split", prefill=1, decode=1))))
-        mixed = warmed(_pinned(stack.enter_context(up("mixed", prefill=0, decode=2))))
-        for number, server in turns([split, mixed], rounds):
+        split = warm_up_and_pause(stack.enter_context(fleet.pinned("split", 1, 1, pool=POOL)))
+        mixed = warm_up_and_pause(stack.enter_context(fleet.pinned("mixed", 0, 2, pool=POOL)))
+        for number, server in alternate([split, mixed], rounds):
             with server.resumed():
-                steady, long = drive(server, partial(_load, server, number))
+                steady, long = measure(server, number, _STREAMS, count(1, _EVERY_SECONDS))
             streams[server].append(steady)
             prompts[server].append(long)
 
@@ -62,18 +57,17 @@ def _percent_stalled(gaps: Latencies) -> float:
     return 100 * gaps.share_above(5 * gaps.percentile(50))
 
 
-def _pinned(server: fleet.Fleet) -> Server:
-    for worker, core in zip(server.workers(), sorted(os.sched_getaffinity(0)), strict=False):
-        for pid in worker.pid, *worker.rank_pids:
-            for thread in psutil.Process(pid).threads():
-                os.sched_setaffinity(thread.id, {core})
-    return server
+def measure(
+    server: Server, seed: int, work: Work, offsets: Iterable[float]
+) -> tuple[Summary, Summary]:
+    """Runs `work`, and sends a long prompt at each of `offsets` seconds for as long as that lasts."""
 
+    async def load(client: Client) -> tuple[list[Answer], list[Answer]]:
+        bodies = [{**body, "return_token_ids": True} for body in work.bodies(seed)]
+        streams = asyncio.create_task(concurrently(client.stream, bodies, work.streams))
+        prompts = takewhile(lambda _: not streams.done(), _LONG_PROMPTS.requests(seed))
+        long = await on_schedule(client.stream, prompts, offsets)
+        return await streams, long
 
-async def _load(server: Server, seed: int, client: Client) -> tuple[Summary, Summary]:
-    """Long prompts keep coming for as long as the streams last."""
-    bodies = [{**body, "return_token_ids": True} for body in _STREAMS.bodies(seed)]
-    streams = asyncio.create_task(concurrently(client.stream, bodies, _STREAMS.streams))
-    prompts = takewhile(lambda _: not streams.done(), _LONG_PROMPTS.requests(seed))
-    long = await on_schedule(client.stream, prompts, count(1, _EVERY_SECONDS))
-    return Summary(complete(server, await streams)), Summary(complete(server, long))
+    steady, long = with_client(server, load)
+    return Summary(require_complete(server, steady)), Summary(require_complete(server, long))

@@ -1,7 +1,7 @@
 """`python -m benchmarks.operator_scale [--clusters 100]`: the operator under many PDClusters.
 
 It starts the control plane of e2e/cluster, with no nodes, and runs the operator under the chart's
-service account. Pods have no containers: this program plays their kubelet, and their coordinators.
+service account. Pods have no containers, and this program answers for kubelet and coordinators.
 Each PDCluster has ten pods. A tenth of the number runs first, to show how the costs grow.
 """
 
@@ -34,10 +34,10 @@ from pd_operator.kube.kinds import Kind, Object
 CHECKOUT = Path(__file__).resolve().parents[1]
 SCRIPTS = CHECKOUT / "e2e/cluster"
 POD_NETWORK = ipaddress.ip_network("10.201.0.0/16")
-PODS_A_CLUSTER = 10
+PODS_PER_CLUSTER = 10
 DELETIONS = 21
 IDLE_SECONDS = 30
-PATIENCE_SECONDS = 1200
+TIMEOUT_SECONDS = 1200
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,8 @@ class Result:
     idle_cores: float
 
 
-class Stage:
-    """One namespace's kubelet and coordinators."""
+class FakePods:
+    """Stands in for the kubelet and the coordinators of one namespace."""
 
     def __init__(self, api: aiohttp.ClientSession, namespace: str) -> None:
         self.api = api
@@ -62,7 +62,7 @@ class Stage:
         self._changed = asyncio.Event()
 
     async def until(self, condition: Callable[[], bool]) -> None:
-        async with asyncio.timeout(PATIENCE_SECONDS):
+        async with asyncio.timeout(TIMEOUT_SECONDS):
             while not condition():
                 self._changed.clear()
                 await self._changed.wait()
@@ -141,33 +141,33 @@ def _cpu_seconds(process: psutil.Process) -> float:
     return sum(process.cpu_times()[:2])
 
 
-async def _recreate_seconds(stage: Stage, cluster: str) -> float:
-    before = set(stage.pods[cluster])
+async def _recreate_seconds(fake: FakePods, cluster: str) -> float:
+    before = set(fake.pods[cluster])
     victim = max(name for name in before if "-decode-" in name)
     started = time.monotonic()
-    await stage.api.delete(kinds.POD.path(stage.namespace, victim))
-    await stage.until(lambda: bool(stage.pods[cluster].keys() - before))
+    await fake.api.delete(kinds.POD.path(fake.namespace, victim))
+    await fake.until(lambda: bool(fake.pods[cluster].keys() - before))
     return time.monotonic() - started
 
 
-async def _measure(stage: Stage, operator: psutil.Process, count: int) -> Result:
+async def _measure(fake: FakePods, operator: psutil.Process, count: int) -> Result:
     clusters = [f"fleet{number}" for number in range(count)]
 
     def settled() -> bool:
-        return len(stage.ready) == count and all(
-            len(stage.pods[c]) == PODS_A_CLUSTER for c in clusters
+        return len(fake.ready) == count and all(
+            len(fake.pods[c]) == PODS_PER_CLUSTER for c in clusters
         )
 
     started, cpu = time.monotonic(), _cpu_seconds(operator)
     for name in clusters:
-        await stage.api.post(kinds.CLUSTER.path(stage.namespace), json=_manifest(name))
-    await stage.until(settled)
+        await fake.api.post(kinds.CLUSTER.path(fake.namespace), json=_manifest(name))
+    await fake.until(settled)
     converge_seconds, cpu_seconds = time.monotonic() - started, _cpu_seconds(operator) - cpu
 
     delays = []
     for number in range(DELETIONS):
-        delays.append(await _recreate_seconds(stage, clusters[number * 7 % count]))
-        await stage.until(settled)
+        delays.append(await _recreate_seconds(fake, clusters[number * 7 % count]))
+        await fake.until(settled)
     cpu = _cpu_seconds(operator)
     await asyncio.sleep(IDLE_SECONDS)
     idle_cores = (_cpu_seconds(operator) - cpu) / IDLE_SECONDS
@@ -189,7 +189,7 @@ async def _trial(api_url: str, count: int) -> Result:
     assert operator.stderr
     print((await operator.stderr.readline()).decode(), end="", file=sys.stderr)  # it has started
 
-    async def pass_on_trouble(log: asyncio.StreamReader) -> None:
+    async def print_warnings(log: asyncio.StreamReader) -> None:
         async for line in log:
             if b'"level": "info"' not in line:
                 print(line.decode(), end="", file=sys.stderr)
@@ -198,14 +198,14 @@ async def _trial(api_url: str, count: int) -> Result:
         api_url, raise_for_status=True, timeout=aiohttp.ClientTimeout(), read_bufsize=2**20
     )
     async with api, asyncio.TaskGroup() as group:
-        stage = Stage(api, namespace)
-        server = web.ServerRunner(web.Server(stage.answer, access_log=None))
+        fake = FakePods(api, namespace)
+        server = web.ServerRunner(web.Server(fake.answer, access_log=None))
         await server.setup()
         await web.TCPSite(server, "0.0.0.0", ADMIN_PORT, backlog=1024).start()
-        watches = [group.create_task(stage.run_pods()), group.create_task(stage.follow_clusters())]
-        group.create_task(pass_on_trouble(operator.stderr))
+        watches = [group.create_task(fake.run_pods()), group.create_task(fake.follow_clusters())]
+        group.create_task(print_warnings(operator.stderr))
         try:
-            return await _measure(stage, psutil.Process(operator.pid), count)
+            return await _measure(fake, psutil.Process(operator.pid), count)
         finally:
             operator.kill()
             await operator.wait()
@@ -219,7 +219,7 @@ def _run(*command: str | Path) -> str:
 
 
 def _inside(count: int) -> None:
-    """In the control plane's namespaces, whose addresses and /run are its own."""
+    """Runs in the control plane's namespaces, so its routes and /run do not affect the host."""
     _run("ip", "route", "add", "local", str(POD_NETWORK), "dev", "lo")
     _run(
         "helm", "install", "pdcluster", CHECKOUT / "charts/pdcluster", "--set=replicas=0", "--wait"
@@ -243,7 +243,7 @@ def _inside(count: int) -> None:
 
     print(
         "| | "
-        + " | ".join(f"{n} PDClusters, {n * PODS_A_CLUSTER} pods" for n in sizes)
+        + " | ".join(f"{n} PDClusters, {n * PODS_PER_CLUSTER} pods" for n in sizes)
         + " | Ratio |"
     )
     print("|---|---|---|---|")

@@ -1,40 +1,35 @@
 """A fleet at its peak, and then offered ten times as much."""
 
 import time
-from functools import partial
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from itertools import takewhile
 
 from benchmarks import fleet
 from benchmarks.figure import Figure
-from benchmarks.server import BenchmarkError
-from benchmarks.works import WARM_UP, complete, drive, turns
+from benchmarks.rounds import WARM_UP, alternate, require_complete, with_client
+from benchmarks.server import BenchmarkError, Server
 from pd_operator.bench.summary import Latencies
 from pd_operator.loadgen.arrivals import concurrently, on_schedule, poisson
-from pd_operator.loadgen.client import Answer, Client
+from pd_operator.loadgen.client import Answer
 from pd_operator.loadgen.workload import Workload
 
 _WORKLOAD = Workload(range(16, 49), range(4, 21))
-_SEATS = 32
-_SETTLE_SECONDS, _SECONDS = 3, 13
+_BATCH_REQUESTS = 32
+_SECONDS, _RAMP_SHARE = 13, 0.25
 
 
 def run(rounds: int) -> list[Figure]:
     peaks, rates, refusals, memory = [], [], [], []
-    seats, queue = {"maxBatchRequests": _SEATS}, {"maxQueuedRequests": _SEATS}
-    with fleet.up("overloaded", prefill=1, decode=1, pool=seats, coordinator=queue) as pair:
+    with small_pair("overloaded") as pair:
         WARM_UP.rate(pair, 0)
-        for number, _ in turns([pair], rounds):
-            peaks.append(_steady_rate(complete(pair, drive(pair, partial(_saturate, number)))))
+        for number, _ in alternate([pair], rounds):
+            peaks.append(peak_rate(pair, number))
             before = pair.memory_bytes() / 1e9
-            answers = drive(pair, partial(_flood, number, 10 * peaks[-1]))
+            rate, refusal = flooded(pair, number, 10 * peaks[-1])
             memory.append((before, pair.memory_bytes() / 1e9))
-            refused = [one.ended_at - one.sent_at for one in answers if one.code == "overloaded"]
-            if not refused:
-                raise BenchmarkError("the fleet refused nothing, so it was not overloaded")
-            refusals.append(Latencies(refused))
-            rates.append(
-                _steady_rate(complete(pair, [a for a in answers if a.code != "overloaded"]))
-            )
+            rates.append(rate)
+            refusals.append(refusal)
     first, last = memory[0][0], memory[-1][1]
     return [
         Figure("Completed at ten times the load", "requests/s", rates, "peak", peaks, at_least=0.8),
@@ -46,19 +41,37 @@ def run(rounds: int) -> list[Figure]:
     ]
 
 
-async def _saturate(seed: int, client: Client) -> list[Answer]:
-    end = time.monotonic() + _SECONDS
+def small_pair(
+    name: str, environment: Mapping[str, str] = {}
+) -> AbstractContextManager[fleet.Fleet]:
+    """A pair whose batch and queue are small enough for one client process to overload."""
+    pool, queue = {"maxBatchRequests": _BATCH_REQUESTS}, {"maxQueuedRequests": _BATCH_REQUESTS}
+    return fleet.up(name, 1, 1, pool=pool, coordinator=queue, environment=environment)
+
+
+def peak_rate(server: Server, seed: int, seconds: float = _SECONDS) -> float:
+    """Requests completed a second while the batch is kept exactly full."""
+    end = time.monotonic() + seconds
     requests = takewhile(lambda _: time.monotonic() < end, _WORKLOAD.requests(seed))
-    return await concurrently(client.stream, requests, _SEATS)
+    answers = with_client(server, lambda c: concurrently(c.stream, requests, _BATCH_REQUESTS))
+    return _steady_rate(require_complete(server, answers), seconds)
 
 
-async def _flood(seed: int, rate: float, client: Client) -> list[Answer]:
-    offsets = takewhile(lambda offset: offset < _SECONDS, poisson(rate, seed))
-    return await on_schedule(client.stream, _WORKLOAD.requests(seed), offsets)
+def flooded(
+    server: Server, seed: int, offered: float, seconds: float = _SECONDS
+) -> tuple[float, Latencies]:
+    """Returns the requests completed a second, and how long the refusals took."""
+    offsets = takewhile(lambda offset: offset < seconds, poisson(offered, seed))
+    requests = _WORKLOAD.requests(seed)
+    answers = with_client(server, lambda client: on_schedule(client.stream, requests, offsets))
+    refused = [one.ended_at - one.sent_at for one in answers if one.code == "overloaded"]
+    if not refused:
+        raise BenchmarkError("the fleet refused nothing, so it was not overloaded")
+    served = require_complete(server, [one for one in answers if one.code != "overloaded"])
+    return _steady_rate(served, seconds), Latencies(refused)
 
 
-def _steady_rate(answers: list[Answer]) -> float:
+def _steady_rate(answers: list[Answer], seconds: float) -> float:
     """Leaves out the ramp at the start, and the tail after the load has stopped."""
-    start = min(answer.sent_at for answer in answers)
-    steady = [one for one in answers if _SETTLE_SECONDS <= one.ended_at - start < _SECONDS]
-    return len(steady) / (_SECONDS - _SETTLE_SECONDS)
+    start, ramp = min(answer.sent_at for answer in answers), _RAMP_SHARE * seconds
+    return sum(ramp <= one.ended_at - start < seconds for one in answers) / (seconds - ramp)

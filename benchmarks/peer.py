@@ -2,42 +2,70 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from ctypes.util import find_library
+from enum import StrEnum
+
+import psutil
 
 from benchmarks.peer_install import HOME, VENV, install
-from benchmarks.server import CONTEXT_TOKENS, KV_TOKENS, MODEL, BenchmarkError, Server, free_port
+from benchmarks.server import (
+    CONTEXT_TOKENS,
+    KV_TOKENS,
+    MODEL,
+    BenchmarkError,
+    Server,
+    bind,
+    free_port,
+    halves_of_the_cores,
+)
 
 KV_BYTES_PER_TOKEN = 30 * 3 * 2 * 64 * 2
 """Layers × KV heads × (keys, values) × head size × bytes, for `MODEL` in bfloat16."""
 SIDE_CHANNEL_PORTS = 5600, 5601
-"""Not free ones: the port is in the key of vLLM's compile cache, which a new one would miss."""
+"""These are fixed because the port is part of the key of vLLM's compile cache."""
+
+
+class Executor(StrEnum):
+    """Where vLLM runs the model. The comparisons try both, and report the faster."""
+
+    MP = "mp"
+    """In a process of its own, which is the default on a CPU. It and the scheduler poll each other."""
+    UNI = "uni"
+    """In the scheduler's process, so that no process spins on a core that the model could use."""
 
 
 @contextmanager
-def single() -> Iterator[Server]:
+def single(executor: Executor) -> Iterator[Server]:
     install()
-    with Server("vllm") as server:
-        _launch_engine(server, server.port, SIDE_CHANNEL_PORTS[0], sorted(os.sched_getaffinity(0)))
+    with Server(f"vllm-{executor}") as server:
+        cores = sorted(os.sched_getaffinity(0))
+        _launch_engine(server, server.port, SIDE_CHANNEL_PORTS[0], cores, executor, [])
         server.wait_for_first_answer()
         yield server
 
 
 @contextmanager
-def pair() -> Iterator[Server]:
-    """Each worker gets half of the cores, since vLLM binds its threads to them."""
+def pair(executor: Executor, *, pinned: bool, compiled: bool = True) -> Iterator[Server]:
+    """If `pinned`, each worker has its own half of the cores. Otherwise both use all of them."""
     install()
-    cores = sorted(os.sched_getaffinity(0))
-    half = len(cores) // 2
+    cores = halves_of_the_cores() if pinned else [sorted(os.sched_getaffinity(0))] * 2
     handoff = {"kv_connector": "NixlConnector", "kv_role": "kv_both", "kv_buffer_device": "cpu"}
-    with Server("vllm-pair") as server:
-        prefill, decode = free_port(), free_port()
-        options = "--kv-transfer-config", json.dumps(handoff)
-        _launch_engine(server, prefill, SIDE_CHANNEL_PORTS[0], cores[:half], *options)
-        _launch_engine(server, decode, SIDE_CHANNEL_PORTS[1], cores[half:], *options)
-        for port in prefill, decode:
+    options = ["--kv-transfer-config", json.dumps(handoff)]
+    options += [] if compiled else ["--enforce-eager"]
+    name = f"vllm-pair-{executor}-{'pinned' if pinned else 'shared'}{'' if compiled else '-eager'}"
+    with Server(name) as server:
+        prefill, decode = ports = free_port(), free_port()
+        pids = [
+            _launch_engine(server, port, side_port, own_cores, executor, options)
+            for port, side_port, own_cores in zip(ports, SIDE_CHANNEL_PORTS, cores, strict=True)
+        ]
+        for port, pid, own_cores in zip(ports, pids, cores, strict=True):
             server.wait_for(f"http://127.0.0.1:{port}/health")
+            # On a CPU, NixlConnector moves the thread that runs the model to the machine's last
+            # core, in both workers. This undoes that. The HTTP server may use any core, as ours may.
+            bind(psutil.Process(pid).children(recursive=True), own_cores)
         server.launch(
             [
                 VENV / "bin" / "vllm-router",
@@ -54,14 +82,28 @@ def pair() -> Iterator[Server]:
 
 
 def _launch_engine(
-    server: Server, port: int, side_port: int, cores: list[int], *options: str
-) -> None:
+    server: Server,
+    port: int,
+    side_port: int,
+    cores: Sequence[int],
+    executor: Executor,
+    options: Sequence[str],
+) -> int:
     tcmalloc = find_library("tcmalloc_minimal")
     if tcmalloc is None:
         raise BenchmarkError(
             "vLLM is slow without tcmalloc; on Debian, install libtcmalloc-minimal4"
         )
-    server.launch(
+    threads = {
+        Executor.MP: {"VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, cores))},
+        # With this executor vLLM leaves OpenMP to us. Idle threads spin for 1 ms instead of 200.
+        Executor.UNI: {
+            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+            "OMP_NUM_THREADS": str(len(cores)),
+            "KMP_BLOCKTIME": "1",
+        },
+    }
+    return server.launch(
         [
             *(VENV / "bin" / "vllm", "serve", MODEL),
             *("--host", "127.0.0.1", "--port", port),
@@ -71,8 +113,8 @@ def _launch_engine(
             *options,
         ],
         {
+            **threads[executor],
             "LD_PRELOAD": f"{tcmalloc}:{VENV / 'lib' / 'libiomp5.so'}",
-            "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, cores)),
             "VLLM_CACHE_ROOT": str(HOME / "vllm-cache"),
             # Without this, vLLM finds its own address by aiming a socket at a public one.
             "VLLM_HOST_IP": "127.0.0.1",

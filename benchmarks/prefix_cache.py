@@ -5,10 +5,10 @@ from operator import methodcaller
 
 from benchmarks import fleet
 from benchmarks.figure import Figure
-from benchmarks.works import WARM_UP, complete, drive
+from benchmarks.rounds import WARM_UP, require_complete, with_client
 from pd_operator.loadgen.workload import Body, Workload, exactly
 
-_WORKLOAD = Workload(exactly(16), exactly(4), prefix_tokens=2000)
+WORKLOAD = Workload(exactly(16), exactly(4), prefix_tokens=2000)
 _BYTES = "pdcluster_handoff_bytes_total"
 
 
@@ -18,7 +18,7 @@ def run(rounds: int) -> list[Figure]:
         costs = [
             _cost(pair, body)
             for number in range(rounds)
-            for body in islice(_WORKLOAD.requests(number), 2)
+            for body in islice(WORKLOAD.requests(number), 2)
         ]
     first_ms, first_mb = zip(*costs[0::2], strict=True)
     again_ms, again_mb = zip(*costs[1::2], strict=True)
@@ -30,5 +30,5 @@ def run(rounds: int) -> list[Figure]:
 
 def _cost(pair: fleet.Fleet, body: Body) -> tuple[float, float]:
     before = pair.metric(_BYTES)
-    (answer,) = complete(pair, [drive(pair, methodcaller("stream", body))])
+    (answer,) = require_complete(pair, [with_client(pair, methodcaller("stream", body))])
     return 1000 * answer.first_token_seconds, (pair.metric(_BYTES) - before) / 1e6

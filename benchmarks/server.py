@@ -6,7 +6,7 @@ import socket
 import subprocess
 import time
 import urllib.request
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
@@ -18,7 +18,8 @@ CONTEXT_TOKENS = 4096
 KV_TOKENS = 16384
 """The size of every worker's KV cache, ours and the peer's."""
 OUTPUT = Path("build/bench")
-LIFETIME_SECONDS = 1800
+LIFETIME_SECONDS = 3600
+POLL_SECONDS = 0.02
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -31,6 +32,23 @@ def free_port() -> int:
         return int(listener.getsockname()[1])
 
 
+def halves_of_the_cores() -> tuple[list[int], list[int]]:
+    cores = sorted(os.sched_getaffinity(0))
+    half = len(cores) // 2
+    if not half:
+        raise BenchmarkError("this comparison needs two cores")
+    return cores[:half], cores[half : 2 * half]
+
+
+def bind(processes: Iterable[psutil.Process], cores: Iterable[int]) -> None:
+    """Confines every thread of these processes to `cores`. Threads that start later inherit that."""
+    allowed = set(cores)
+    for process in processes:
+        for thread in process.threads():
+            with suppress(ProcessLookupError):
+                os.sched_setaffinity(thread.id, allowed)
+
+
 class Server:
     """Some programs that together answer at `url`. Leaving the `with` block ends them all."""
 
@@ -41,7 +59,7 @@ class Server:
         self.log = OUTPUT / f"{name}.log"
         self.startup_seconds = 0.0
         self._programs: list[subprocess.Popen[bytes]] = []
-        self._born = time.monotonic()
+        self._started_at = time.monotonic()
         OUTPUT.mkdir(parents=True, exist_ok=True)
         self.log.write_text("")
 
@@ -56,7 +74,8 @@ class Server:
         for program in self._programs:
             program.wait()
 
-    def launch(self, command: Sequence[object], environment: Mapping[str, str] = {}) -> None:
+    def launch(self, command: Sequence[object], environment: Mapping[str, str] = {}) -> int:
+        """Returns the program's process id."""
         with self.log.open("a") as log:
             program = subprocess.Popen(
                 [str(word) for word in command],
@@ -64,32 +83,34 @@ class Server:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                # When a group with a paused process in it loses its parent, all of it gets SIGHUP.
+                # The kernel sends SIGHUP to an orphaned process group that has a stopped member.
+                # With a session of its own, a paused server cannot bring that upon this program.
                 start_new_session=True,
             )
         self._programs.append(program)
+        return program.pid
 
     def check_progress(self) -> None:
         if any(program.poll() is not None for program in self._programs):
             raise BenchmarkError(f"{self.name} has exited; see {self.log}")
-        if time.monotonic() - self._born > LIFETIME_SECONDS:
+        if time.monotonic() - self._started_at > LIFETIME_SECONDS:
             raise BenchmarkError(f"{self.name} does not answer; see {self.log}")
 
     def wait_for(self, url: str, body: Mapping[str, object] | None = None) -> bytes:
-        """Asks again and again, until `url` answers with 200."""
+        """Repeats the request until `url` answers with 200, and returns the answer."""
         data = json.dumps(body).encode() if body else None
         request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
         while True:
             with suppress(OSError), _DIRECT.open(request, timeout=300) as reply:
                 return bytes(reply.read())
             self.check_progress()
-            time.sleep(0.1)
+            time.sleep(POLL_SECONDS)
 
     def wait_for_first_answer(self) -> None:
         self.wait_for(f"{self.url}/health")
         question = {"model": MODEL, "prompt": "The capital of France is", "max_tokens": 2}
         self.wait_for(f"{self.url}/v1/completions", question)
-        self.startup_seconds = time.monotonic() - self._born
+        self.startup_seconds = time.monotonic() - self._started_at
 
     def processes(self) -> list[psutil.Process]:
         found: list[psutil.Process] = []

@@ -9,8 +9,8 @@ from typing import Any
 
 from benchmarks import fleet
 from benchmarks.figure import Figure
+from benchmarks.rounds import MANY_STREAMS, ONE_STREAM, Work, alternate, warm_up_and_pause
 from benchmarks.server import MODEL, Server
-from benchmarks.works import MANY_STREAMS, ONE_STREAM, Work, turns, warmed
 
 _TARGETS = {ONE_STREAM: 1.5, MANY_STREAMS: 2.0}
 _IDLE_SECONDS = 8
@@ -18,18 +18,18 @@ _IDLE_SECONDS = 8
 
 def run(rounds: int) -> list[Figure]:
     ours, theirs = defaultdict(list), defaultdict(list)
-    apart = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-    with fleet.up("pair", prefill=1, decode=1) as pair, apart:
-        warmed(pair)
-        apart.submit(_generate, Work("Warm-up", 32, 4, requests=2, streams=2), 0).result()
-        for number, contender in turns([pair, apart], rounds):
+    other_process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    with fleet.up("pair", prefill=1, decode=1) as pair, other_process:
+        warm_up_and_pause(pair)
+        other_process.submit(_generate, Work("Warm-up", 32, 4, requests=2, streams=2), 0).result()
+        for number, contender in alternate([pair, other_process], rounds):
             if contender is pair:
                 with pair.resumed():
                     for work in _TARGETS:
                         ours[work].append(work.rate(pair, number))
             else:
                 for work in _TARGETS:
-                    theirs[work].append(apart.submit(_generate, work, number).result())
+                    theirs[work].append(other_process.submit(_generate, work, number).result())
         with pair.resumed():
             idle = _idle_percent(pair)
     return [
@@ -51,7 +51,7 @@ def _idle_percent(server: Server) -> float:
 
 
 def _generate(work: Work, seed: int) -> float:
-    """Tokens a second at its best: one batch, with no padding, no HTTP and no detokenizing."""
+    """Tokens a second in the best case for `transformers`: one batch, with no padding or HTTP."""
     import torch
 
     model = _model()

@@ -1,6 +1,6 @@
-"""Workers that speak the whole handoff but compute nothing, to leave the coordinator alone with it.
+"""Workers that follow the whole protocol but compute nothing, for measuring the coordinator alone.
 
-`python -m benchmarks.emitters ADDRESS PAIRS STREAMS STEP_SECONDS` runs PAIRS of them. Once STREAMS
+`python -m benchmarks.stub_workers ADDRESS PAIRS STREAMS STEP_SECONDS` runs PAIRS of them. Once STREAMS
 requests are decoding, every step gives each one token, until none is left.
 """
 
@@ -23,16 +23,16 @@ from pd_engine.protocol.sampling import Sample
 from pd_engine.protocol.topology import Role, Shape, Source
 from pd_engine.settings import Settings
 
-SECRET = "emitters"
-_SEATS, _BLOCKS = 4096, 1_000_000
+SECRET = "stub"
+_MAX_SEQUENCES, _BLOCKS = 4096, 1_000_000
 _VOCAB_SIZE = 49152
-_WORDS = [Sample(token) for token in range(1000, 2000)]
+_SAMPLES = [Sample(token) for token in range(1000, 2000)]
 
 
-class Emitter:
+class StubWorker:
     def __init__(self, role: Role, name: str) -> None:
         self.decoding: dict[int, int] = {}
-        """By attempt: the tokens still to come."""
+        """The number of tokens that each attempt has yet to get."""
         self._reserved: dict[int, int] = {}
         self._hello = messages.Hello(name=name, incarnation=name, role=role, shape=Shape())
         self._peer: Peer | None = None
@@ -40,13 +40,13 @@ class Emitter:
     def opened(self, peer: Peer) -> None:
         self._peer = peer
         offer = messages.Offer(
-            source=Source(self._hello.incarnation, "emitters", Shape(), _BLOCKS, []),
+            source=Source(self._hello.incarnation, "stub", Shape(), _BLOCKS, []),
             names=[MODEL],
             context_tokens=CONTEXT_TOKENS,
             block_size=16,
             block_bytes=0,
             batch_tokens=512,
-            max_sequences=_SEATS,
+            max_sequences=_MAX_SEQUENCES,
             prefix_caching=True,
         )
         self._send(self._hello, offer, self._status())
@@ -62,7 +62,7 @@ class Emitter:
                 self._reserved[attempt] = data.sampling.max_tokens - 1
                 self._send(self._status(), messages.Reserved(attempt, 0))
             case messages.Prefill(attempt, data):
-                chunk = messages.Chunk(attempt, 0, len(data.prompt), [0], sample=_WORDS[0])
+                chunk = messages.Chunk(attempt, 0, len(data.prompt), [0], sample=_SAMPLES[0])
                 self._send(messages.Started(attempt, 0), chunk)
             case messages.Chunk(attempt):
                 self._send(messages.TransferEnded(attempt, complete=True))
@@ -79,7 +79,9 @@ class Emitter:
 
     def step(self) -> None:
         streams = self.decoding.items()
-        self._send(messages.Tokens([(a, _WORDS[(a + left) % len(_WORDS)]) for a, left in streams]))
+        self._send(
+            messages.Tokens([(a, _SAMPLES[(a + left) % len(_SAMPLES)]) for a, left in streams])
+        )
         ended = [Reply(attempt, ReplyOutcome.DONE) for attempt, left in streams if left == 1]
         self.decoding = {attempt: left - 1 for attempt, left in streams if left > 1}
         if ended:
@@ -87,7 +89,8 @@ class Emitter:
 
     def _status(self) -> messages.Status:
         return messages.Status(
-            spare_blocks=_BLOCKS, spare_sequences=_SEATS - len(self._reserved) - len(self.decoding)
+            spare_blocks=_BLOCKS,
+            spare_sequences=_MAX_SEQUENCES - len(self._reserved) - len(self.decoding),
         )
 
     def _send(self, *batch: Struct) -> None:
@@ -97,21 +100,21 @@ class Emitter:
 
 
 async def main(address: str, pairs: int, streams: int, step_seconds: float) -> None:
-    prefill = [Emitter("prefill", f"prefill-{index}") for index in range(pairs)]
-    decode = [Emitter("decode", f"decode-{index}") for index in range(pairs)]
+    prefill = [StubWorker("prefill", f"prefill-{index}") for index in range(pairs)]
+    decode = [StubWorker("decode", f"decode-{index}") for index in range(pairs)]
     peer_seconds = Settings().peer_seconds
     dialers = [
-        Dialer(address, emitter, messages.ToLeader, secret=SECRET, peer_seconds=peer_seconds)
-        for emitter in prefill + decode
+        Dialer(address, worker, messages.ToLeader, secret=SECRET, peer_seconds=peer_seconds)
+        for worker in prefill + decode
     ]
     while dialers:
         await asyncio.sleep(step_seconds)
-        if sum(len(emitter.decoding) for emitter in decode) < streams:
+        if sum(len(worker.decoding) for worker in decode) < streams:
             continue
         due = time.monotonic()
-        while busy := [emitter for emitter in decode if emitter.decoding]:
-            for emitter in busy:
-                emitter.step()
+        while busy := [worker for worker in decode if worker.decoding]:
+            for worker in busy:
+                worker.step()
             due += step_seconds
             await asyncio.sleep(due - time.monotonic())
 

@@ -1,4 +1,4 @@
-"""The standard pieces of work, and how servers take turns at them."""
+"""The standard workloads, and the rounds in which servers take turns to run them."""
 
 import asyncio
 import sys
@@ -30,10 +30,12 @@ class Work:
         return list(islice(workload.requests(f"{self.title} {seed}"), self.requests))
 
     def rate(self, server: Server, seed: object) -> float:
-        """Output tokens a second, prompts' time included. For a prefill alone, prompt tokens."""
+        """Output tokens a second, including prefill time, or prompt tokens for a prefill alone."""
         bodies = self.bodies(seed)
-        answers = drive(server, lambda client: concurrently(client.stream, bodies, self.streams))
-        summary = Summary(complete(server, answers))
+        answers = with_client(
+            server, lambda client: concurrently(client.stream, bodies, self.streams)
+        )
+        summary = Summary(require_complete(server, answers))
         counted = summary.prompt_tokens if self.output_tokens == 1 else summary.output_tokens
         return counted / summary.seconds
 
@@ -44,7 +46,7 @@ PREFILL = Work("Prefill of 512", 512, 1, requests=3, streams=1)
 WARM_UP = Work("Warm-up", 128, 8, requests=16, streams=16)
 
 
-def drive(server: Server, load: Callable[[Client], Awaitable[T]]) -> T:
+def with_client(server: Server, load: Callable[[Client], Awaitable[T]]) -> T:
     async def run() -> T:
         async with Client(server.url) as client:
             await client.choose_model(MODEL)
@@ -53,8 +55,8 @@ def drive(server: Server, load: Callable[[Client], Awaitable[T]]) -> T:
     return asyncio.run(run())
 
 
-def complete(server: Server, answers: list[Answer]) -> list[Answer]:
-    """Work that a server skipped must not pass for speed."""
+def require_complete(server: Server, answers: list[Answer]) -> list[Answer]:
+    """Fails unless every answer has all its tokens, because skipped work would look like speed."""
     for answer in answers:
         if not answer.ok:
             raise BenchmarkError(f"{server.name} answered {answer.code}: {answer.message}")
@@ -65,27 +67,26 @@ def complete(server: Server, answers: list[Answer]) -> list[Answer]:
     return answers
 
 
-def warmed(server: Server) -> Server:
-    """Leaves it paused, ready for its turn."""
+def warm_up_and_pause(server: Server) -> Server:
     WARM_UP.rate(server, 0)
     server.pause()
     return server
 
 
-def turns(contenders: Sequence[T], rounds: int) -> Iterable[tuple[int, T]]:
-    """Every other round goes in reverse, so that a drift in the machine's speed favours nobody."""
+def alternate(contenders: Sequence[T], rounds: int) -> Iterable[tuple[int, T]]:
+    """Reverses the order in every other round, so that drift in the machine favours nobody."""
     for number in range(rounds):
         print(f"round {number + 1} of {rounds}", file=sys.stderr)
         for contender in reversed(contenders) if number % 2 else contenders:
             yield number, contender
 
 
-def race(
+def measure_rates(
     servers: Sequence[Server], works: Sequence[Work], rounds: int
 ) -> dict[tuple[Server, Work], list[float]]:
     """Each server's rate in each round. Within a round, all get the same prompts."""
     rates = defaultdict(list)
-    for number, server in turns(servers, rounds):
+    for number, server in alternate(servers, rounds):
         with server.resumed():
             for work in works:
                 rates[server, work].append(work.rate(server, number))
