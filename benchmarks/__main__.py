@@ -6,6 +6,8 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from huggingface_hub import snapshot_download
 
@@ -23,7 +25,7 @@ from benchmarks import (
     versus_transformers,
     versus_vllm,
 )
-from benchmarks.figure import markdown
+from benchmarks.figure import Figure, markdown
 from benchmarks.server import MODEL, OUTPUT, BenchmarkError
 from pd_operator.loadgen.errors import RunError
 
@@ -56,15 +58,11 @@ def main() -> int:
     cores = len(os.sched_getaffinity(0))
     print(f"{MODEL} in bfloat16 on {cores} cores, with --rounds {rounds}")
     status = 0
-    for name in arguments.names or COMPARISONS:
-        module = _MODULES[name]
-        print(f"\n### {name}\n\n{module.__doc__}\n", flush=True)
+    for name, description, run in _selected(arguments):
+        print(f"\n### {name}\n\n{description}\n", flush=True)
         start = time.monotonic()
         try:
-            if module is regression:
-                figures = regression.run(rounds, arguments.against, arguments.part)
-            else:
-                figures = module.run(rounds)
+            figures = run(rounds)
         except (BenchmarkError, RunError) as error:
             print(f"error: {name}: {error}", file=sys.stderr)
             status = 1
@@ -75,6 +73,19 @@ def main() -> int:
         path.write_text(json.dumps(report, indent=2))
         print(f"took {time.monotonic() - start:.0f} s; every round is in {path}", file=sys.stderr)
     return status
+
+
+def _selected(
+    arguments: argparse.Namespace,
+) -> Iterator[tuple[str, str | None, Callable[[int], list[Figure]]]]:
+    """Each part of `regression` counts as a comparison, so that its failure costs only its figures."""
+    for name in arguments.names or COMPARISONS:
+        if name == "regression":
+            for part in arguments.part or regression.PARTS:
+                run = partial(regression.run, part, arguments.against)
+                yield f"regression-{part}", regression.__doc__, run
+        else:
+            yield name, COMPARISONS[name].__doc__, COMPARISONS[name].run
 
 
 def _arguments() -> argparse.Namespace:

@@ -54,7 +54,11 @@ def reserved_core() -> Iterator[int]:
 def for_streaming(
     name: str, core: int, environment: Mapping[str, str] = {}
 ) -> AbstractContextManager[Server]:
-    return _coordinator(name, core, 10, _STREAMS.streams, _STREAMS.streams / _OFFERED, environment)
+    step_seconds = _STREAMS.streams / _OFFERED
+    # A thousand connections at once can delay a heartbeat, which is not what this measures.
+    return _coordinator(
+        name, core, 10, _STREAMS.streams, step_seconds, environment, peer_seconds=60
+    )
 
 
 def for_routing(
@@ -118,16 +122,15 @@ def _coordinator(
     streams: int,
     step_seconds: float,
     environment: Mapping[str, str],
+    **settings: float,
 ) -> Iterator[Server]:
-    link_port = free_port()
+    link_port, shared = free_port(), variables(secret=SECRET, **settings)
     with Fleet(name) as server, Server(f"{name}-workers") as stubs:
         ports = variables(port=server.port, admin_port=server.admin_port, link_port=link_port)
         command = ["taskset", "--cpu-list", core, sys.executable, "-m", "pd_engine.main"]
-        server.launch(
-            [*command, "coordinator"], {**environment, **ports, **variables(secret=SECRET)}
-        )
+        server.launch([*command, "coordinator"], {**environment, **ports, **shared})
         arguments = f"127.0.0.1:{link_port}", workers // 2, streams, step_seconds
-        stubs.launch([sys.executable, "-m", "benchmarks.stub_workers", *arguments])
+        stubs.launch([sys.executable, "-m", "benchmarks.stub_workers", *arguments], shared)
         server.wait_for_workers(workers)
         server.wait_for(f"{server.url}/health")
         yield server

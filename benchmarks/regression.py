@@ -1,16 +1,13 @@
 """This checkout against the commit that --against names. No speed may be over 3% worse."""
 
-import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import islice
 from statistics import median
 from typing import NamedTuple
-
-from pd_operator.loadgen.arrivals import concurrently
 
 from benchmarks import checkout, coordinator, fleet, interference, overload, prefix_cache
 from benchmarks.figure import Figure
@@ -25,6 +22,7 @@ from benchmarks.rounds import (
     with_client,
 )
 from benchmarks.server import Server
+from pd_operator.loadgen.arrivals import concurrently
 
 _TOLERANCE = 0.03
 
@@ -49,8 +47,8 @@ class Comparison:
     difference better than a few long ones.
     """
 
-    def __init__(self, revision: str) -> None:
-        self._revision = revision
+    def __init__(self, name: str, revision: str) -> None:
+        self._name, self._revision = name, revision
         self._environments = {
             "new": checkout.environment(checkout.ROOT),
             "old": checkout.environment(checkout.export(revision)),
@@ -65,7 +63,7 @@ class Comparison:
         with ExitStack() as stack:
             servers = {}
             for side in sorted(self._environments, reverse=self._starts % 2 == 0):
-                name = f"{side}-{self._starts}"
+                name = f"{self._name}-{side}-{self._starts}"
                 server = stack.enter_context(start(name, environment=self._environments[side]))
                 servers[side] = warm_up_and_pause(server) if pause else server
             yield servers
@@ -104,11 +102,9 @@ class Comparison:
         ]
 
 
-def run(rounds: int, revision: str, parts: Sequence[str] | None) -> list[Figure]:
-    comparison = Comparison(revision)
-    for name in parts or PARTS:
-        print(f"measuring {name}", file=sys.stderr)
-        PARTS[name](comparison, rounds)
+def run(part: str, revision: str, rounds: int) -> list[Figure]:
+    comparison = Comparison(part, revision)
+    PARTS[part](comparison, rounds)
     return comparison.figures()
 
 

@@ -5,6 +5,7 @@ requests are decoding, every step gives each one token, until none is left.
 """
 
 import asyncio
+import os
 import sys
 import time
 from pathlib import Path
@@ -21,7 +22,7 @@ from pd_engine.protocol.assets import Assets
 from pd_engine.protocol.messages import Reply, ReplyOutcome
 from pd_engine.protocol.sampling import Sample
 from pd_engine.protocol.topology import Role, Shape, Source
-from pd_engine.settings import Settings
+from pd_engine.settings import Settings, from_environment
 
 SECRET = "stub"
 _MAX_SEQUENCES, _BLOCKS = 4096, 1_000_000
@@ -102,7 +103,7 @@ class StubWorker:
 async def main(address: str, pairs: int, streams: int, step_seconds: float) -> None:
     prefill = [StubWorker("prefill", f"prefill-{index}") for index in range(pairs)]
     decode = [StubWorker("decode", f"decode-{index}") for index in range(pairs)]
-    peer_seconds = Settings().peer_seconds
+    peer_seconds = from_environment(Settings, os.environ).peer_seconds
     dialers = [
         Dialer(address, worker, messages.ToLeader, secret=SECRET, peer_seconds=peer_seconds)
         for worker in prefill + decode
