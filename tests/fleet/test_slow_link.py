@@ -8,6 +8,8 @@ from pd_engine.protocol.messages import Chunk, Offer
 from tests.support.fleet_faults import BLOCK, assert_right, new_prompt, tapped_fleet
 from tests.support.fleet_waiting import until
 
+pytestmark = pytest.mark.timers
+
 IMPORTS, PROMPT_BLOCKS, TRANSFER_SECONDS = 64, 2, 2
 
 
