@@ -1,4 +1,4 @@
-"""Fixtures for the tests that need Kubernetes. docs/kubernetes.md says how to run them."""
+"""Fixtures for the tests that need Kubernetes. docs/contributing.md says how to run them."""
 
 import pytest
 
