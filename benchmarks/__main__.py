@@ -6,6 +6,8 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from huggingface_hub import snapshot_download
 
@@ -14,14 +16,16 @@ from benchmarks import (
     detection,
     disaggregation,
     handoff,
+    host_overhead,
     interference,
     load_memory,
     overload,
     prefix_cache,
+    regression,
     versus_transformers,
     versus_vllm,
 )
-from benchmarks.figure import markdown
+from benchmarks.figure import Figure, markdown
 from benchmarks.server import MODEL, OUTPUT, BenchmarkError
 from pd_operator.loadgen.errors import RunError
 
@@ -35,26 +39,30 @@ COMPARISONS = {
     "prefix-cache": prefix_cache,
     "overload": overload,
     "detection": detection,
+    "host-overhead": host_overhead,
     "load-memory": load_memory,
 }
+"""The ones that run when none is named."""
+_MODULES = COMPARISONS | {"regression": regression}
 
 
 def main() -> int:
     """Exits 1 if a comparison could not be made. A missed target is a result, and is shown."""
-    names, rounds = _arguments()
+    arguments = _arguments()
+    rounds = arguments.rounds
     for number in signal.SIGTERM, signal.SIGHUP:
         if signal.getsignal(number) is signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)  # so that servers are ended too
     files = ["*.json", "model.safetensors", "merges.txt"]
     snapshot_download(MODEL, allow_patterns=files)
     cores = len(os.sched_getaffinity(0))
-    print(f"{MODEL} in bfloat16 on {cores} cores, medians of {rounds} rounds")
+    print(f"{MODEL} in bfloat16 on {cores} cores, with --rounds {rounds}")
     status = 0
-    for name in names:
-        print(f"\n### {name}\n\n{COMPARISONS[name].__doc__}\n", flush=True)
+    for name, description, run in _selected(arguments):
+        print(f"\n### {name}\n\n{description}\n", flush=True)
         start = time.monotonic()
         try:
-            figures = COMPARISONS[name].run(rounds)
+            figures = run(rounds)
         except (BenchmarkError, RunError) as error:
             print(f"error: {name}: {error}", file=sys.stderr)
             status = 1
@@ -67,20 +75,41 @@ def main() -> int:
     return status
 
 
-def _arguments() -> tuple[list[str], int]:
+def _selected(
+    arguments: argparse.Namespace,
+) -> Iterator[tuple[str, str | None, Callable[[int], list[Figure]]]]:
+    """Each part of `regression` counts as a comparison, so that its failure costs only its figures."""
+    for name in arguments.names or COMPARISONS:
+        if name == "regression":
+            for part in arguments.part or regression.PARTS:
+                run = partial(regression.run, part, arguments.against)
+                yield f"regression-{part}", regression.__doc__, run
+        else:
+            yield name, COMPARISONS[name].__doc__, COMPARISONS[name].run
+
+
+def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
-        epilog="\n".join(f"{name:<16}{module.__doc__}" for name, module in COMPARISONS.items()),
+        epilog="\n".join(f"{name:<16}{module.__doc__}" for name, module in _MODULES.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("names", nargs="*", metavar="NAME", help="default: all of them")
+    parser.add_argument("names", nargs="*", metavar="NAME", help="default: all but regression")
     parser.add_argument("--rounds", type=int, default=3, help="default: 3")
+    parser.add_argument(
+        "--against", metavar="COMMIT", help="the commit that regression compares with"
+    )
+    parser.add_argument(
+        "--part", action="append", choices=regression.PARTS, help="run only this part of regression"
+    )
     arguments = parser.parse_args()
-    if unknown := [name for name in arguments.names if name not in COMPARISONS]:
-        parser.error(f"no comparison is named {unknown[0]}; choose from {', '.join(COMPARISONS)}")
+    if unknown := [name for name in arguments.names if name not in _MODULES]:
+        parser.error(f"no comparison is named {unknown[0]}; choose from {', '.join(_MODULES)}")
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
-    return arguments.names or list(COMPARISONS), arguments.rounds
+    if ("regression" in arguments.names) != bool(arguments.against):
+        parser.error("regression and --against COMMIT must be given together")
+    return arguments
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A loaded worker's work: hands each message about an attempt, and each report, to its owner."""
+"""A loaded worker: builds its parts, and passes each message and report to the part that needs it."""
 
 from typing import cast
 
@@ -21,9 +21,9 @@ from pd_engine.protocol.messages import (
     Chunk,
     Commit,
     Generate,
-    Outcome,
     Prefill,
     Release,
+    ReplyOutcome,
     Reserve,
 )
 from pd_engine.protocol.topology import Role
@@ -69,7 +69,7 @@ class Serving:
     def submit(
         self, session: int, message: Reserve | Prefill | Generate, now: float
     ) -> Failure | None:
-        """Takes the submission, or returns why not, having changed nothing."""
+        """Queues a new sequence, or changes nothing and returns why it is refused."""
         if (session, message.attempt) in self.sequences.live:
             return Failure(Code.INTERNAL_ERROR, f"attempt {message.attempt} was submitted twice")
         if self.is_for_other_role(message):
@@ -109,9 +109,10 @@ class Serving:
                 self.sequences.end(sequence, Outcome.DRAINING)
 
     def follow_up(self, session: int, message: Chunk | Release | Commit | Abort) -> None:
+        """Handles a message about an attempt that was submitted earlier."""
         sequence = self.sequences.live.get((session, message.attempt))
         if sequence is None:
-            return  # It has had its reply, and a late message brings nothing back.
+            return  # The attempt has had its reply, and a late message must not revive it.
         match message:
             case Chunk():
                 self.imports.chunk(sequence, message)
@@ -122,7 +123,7 @@ class Serving:
             case Commit(token=token):
                 self.imports.commit(sequence, token)
             case Abort():
-                self.sequences.end(sequence, Outcome.ABORTED)
+                self.sequences.end(sequence, ReplyOutcome.ABORTED)
 
     def ended(self, reports: list[CommandEnded], now: float) -> None:
         """A command has ended on every rank."""
@@ -140,16 +141,17 @@ class Serving:
 
     def closed(self, session: int) -> None:
         for sequence in [s for s in self.sequences.live.values() if s.session == session]:
-            self.sequences.end(sequence, Outcome.ABORTED)
+            self.sequences.end(sequence, ReplyOutcome.ABORTED)
         self.sources.closed(session)
 
     def hand_back(self, admitted_too: bool) -> None:
+        """Returns sequences to their coordinators, which will run them on another worker."""
         for sequence in list(self.sequences.live.values()):
             if admitted_too or sequence.deadline is not None:
-                self.sequences.end(sequence, Outcome.DRAINING)
+                self.sequences.end(sequence, ReplyOutcome.DRAINING)
 
     def advance(self, now: float) -> None:
         self.sequences.expire(now)
         self.imports.advance(now)
         self.scheduler.advance()
-        self.sources.sweep(self.imports.sources_in_use())
+        self.sources.forget_unused(self.imports.sources_in_use())

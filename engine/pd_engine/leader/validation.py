@@ -1,7 +1,7 @@
-"""What a leader refuses at once, before a submission can hold or compute anything.
+"""Refuses a sequence that this worker cannot run, before it holds or computes anything.
 
-The coordinator has checked all this. The leader checks again because a bad value that reached the
-ranks would end every request on the worker.
+The coordinator has already made these checks. The leader repeats them because a bad value that
+reached the ranks could crash them, and so fail every request on the worker.
 """
 
 import math
@@ -21,26 +21,23 @@ class Validator:
     blocks: int
 
     def refusal(self, sequence: Sequence, role: Role) -> Failure | None:
-        if fault := self._fault(sequence):
-            return Failure(Code.INVALID_REQUEST, fault)
+        if problem := self._invalid_field(sequence):
+            return Failure(Code.INVALID_REQUEST, problem)
         limit = min(self.context_tokens, self.blocks * self.block_size)
         if sequence.max_length > limit:
             needed = sequence.max_length
             message = f"the request needs {needed} tokens; a {role} worker holds {limit}"
             return Failure(Code.CONTEXT_LENGTH_EXCEEDED, message)
-        if sequence.exported_tokens % self.block_size or not 0 <= sequence.exported_tokens < len(
-            sequence.tokens
-        ):
-            message = (
-                f"cannot export {len(sequence.tokens)} tokens from token {sequence.exported_tokens}"
-            )
+        start, length = sequence.exported_tokens, len(sequence.tokens)
+        if start % self.block_size or not 0 <= start < length:
+            message = f"cannot export {length} tokens from token {start}"
             return Failure(Code.KV_HANDOFF_MISMATCH, message)
         return None
 
     def are_tokens(self, *ids: int) -> bool:
         return not ids or (min(ids) >= 0 and max(ids) < self.vocab_size)
 
-    def _fault(self, sequence: Sequence) -> str | None:
+    def _invalid_field(self, sequence: Sequence) -> str | None:
         sampling = sequence.sampling
         if not sequence.data.prompt:
             return "the prompt is empty"

@@ -13,7 +13,7 @@ Role = Literal["prefill", "decode"]
 
 
 class Shape(msgspec.Struct, frozen=True):
-    """Rank `stage * tensor + i` is the i-th of its pipeline stage."""
+    """A worker's tensor and pipeline parallel sizes. Rank `stage * tensor + i` is i-th in its stage."""
 
     tensor: int = 1
     pipeline: int = 1
@@ -59,15 +59,17 @@ def part(total: int, parts: int, index: int) -> range:
     return range(start, start + size + (index < longer))
 
 
+def kv_heads_of(heads: int, ranks: int, index: int) -> range:
+    """The KV heads are divided among the ranks. With more ranks than heads, each head is replicated."""
+    if ranks <= heads:
+        return part(heads, ranks, index)
+    head = next(h for h in range(heads) if index in part(ranks, heads, h))
+    return range(head, head + 1)
+
+
 def shard_of(geometry: Geometry, shape: Shape, rank: int) -> Shard:
-    """Ranks split the KV heads. When they outnumber them, the heads split the ranks instead."""
     stage, index = divmod(rank, shape.tensor)
-    heads = geometry.kv_heads
-    if shape.tensor <= heads:
-        kv_heads = part(heads, shape.tensor, index)
-    else:
-        head = next(h for h in range(heads) if index in part(shape.tensor, heads, h))
-        kv_heads = range(head, head + 1)
+    kv_heads = kv_heads_of(geometry.kv_heads, shape.tensor, index)
     return Shard(part(geometry.layers, shape.pipeline, stage), kv_heads)
 
 
@@ -79,7 +81,7 @@ class Source(msgspec.Struct, frozen=True):
     shape: Shape
     blocks: int
     endpoints: list[bytes]
-    """By rank. Only the transport looks inside."""
+    """One for each rank. Only the transport knows their format."""
 
 
 def blocks_for(tokens: int, block_size: int) -> int:

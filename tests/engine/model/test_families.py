@@ -5,7 +5,7 @@ from array import array
 import pytest
 import torch
 
-from pd_engine.rank.batch import Span, lay_out
+from pd_engine.rank.batch import SequenceTokens, lay_out
 from pd_engine.rank.cache import Cache
 from tests.support import checkpoints, reference
 from tests.support.ranks import BLOCK_SIZE, ask, generate, runner_for, start, tokens_of
@@ -13,6 +13,10 @@ from tests.support.ranks import BLOCK_SIZE, ask, generate, runner_for, start, to
 
 def llama_with_biases():
     return checkpoints.tiny_checkpoint("llama", attention_bias=True)
+
+
+def olmo2_with_biases():
+    return checkpoints.tiny_checkpoint("olmo2", attention_bias=True)
 
 
 @pytest.mark.parametrize(
@@ -23,8 +27,10 @@ def llama_with_biases():
         checkpoints.tiny_qwen2,
         checkpoints.tiny_qwen3,
         checkpoints.tiny_mistral,
+        checkpoints.tiny_olmo2,
         checkpoints.tiny_llama_in_several_files,
         llama_with_biases,
+        olmo2_with_biases,
     ],
 )
 def test_a_family_matches_transformers(checkpoint):
@@ -59,7 +65,9 @@ def test_bfloat16_stays_as_close_to_float32_as_that_of_transformers(model, promp
     model, prompt = model(), prompt(160)
     ours = start(model, dtype="bfloat16").model
     cache = Cache(ours, BLOCK_SIZE, blocks=10)
-    tokens, batch = lay_out([Span(0, prompt, array("i", range(10)))], BLOCK_SIZE, ours.device)
+    tokens, batch = lay_out(
+        [SequenceTokens(0, prompt, array("i", range(10)))], BLOCK_SIZE, ours.device
+    )
     exact = reference.logprobs(model, prompt)
 
     def error(logits):
