@@ -108,7 +108,7 @@ def trade_roles(run):
     """Two workers trade roles up to three times in quick succession, each time through any
     coordinator, so that the assignments overtake each other. The operator then puts them back."""
     if not run.fleet.spec.role_switching:
-        raise NoVictim
+        raise NoTarget
     seconds = 0
     pair = {role: _worker(run, role) for role in ROLES}
     for turn in range(1, run.random.randint(2, 4)):

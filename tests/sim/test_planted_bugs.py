@@ -14,7 +14,7 @@ from pd_engine.leader.imports import Imports
 from pd_engine.leader.sequence import Sequence, SequenceKind
 from pd_engine.leader.sequence_table import SequenceTable
 from pd_engine.leader.serving import Serving
-from pd_engine.protocol.messages import Chunk, Outcome, Reply, TransferEnded
+from pd_engine.protocol.messages import Chunk, Reply, ReplyOutcome, TransferEnded
 from pd_engine.protocol.sampling import Sampling, SequenceData
 from tests.sim.run import Run
 from tests.sim.world import Violation
@@ -139,7 +139,7 @@ def failed_restore_is_trusted(real, self, number, ok):
 @bug(Serving, "switch_to", ["trade_roles"], "nothing excuses")
 def switch_fails_the_old_work(real, self, role):
     for sequence in list(self.sequences.live.values()):
-        self.sequences.end(sequence, Outcome.ABORTED)
+        self.sequences.end(sequence, ReplyOutcome.ABORTED)
     real(self, role)
 
 

@@ -106,7 +106,7 @@ class Serving:
             self.role = role
             self.hand_back(admitted_too=False)
             for sequence in self.imports.awaiting_first_chunk():
-                self.sequences.end(sequence, Outcome.DRAINING)
+                self.sequences.end(sequence, ReplyOutcome.DRAINING)
 
     def follow_up(self, session: int, message: Chunk | Release | Commit | Abort) -> None:
         """Handles a message about an attempt that was submitted earlier."""
