@@ -44,6 +44,8 @@ def checks(context: Context) -> Iterator[Check]:
     model = seeded_model(context, workload.config)
     runs: dict[str, list[Generated]] = {}
     yield from guarded("load", partial(_generate, context, workload, model, runs))
+    if not runs:
+        return
     reference.release_memory()
 
     theirs = reference.load_reference(model, context.device)
