@@ -27,7 +27,7 @@ _SLOW_ATTENTION = 1.25
 
 
 def checks(context: Context) -> Iterator[Check]:
-    device = torch.device(context.device, 0 if context.cuda else None)
+    device = torch.device("cuda:0" if context.cuda else "cpu")
     try:
         serving = tuned_kernels(device, torch.bfloat16)
     except KernelError as error:
@@ -83,7 +83,7 @@ class _Sweep:
         case = attention_case(sequences, self._dtype, self._shape, self._device)
         expected = case.copy().run(self._kernels)
         names = [field.name for field in fields(case.batch) if field.type is Tensor]
-        static = replace(case.batch, **{name: getattr(case.batch, name).clone() for name in names})  # type: ignore[arg-type]
+        static = replace(case.batch, **{name: getattr(case.batch, name).clone() for name in names})
         static.slots.fill_(-1)
         static.lengths.zero_()
         out = torch.empty_like(expected)
@@ -119,7 +119,7 @@ class _Sweep:
             shapes = run()
         except KernelError as error:
             raise CheckError(str(error), _FALLS_BACK) from error
-        return ok(name, f"{self._kernels.name} agrees with torch on {shapes} shapes")
+        return ok(name, f"{self._kernels.name} agrees with torch on all shapes ({shapes})")
 
     def _linear(self) -> int:
         shapes = [(1, 1536, 576), (33, 70, 45)]
@@ -160,11 +160,11 @@ class _Sweep:
 
     def _sampling(self) -> int:
         sizes = [128_256, *[50, 151_936] * self._wide]
-        limits = [[1, 40, 2**24, 2**24, 3000], [1, 1, 0.9, 0, 0.5]]
+        top_k, top_p = [1, 40, 2**24, 2**24, 3000], [1, 1, 0.9, 0, 0.5]
         for size in sizes:
-            logits = 3 * torch.randn(len(limits[0]), size, device=self._device)
+            logits = 3 * torch.randn(len(top_k), size, device=self._device)
             weights = (logits - logits.amax(1, keepdim=True)).exp()
-            self._compared.cutoffs(weights, *torch.tensor(limits, device=self._device))
+            self._compared.cutoffs(weights, *torch.tensor([top_k, top_p], device=self._device))
             keys = np.random.default_rng(size).integers(2**63, size=(5, 3))
             self._compared.noise(keys, 2 * int(size**0.5), self._device)
         return len(sizes)

@@ -136,7 +136,7 @@ def attend_fused(
     tokens = padded.clamp_(max=prompt.tokens - 1).add_(prompt.start)
     slots, block_size = slots.index_select(0, tokens), cache.shape[3]
     keys, values = cache[slots // block_size, :, :, slots % block_size].unbind(2)
-    inputs = (x.transpose(0, 1)[None] for x in (queries.index_select(0, tokens), keys, values))
+    q, k, v = (x.transpose(0, 1)[None] for x in (queries.index_select(0, tokens), keys, values))
     with sdpa_kernel(_FUSED_BACKENDS, set_priority=True):
-        out = F.scaled_dot_product_attention(*inputs, is_causal=True, scale=scale, enable_gqa=True)
+        out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
     return out[0, :, : prompt.tokens].transpose(0, 1)

@@ -21,6 +21,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
+from torch._C._distributed_c10d import Store
 
 from pd_engine.layers.partition import aligned_part
 from pd_engine.protocol.errors import Cause, FatalError
@@ -38,7 +39,7 @@ class Group:
         self,
         shape: Shape,
         rank: int,
-        store: dist.Store | None = None,
+        store: Store | None = None,
         stage: dist.ProcessGroup | None = None,
     ) -> None:
         self.shape = shape

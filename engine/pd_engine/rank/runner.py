@@ -86,7 +86,7 @@ class Runner:
     @property
     def running(self) -> DeviceEvent | None:
         """The end of the step that `finish` would wait for, if there is one."""
-        return self._running and self._running.end
+        return self._running.end if self._running else None
 
     def step(self, step: Step) -> StepEnded:
         """Runs one step alone, and waits for it."""
