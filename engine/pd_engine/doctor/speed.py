@@ -71,7 +71,7 @@ def checks(context: Context) -> Iterator[Check]:
 def _bandwidth(workload: Workload, device: torch.device) -> float:
     """The faster of a sum and a copy, which moves each byte twice."""
     data, copy = torch.empty(2, workload.copy_bytes // 4, device=device).normal_()
-    return data.nbytes / min(
+    return int(data.nbytes) / min(
         seconds(data.sum, device), seconds(lambda: copy.copy_(data), device) / 2
     )
 
