@@ -109,6 +109,8 @@ class FleetView(Document):
     uptime_seconds: float = 0
     draining: bool = False
     can_serve: bool = False
+    asleep: bool = False
+    """Whether the fleet is scaled to zero or waking, so that requests wait for `wakeSeconds`."""
     requests: RequestCounts = Field(default_factory=RequestCounts)
     waiting: WaitingCounts = Field(default_factory=WaitingCounts)
     load: LoadView | None = None

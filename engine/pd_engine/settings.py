@@ -53,6 +53,10 @@ class CoordinatorSettings(Settings, frozen=True, kw_only=True):
     max_queued_requests: int = 1024
     disaggregation: Literal["Always", "Adaptive"] = "Always"
     max_retries: int = 0
+    wake_seconds: float | None = None
+    """Set if the fleet may sleep. It replaces `queue_seconds` while there are no workers."""
+    served_names: str = ""
+    """Comma-separated. They are listed while the fleet sleeps, when no worker can name them."""
 
 
 class WorkerSettings(Settings, frozen=True, kw_only=True):

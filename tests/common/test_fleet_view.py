@@ -52,7 +52,11 @@ def read(**changes):
 def test_an_answer_of_the_first_release_is_written_back_with_only_new_fields_added():
     added = {"kernels": None, "warnings": [], "canSwitch": False, "assignment": 0}
     worker = WORKER_OF_0_1_0 | added
-    assert read().model_dump() == FLEET_OF_0_1_0 | {"load": None, "workers": [worker]}
+    assert read().model_dump() == FLEET_OF_0_1_0 | {
+        "asleep": False,
+        "load": None,
+        "workers": [worker],
+    }
 
 
 def test_fields_states_and_reasons_of_a_later_release_are_tolerated():

@@ -203,3 +203,19 @@ class Run:
         writes = world.writes
         world.run(600, step=300)
         assert world.writes == writes, "a settled fleet was written to"
+
+
+class SwitchingRun(Run):
+    """The pools begin equal and with `roleSwitching`, and their sizes often change together."""
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        span = {"podsPerReplica": self.world.stored.spec.prefill.pods_per_replica}
+        self.world.edit({"roleSwitching": True, "decode": span})
+
+    def _model(self):
+        is_broken = self.world.stored.spec.model.name == "crashes"
+        if is_broken or self.random.random() < 0.3:
+            return super()._model()
+        prefill = self.random.randint(1, 3)
+        return {"prefill": {"replicas": prefill}, "decode": {"replicas": 4 - prefill}}

@@ -4,6 +4,8 @@ The shell calls a method for each event, and then `advance` to collect the effec
 also calls `tick` a few times a second, for the timeouts.
 """
 
+import math
+
 from pd_engine.coordinator import routing
 from pd_engine.coordinator.cohort import Cohort
 from pd_engine.coordinator.effects import Close, Effect, End, Send
@@ -39,9 +41,35 @@ class Coordinator:
         self._settings = settings
         self._adaptive = settings.disaggregation == "Adaptive"
         self._room_changed = False
+        self._names_while_asleep = list(filter(None, settings.served_names.split(",")))
+        self._at_zero_until = -math.inf
 
     def can_serve(self, now: float) -> bool:
         return any(c.can_serve(self._adaptive, now) for c in self.membership.cohorts.values())
+
+    def is_at_zero(self) -> bool:
+        """Whether the fleet may sleep and lacks the workers to serve, so that a request wakes it."""
+        complete = (c.is_complete(self._adaptive) for c in self.membership.cohorts.values())
+        return self._settings.wake_seconds is not None and not any(complete)
+
+    def is_asleep(self) -> bool:
+        """Whether it is at zero, and not because workers that were serving have been lost."""
+        return self.is_at_zero() and not any(w.offer for w in self.membership.lost.values())
+
+    def wait_limit(self) -> float:
+        """How long a request may wait for workers, as things stand."""
+        settings = self._settings
+        return (self.is_at_zero() and settings.wake_seconds) or settings.queue_seconds
+
+    def awaits_tokenizer(self, model: str | None) -> bool:
+        """Whether a request must wait for a worker, because none has sent this model's tokenizer.
+
+        A name that a sleeping fleet does not serve is refused at once instead, and wakes nothing.
+        """
+        cohorts = self.open_cohorts()
+        if model is None or not self._names_while_asleep or not self.is_at_zero():
+            return not cohorts
+        return model in self._names_while_asleep and not any(model in c.names for c in cohorts)
 
     def open_cohorts(self) -> list[Cohort]:
         """The cohorts that take new requests.
@@ -53,6 +81,8 @@ class Coordinator:
         return [cohort for cohort in known if cohort.is_complete(self._adaptive)] or known
 
     def model_names(self) -> list[str]:
+        if self._names_while_asleep and self.is_at_zero():
+            return self._names_while_asleep
         return list(dict.fromkeys(name for cohort in self.open_cohorts() for name in cohort.names))
 
     def choose_cohort(self, model: str | None) -> Cohort:
@@ -146,14 +176,25 @@ class Coordinator:
 
     def tick(self, now: float) -> None:
         self.membership.expire(now)
-        another_can_serve = self.can_serve(now)
+        another_can_serve, at_zero, limit = (
+            self.can_serve(now),
+            self.is_at_zero(),
+            self.wait_limit(),
+        )
+        if at_zero:
+            self._at_zero_until = now
         for cohort in list(self.membership.cohorts.values()):
             self._dispatch(cohort, now)
             superseded = another_can_serve and not cohort.is_complete(self._adaptive)
             for request in list(cohort.queue):
                 if superseded and not request.generated and not request.retries:
                     self._end_queued(request, "superseded")
-                elif now - request.queued_at >= self._settings.queue_seconds:
+                    continue
+                # Once the fleet has woken, those that waited for it get `queueSeconds` from then.
+                since = (
+                    request.queued_at if at_zero else max(request.queued_at, self._at_zero_until)
+                )
+                if now - since >= limit:
                     self._end_queued(request, self._no_capacity(cohort))
 
     def advance(self, now: float) -> list[Effect]:
@@ -203,5 +244,5 @@ class Coordinator:
     def _no_capacity(self, cohort: Cohort) -> Failure:
         pool = cohort.prefill if cohort.bottleneck == "prefill" else cohort.decode
         lack = "could take the request" if pool.workers else "was ready"
-        message = f"no {cohort.bottleneck} worker {lack} within {self._settings.queue_seconds:g} s"
+        message = f"no {cohort.bottleneck} worker {lack} within {self.wait_limit():g} s"
         return Failure(Code.NO_CAPACITY, message)

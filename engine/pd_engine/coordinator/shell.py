@@ -103,7 +103,7 @@ class CoordinatorShell:
             raise RequestError(Code.OVERLOADED, self._core.overload().message)
 
     async def model(self, name: str | None) -> ServedModel:
-        await self._await_any_model()
+        await self._await_tokenizer(name)
         cohort = self._core.choose_cohort(name)
         assert cohort.assets is not None
         return ServedModel(cohort.fingerprint, cohort.assets, cohort.context_tokens)
@@ -135,14 +135,15 @@ class CoordinatorShell:
             self._flush()
 
     def can_serve(self) -> bool:
-        return self._core.can_serve(time.monotonic())
+        """A sleeping fleet can, because a load balancer must send it the request that wakes it."""
+        return self._core.can_serve(time.monotonic()) or self._core.is_asleep()
 
     def is_ready(self) -> bool:
         """Stays true when the workers are gone, so that clients wait or get an error that says why.
 
         A pod that is not ready leaves the Service, and clients would only see refused connections.
         """
-        self._has_served = self._has_served or self.can_serve()
+        self._has_served = self._has_served or self._core.can_serve(time.monotonic())
         return self._has_served or time.monotonic() - self._started >= READY_ANYWAY_SECONDS
 
     def fleet(self) -> FleetView:
@@ -152,7 +153,8 @@ class CoordinatorShell:
             pid=os.getpid(),
             uptime_seconds=round(now - self._started, 3),
             draining=self._stop.is_set(),
-            can_serve=self.can_serve(),
+            can_serve=self._core.can_serve(now),
+            asleep=self._core.is_asleep(),
             requests=RequestCounts(
                 queued=self._queued(), active=len(requests.live) - requests.queued
             ),
@@ -175,16 +177,16 @@ class CoordinatorShell:
     def _queued(self) -> int:
         return self._core.requests.queued + self._core.membership.awaiting_model
 
-    async def _await_any_model(self) -> None:
+    async def _await_tokenizer(self, name: str | None) -> None:
         """Waits for a worker to send its tokenizer, since no request can be tokenized before that."""
-        if self._core.open_cohorts():
+        if not self._core.awaits_tokenizer(name):
             return
         self.require_room()
-        membership, seconds = self._core.membership, self._settings.queue_seconds
+        membership, seconds = self._core.membership, self._core.wait_limit()
         deadline = time.monotonic() + seconds
         membership.awaiting_model += 1
         try:
-            while not self._core.open_cohorts():
+            while self._core.awaits_tokenizer(name):
                 if time.monotonic() >= deadline:
                     self._core.load.refused(time.monotonic())
                     raise RequestError(

@@ -31,7 +31,10 @@ from pd_operator.plan.fleet import combine
 from pd_operator.presentation.overview import Health, WorkerRow, health, health_without_status, rows
 
 _WATCH_SECONDS = 1
-_STYLES = dict.fromkeys(("Lost", "Failed", "Degraded", "Unavailable"), "red") | {"Ready": "green"}
+_STYLES = dict.fromkeys(("Lost", "Failed", "Degraded", "Unavailable"), "red") | {
+    "Ready": "green",
+    "Asleep": "dim",
+}
 
 
 def status(

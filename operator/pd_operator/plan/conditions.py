@@ -97,12 +97,17 @@ def _availability(
     if paired and observed.coordinators.ready:
         return ConditionValue(True, "Serving", "Requests can be served")
     needed = [pool for pool in pools if pool.role == "decode" or not pairing.adaptive]
-    if empty := next((pool for pool in needed if pool.desired == 0), None):
-        return ConditionValue(False, "ScaledToZero", f"The {empty.role} pool has no workers")
+    if empty := [pool.role for pool in needed if pool.desired == 0]:
+        wakes = spec.may_sleep and all(spec.pool(role).replicas is None for role in empty)
+        if wakes and observed.coordinators.ready:
+            return ConditionValue(True, "Asleep", "The next request starts the workers")
+        return ConditionValue(False, "ScaledToZero", f"The {empty[0]} pool has no workers")
     if spec.coordinator.replicas == 0:
         return ConditionValue(False, "ScaledToZero", "There are no coordinators")
     if obstacle:
-        return ConditionValue(False, obstacle.reason, obstacle.message)
+        before = observed.status.condition("Available")
+        waking = before and before.reason in ("Asleep", "Waking") and obstacle.reason == "Scaling"
+        return ConditionValue(False, "Waking" if waking else obstacle.reason, obstacle.message)
     return ConditionValue(
         False, "NoServingPair", "No coordinator has a prefill and a decode worker"
     )

@@ -3,7 +3,7 @@
 A shell adds what only it knows: addresses, ports, the secret and the API key.
 """
 
-from pd_operator.api.spec import PDClusterSpec, Timeouts
+from pd_operator.api.spec import Model, PDClusterSpec, Timeouts
 from pd_operator.plan.actions import CreateWorker
 
 
@@ -32,8 +32,22 @@ def _shared(cluster: str, timeouts: Timeouts) -> dict[str, str]:
     )
 
 
+def _served_names(cluster: str, model: Model) -> str:
+    return ",".join(model.served_names or dict.fromkeys([model.name, cluster]))
+
+
+def sleep_environment(cluster: str, spec: PDClusterSpec) -> dict[str, str]:
+    """What a coordinator needs in order to answer while there are no workers."""
+    if not (spec.autoscaling and spec.may_sleep):
+        return {}
+    return variables(
+        wake_seconds=spec.autoscaling.wake_seconds, served_names=_served_names(cluster, spec.model)
+    )
+
+
 def coordinator_environment(cluster: str, spec: PDClusterSpec) -> dict[str, str]:
-    return _shared(cluster, spec.timeouts) | variables(
+    shared = _shared(cluster, spec.timeouts) | sleep_environment(cluster, spec)
+    return shared | variables(
         max_queued_requests=spec.coordinator.max_queued_requests,
         disaggregation=spec.routing.disaggregation,
         max_retries=spec.routing.max_retries,
@@ -54,7 +68,7 @@ def worker_environment(cluster: str, worker: CreateWorker, index: int) -> dict[s
         pod_count=pool.pods_per_replica,
         model=model.name,
         model_revision=blueprint.pinned_model_revision or model.revision,
-        served_names=",".join(model.served_names or dict.fromkeys([model.name, cluster])),
+        served_names=_served_names(cluster, model),
         dtype=model.dtype,
         max_context_tokens=model.max_context_tokens,
         device=pool.device,

@@ -22,6 +22,7 @@ def combine(answers: Iterable[FleetView | None]) -> FleetView:
         uptime_seconds=max((fleet.uptime_seconds for fleet in fleets), default=0),
         draining=bool(fleets) and all(fleet.draining for fleet in fleets),
         can_serve=any(fleet.can_serve for fleet in fleets),
+        asleep=bool(fleets) and all(fleet.asleep for fleet in fleets),
         requests=RequestCounts(
             queued=sum(fleet.requests.queued for fleet in fleets),
             active=sum(fleet.requests.active for fleet in fleets),

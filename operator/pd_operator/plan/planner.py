@@ -49,6 +49,7 @@ def plan(spec: PDClusterSpec, observed: Observed, now: float) -> Plan:
     actions = [
         *switching.assignments(pools, views),
         *_pin_pools(spec, observed),
+        *(action for pool in pools for action in pool.new_labels()),
         *(action for pool in pools for action in pool.actions()),
     ]
     events = [

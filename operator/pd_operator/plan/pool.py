@@ -175,15 +175,17 @@ class PoolPlan:
         peer._pods[key] = self._pods.pop(key, [])
         self._names_elsewhere.add(worker.name)
 
-    def actions(self) -> list[Action]:
-        deletions = [action for worker in self.workers for action in self._deletions(worker)]
-        labels = [
+    def new_labels(self) -> list[LabelPod]:
+        return [
             LabelPod(pod.name, self.role, worker.revision)
             for worker in self.active
             for pod in self.pods(worker)
             if pod.role != self.role and worker.state is not WorkerState.FAILED
         ]
-        return [*deletions, *labels, *self._created.values()]
+
+    def actions(self) -> list[Action]:
+        deletions = [action for worker in self.workers for action in self._deletions(worker)]
+        return [*deletions, *self._created.values()]
 
     def _deletions(self, worker: Worker) -> Iterator[DeletePod]:
         if not worker.leaving and worker.state is not WorkerState.FAILED:

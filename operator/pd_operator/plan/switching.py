@@ -28,11 +28,6 @@ from pd_operator.plan.views import CoordinatorViews
 _FALLBACK = "so workers are stopped and started instead"
 
 
-def can_switch(spec: PDClusterSpec) -> bool:
-    """Whether the spec allows moves. `status.roleSwitching` also says whether the fleet does."""
-    return spec.role_switching and not _differences(spec)
-
-
 def _differences(spec: PDClusterSpec) -> list[str]:
     prefill, decode = (spec.pool(r).model_dump(exclude={"replicas", "rollout"}) for r in ROLES)
     return [field for field in prefill if prefill[field] != decode[field]]

@@ -16,7 +16,7 @@ _STARTING_STATES = (WorkerState.CREATING, WorkerState.STARTING, WorkerState.JOIN
 
 
 class Health(Document):
-    state: Literal["Ready", "Progressing", "Degraded", "Unavailable", "Unknown"]
+    state: Literal["Ready", "Asleep", "Progressing", "Degraded", "Unavailable", "Unknown"]
     reason: str = ""
     message: str = ""
 
@@ -49,10 +49,15 @@ def health(status: PDClusterStatus) -> Health:
         del holding["Degraded"]  # A warning must not hide an outage's cause, or a rollout.
     cause = holding.get("Degraded") or holding.get("Progressing") or status.condition("Ready")
     why = {"reason": cause.reason, "message": cause.message} if cause else {}
+    available = status.condition("Available")
+    if available and available.reason == "Waking":
+        return Health(state="Progressing", reason=available.reason, message=available.message)
     if "Available" not in holding:
         return Health(state="Unavailable", **why)
     if "Degraded" in holding:
         return Health(state="Degraded", **why)
+    if holding["Available"].reason == "Asleep":
+        return Health(state="Asleep", message=holding["Available"].message)
     return Health(state="Ready") if "Ready" in holding else Health(state="Progressing", **why)
 
 
@@ -65,6 +70,9 @@ def _is_only_a_warning(status: PDClusterStatus) -> bool:
 
 def health_without_status(fleet: FleetView) -> Health:
     """Sums up a local fleet, for which the CLI can ask only the coordinator."""
+    if fleet.asleep:
+        waking = fleet.requests.queued or any(w.state == "Starting" for w in fleet.workers)
+        return Health(state="Progressing", reason="Waking") if waking else Health(state="Asleep")
     if not fleet.can_serve:
         return Health(state="Unavailable")
     states = {worker.state for worker in fleet.workers}

@@ -1,4 +1,5 @@
 import dataclasses
+from collections import Counter
 
 import pytest
 
@@ -6,6 +7,7 @@ from pd_operator.api.names import ROLES
 from pd_operator.api.status import PDClusterStatus
 from pd_operator.plan.actions import AssignRoles, LabelPod
 from tests.support.planner_rules import check_as_specified
+from tests.support.planner_run import SwitchingRun
 from tests.support.up import merged
 from tests.support.world import World
 
@@ -183,3 +185,9 @@ def test_no_worker_moves_for_a_change_of_sizes_during_a_rollout():
     assert world.status.role_switching.reason == "RollingOut"
     check_as_specified(world.settle())
     assert switches(world) == []
+
+
+@pytest.mark.parametrize("seeds", [15, pytest.param(300, marks=pytest.mark.soak)])
+def test_the_planner_converges_within_its_budgets_while_workers_move(seeds):
+    reached = sum((SwitchingRun(seed).play() for seed in range(seeds)), Counter())
+    assert reached["SwitchingRole"] and reached["operator killed"] and reached["stale read"]

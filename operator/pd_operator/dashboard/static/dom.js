@@ -50,7 +50,7 @@ function update(present, next) {
 const TONES = {
   good: ["Ready", "ok", "Replaced"],
   bad: ["Lost", "Failed", "Degraded", "Unavailable", "Silent"],
-  quiet: ["Unknown", "cancelled"],
+  quiet: ["Unknown", "Asleep", "cancelled"],
 };
 
 export function toneOf(state) {

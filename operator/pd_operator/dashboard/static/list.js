@@ -4,7 +4,7 @@ import { badge, html, patch } from "./dom.js";
 import { rate } from "./format.js";
 import { ask, link } from "./routes.js";
 
-const URGENCY = ["Unavailable", "Degraded", "Unknown", "Progressing", "Ready"];
+const URGENCY = ["Unavailable", "Degraded", "Unknown", "Progressing", "Ready", "Asleep"];
 
 export class ListView {
   node = html("div.view");

@@ -14,7 +14,7 @@ from pd_operator.kube.build.owner import ADMIN_PORT, HTTP_PORT, LINK_PORT, Owner
 from pd_operator.kube.kinds import Object
 from pd_operator.kube.object_status import deployed_revision
 from pd_operator.plan.blueprint import EXIT_SECONDS, digest
-from pd_operator.plan.environment import coordinator_environment, variables
+from pd_operator.plan.environment import coordinator_environment, sleep_environment, variables
 
 LINGER_SECONDS = 5
 """How long a terminating coordinator keeps accepting, until every node's proxy has dropped it."""
@@ -33,6 +33,7 @@ def coordinator_revision(spec: PDClusterSpec, key_id: str) -> str:
             "timeouts": {"peer_seconds", "transfer_seconds", "queue_seconds", "drain_seconds"},
         },
     )
+    fields["sleep"] = sleep_environment("", spec)
     return digest([{name: value for name, value in fields.items() if value}, key_id], 6)
 
 
