@@ -136,14 +136,14 @@ def failed_restore_is_trusted(real, self, number, ok):
     return real(self, number, True)
 
 
-@bug(Serving, "switch_to", ["trade_roles"], "nothing excuses")
+@bug(Serving, "switch_to", ["trade_roles"], "no injected fault explains")
 def switch_fails_the_old_work(real, self, role):
     for sequence in list(self.sequences.live.values()):
         self.sequences.end(sequence, ReplyOutcome.ABORTED)
     real(self, role)
 
 
-@bug(Membership, "switched", ["switch_role"], "nothing excuses|did not come to rest")
+@bug(Membership, "switched", ["switch_role"], "no injected fault explains|did not come to rest")
 def switch_leaves_the_worker_in_its_old_pool(real, self, worker, hello):
     worker.hello = replace(hello, role=worker.hello.role)
 
