@@ -93,6 +93,8 @@ def _bottleneck(cluster: ClusterRecord, fleet: FleetView, point: Point | None) -
     prefill, decode = (
         sum(view.role == role and view.state == "Ready" for view in fleet.workers) for role in ROLES
     )
+    if fleet.asleep:
+        return _asleep(cluster)
     if not fleet.can_serve:
         return find_bottleneck(PoolLoad(prefill), PoolLoad(decode), can_serve=False)
     if point is None:
@@ -104,3 +106,11 @@ def _bottleneck(cluster: ClusterRecord, fleet: FleetView, point: Point | None) -
         PoolLoad(decode, point.decode_utilization, point.decode_waiting, point.after_first_token),
         can_serve=True,
     )
+
+
+def _asleep(cluster: ClusterRecord) -> Bottleneck:
+    if health(cluster.status).state == "Asleep":
+        return Bottleneck(
+            "ok", None, "The fleet is asleep, and the next request starts its workers."
+        )
+    return Bottleneck("limited", None, "Requests wait until the workers have started.")

@@ -2,6 +2,8 @@
 
 from pd_admin.fleet import FleetView, RequestCounts
 from pd_operator.api.manifest import parse_spec
+from pd_operator.dashboard.registry import ClusterRegistry
+from pd_operator.dashboard.responses import summary
 from pd_operator.kube.build.coordinator import coordinator_revision
 from pd_operator.plan.environment import coordinator_environment
 from pd_operator.presentation.overview import health, health_without_status
@@ -27,6 +29,15 @@ def test_a_sleeping_fleet_is_available_and_then_waking_but_never_broken():
     world.run(2)
     assert (world.reason("Available"), health(world.status).state) == ("Waking", "Progressing")
     assert world.settle().reason("Available") == "Serving"
+
+
+def test_the_dashboard_does_not_call_a_sleeping_fleet_down():
+    world, registry = at_zero(SLEEPS), ClusterRegistry()
+    registry.publish("", "chat", spec=world.stored.spec, status=world.status, coordinators={})
+    (cluster,) = registry.clusters.values()
+    cluster.fleets = {"coordinator": FleetView(asleep=True, workers=[])}
+    shown = summary(cluster)
+    assert (shown["health"]["state"], shown["bottleneck"]["severity"]) == ("Asleep", "ok")
 
 
 def test_a_fleet_that_fails_to_wake_says_why():
