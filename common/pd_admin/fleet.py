@@ -106,6 +106,8 @@ class FleetView(Document):
     cluster: str = ""
     pid: int = 0
     """The coordinator's process id."""
+    dashboard_port: int | None = None
+    """On a local fleet, the port at which `pdcluster status` can ask the operator."""
     uptime_seconds: float = 0
     draining: bool = False
     can_serve: bool = False

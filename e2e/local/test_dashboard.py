@@ -181,6 +181,24 @@ def test_a_workers_card_shows_its_kernels_and_its_warnings_as_text(up, page):
     page.unroute_all(behavior="wait")
 
 
+def test_the_autoscalers_reasons_and_attainment_show_only_while_it_is_on(up, page):
+    panel, figures = page.locator(".autoscaling"), chart(page, "Attainment").locator(".key b")
+    expect(panel).to_be_hidden()
+    targets = {"timeToFirstTokenSeconds": 60, "interTokenSeconds": 10, "attainment": 0.9}
+    up.apply({"autoscaling": {"mode": "Recommend", **targets}})
+    try:
+        with traffic(up.url):
+            expect(panel).to_contain_text("Only recommending")
+            expect(panel.locator('[data-role="decode"]')).to_contain_text("requests/s ask for")
+            expect(figures.first).to_have_text(ABOVE_ZERO)
+            expect(figures.last).to_have_text("90%")
+            expect(chart(page, "Workers wanted")).to_be_visible()
+    finally:
+        up.apply({"autoscaling": None})
+    expect(panel).to_be_hidden()
+    expect(chart(page, "Attainment")).to_be_hidden()
+
+
 def test_it_fits_a_phone_and_follows_the_colour_scheme(page):
     page.set_viewport_size({"width": 360, "height": 700})
     until(lambda: chart(page, "Requests").locator("svg").bounding_box()["width"] > 320)

@@ -47,6 +47,8 @@ class CoordinatorSettings(Settings, frozen=True, kw_only=True):
     port_fd: int | None = None
     """An inherited listening socket to use in place of `port`, so that a successor can share it."""
     admin_port_fd: int | None = None
+    dashboard_port: int | None = None
+    """Where `pdcluster up` serves its dashboard, on the same address. `/admin/fleet` shows it."""
     linger_seconds: float = 0
     """How long to keep accepting after SIGTERM, while a Service stops sending connections."""
     api_key: str = ""

@@ -1,3 +1,5 @@
+# The operator has an autoscaler of its own: see docs/autoscaling.md. This is the alternative.
+#
 # Scales both pools of the PDCluster `chat` with HorizontalPodAutoscalers. Leave `replicas` out of
 # the PDCluster, or it pins the pool. It has not been run with a metrics adapter.
 #

@@ -15,7 +15,9 @@ from prometheus_client import (
 )
 
 from pd_operator.api.names import ROLES
+from pd_operator.api.spec import PDClusterSpec
 from pd_operator.api.status import PDClusterStatus
+from pd_operator.autoscale.metrics import AutoscalerMetrics
 
 _POOL = ("namespace", "pdcluster", "role")
 _MAX_REASONS = 32
@@ -57,6 +59,8 @@ class Metrics:
             _POOL,
             registry=registry,
         )
+        self._autoscaler = AutoscalerMetrics()
+        registry.register(self._autoscaler)
         self._reasons: set[str] = set()
 
     @contextmanager
@@ -83,7 +87,16 @@ class Metrics:
             self._desired.labels(namespace, name, role).set(status.pool(role).desired_replicas)
             self._ready.labels(namespace, name, role).set(status.pool(role).ready_replicas)
 
+    def show_autoscaling(
+        self, namespace: str, name: str, spec: PDClusterSpec | None, status: PDClusterStatus
+    ) -> None:
+        if spec and spec.autoscaling and status.autoscaling:
+            self._autoscaler.clusters[namespace, name] = spec.autoscaling, status.autoscaling
+        else:
+            self._autoscaler.clusters.pop((namespace, name), None)
+
     def forget(self, namespace: str, name: str) -> None:
+        self._autoscaler.clusters.pop((namespace, name), None)
         for role in ROLES:
             self._desired.remove(namespace, name, role)
             self._ready.remove(namespace, name, role)

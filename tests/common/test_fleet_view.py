@@ -54,6 +54,7 @@ def test_an_answer_of_the_first_release_is_written_back_with_only_new_fields_add
     worker = WORKER_OF_0_1_0 | added
     assert read().model_dump() == FLEET_OF_0_1_0 | {
         "asleep": False,
+        "dashboardPort": None,
         "load": None,
         "workers": [worker],
     }

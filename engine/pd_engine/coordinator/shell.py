@@ -151,6 +151,7 @@ class CoordinatorShell:
         return FleetView(
             cluster=self._settings.cluster,
             pid=os.getpid(),
+            dashboard_port=self._settings.dashboard_port,
             uptime_seconds=round(now - self._started, 3),
             draining=self._stop.is_set(),
             can_serve=self._core.can_serve(now),

@@ -210,7 +210,7 @@ def _size(observed: Observed, role: Role) -> int:
 
 
 def _switches(observed: Observed) -> bool:
-    switching = getattr(observed.status, "role_switching", None)
+    switching = observed.status.role_switching
     return switching is not None and switching.possible
 
 

@@ -13,7 +13,7 @@ from pd_admin.load import PoolLoad
 from pd_operator.autoscale.demand import Demand
 from pd_operator.autoscale.step_model import StepModel, fit
 
-USABLE = 0.95
+USABLE = 0.9
 """The share of a worker that is counted on. The rest covers uneven routing and errors of the fit."""
 ADAPTIVE_SHORT_TOKENS = 32
 """With `Adaptive`, the coordinator has decode compute a prompt of up to this many tokens."""
@@ -105,7 +105,7 @@ def predict_prefill(
     return PrefillPrediction(
         busy_workers=rate.mean * per_token,
         figures=f"{demand.requests.mean:.3g} requests/s bring {rate.mean:,.0f} prompt tokens/s, "
-        f"which keep {rate.mean * per_token:.1f} workers busy",
+        f"which keep {rate.mean * per_token:.2f} workers busy",
         unreachable=unreachable if too_long > allowed else None,
         left_to_decode=rate.mean * short_work / mean_tokens,
         variance=rate.mean * rate.dispersion * per_token**2,
@@ -140,7 +140,7 @@ def predict_decode(demand: Demand, pool: PoolLoad, stages: int, target: float) -
     return DecodePrediction(
         busy_workers=busy_workers,
         figures=f"{demand.requests.mean:.3g} requests/s ask for {tokens:,.0f} tokens/s, "
-        f"which fill {busy_workers:.1f} workers with {batch:.0f} sequences each",
+        f"which fill {busy_workers:.2f} workers with {batch:.0f} sequences each",
         unreachable=unreachable if alone >= target else None,
         batch=batch,
         dispersion=demand.requests.dispersion,

@@ -9,12 +9,13 @@ from statistics import fmean, linear_regression
 from pd_admin.load import LoadView, Traffic
 
 LEVEL_SECONDS = 30
-"""The level of the load is its mean over this long."""
+"""The level of the load is its mean over this long, or over `scaleDownSeconds` if that is shorter."""
 BURST_SECONDS = 5
 """If a stretch of this length in the last two of them was clearly busier, that is the level."""
-SIGNIFICANT = 3
+BURST_ERRORS = 3
+TREND_ERRORS = 1.5
 """A burst or a trend counts only beyond this many standard errors, so that noise changes no size."""
-MAX_LOOK_AHEAD = 1.3
+MAX_LOOK_AHEAD = 1.5
 """A trend raises the level by at most this factor, since a step in load looks like a steep trend."""
 BLOCK_SECONDS = 3
 """Burstiness is the variance between neighbouring blocks of this length."""
@@ -44,7 +45,7 @@ class Demand:
     """The mean length of a sequence while it decodes."""
 
 
-def measure(load: LoadView, look_ahead_seconds: float) -> Demand | None:
+def measure(load: LoadView, scale_down_seconds: float, look_ahead_seconds: float) -> Demand | None:
     """It is None if no request has got far enough to show what requests are like."""
     traffic, counted = load.traffic, sum(count for _, count in load.prompts)
     read = sum(traffic.requests) - sum(traffic.unread)
@@ -67,9 +68,10 @@ def measure(load: LoadView, look_ahead_seconds: float) -> Demand | None:
         sum(recent.output_tokens) / max(sum(recent.started), 1),
         sum(recent.finished_tokens) / max(sum(recent.finished), 1),
     )
+    window = round(min(max(scale_down_seconds, BURST_SECONDS), LEVEL_SECONDS))
     return Demand(
-        requests=_rate(traffic.requests, 1, look_ahead_seconds),
-        prompt_tokens=_rate(offered_tokens, random_dispersion, look_ahead_seconds),
+        requests=_rate(traffic.requests, 1, window, look_ahead_seconds),
+        prompt_tokens=_rate(offered_tokens, random_dispersion, window, look_ahead_seconds),
         prompts=prompts,
         answer_tokens=answer_tokens,
         context_tokens=sum(recent.context_tokens) / max(sum(recent.output_tokens), 1),
@@ -83,16 +85,18 @@ def _latest(traffic: Traffic) -> Traffic:
     return Traffic(**{name: series[-seconds:] for name, series in traffic})
 
 
-def _rate(counts: Sequence[float], random_dispersion: float, look_ahead_seconds: float) -> Rate:
+def _rate(
+    counts: Sequence[float], random_dispersion: float, window: int, look_ahead_seconds: float
+) -> Rate:
     """`random_dispersion` is what the counts would have if requests arrived independently."""
     if not any(counts):
         return Rate(0, random_dispersion)
-    level = fmean(counts[-LEVEL_SECONDS:])
+    level = fmean(counts[-window:])
     # The operator asks every five seconds or so, and a burst may straddle two of its questions.
     latest = counts[-2 * BURST_SECONDS :]
     burst = max(sum(latest[i : i + BURST_SECONDS]) for i in range(len(latest))) / BURST_SECONDS
     noise = sqrt(level * random_dispersion / BURST_SECONDS)
-    if burst > level + SIGNIFICANT * noise:
+    if burst > level + BURST_ERRORS * noise:
         level = burst - noise
     dispersion = max(_dispersion(counts), random_dispersion)
     ahead = _trend(counts, dispersion, look_ahead_seconds)
@@ -114,4 +118,4 @@ def _trend(counts: Sequence[float], dispersion: float, seconds: float) -> float:
         return 0
     slope, intercept = linear_regression(range(len(counts)), counts)
     error = sqrt(12 * fmean(counts) * dispersion / len(counts) ** 3)
-    return intercept + slope * (len(counts) + seconds) if slope > SIGNIFICANT * error else 0
+    return intercept + slope * (len(counts) + seconds) if slope > TREND_ERRORS * error else 0

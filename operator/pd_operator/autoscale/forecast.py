@@ -30,7 +30,8 @@ class Forecast:
         cls, spec: PDClusterSpec, targets: Autoscaling, load: LoadView | None, startup: float
     ) -> "Forecast":
         allowed, adaptive = 1 - targets.attainment, spec.routing.disaggregation == "Adaptive"
-        if load is None or (asked := demand.measure(load, startup)) is None:
+        asked = demand.measure(load, targets.scale_down_seconds, startup) if load else None
+        if load is None or asked is None:
             idle = load is not None and load.idle_seconds > 0 and not any(load.traffic.requests)
             return cls(dict.fromkeys(ROLES, Prediction() if idle else None), allowed, adaptive)
         # With `Adaptive` there may be no prefill worker, and then decode's steps time the prompts.

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from pd_operator.api.names import ROLES, Role, other_role
 from pd_operator.api.spec import Autoscaling, PDClusterSpec
-from pd_operator.api.status import DecisionCause, PDClusterStatus, PoolDecision
+from pd_operator.api.status import DecisionCause, PDClusterStatus, PoolDecision, WorkerState
 from pd_operator.autoscale.forecast import Forecast, Sizes
 from pd_operator.autoscale.memory import RecentNeeds
 
@@ -116,7 +116,8 @@ class Sizing:
         spare = ready - self._bounded(role, self._needed(role))
         # A worker that is being moved is not ready for a moment, but is no longer lacking.
         loaded = sum(
-            worker.ready or worker.state == "Joining" for worker in self.status.pool(peer).workers
+            worker.ready or worker.state is WorkerState.JOINING
+            for worker in self.status.pool(peer).workers
         )
         moved = min(spare, decisions[peer].desired_replicas - loaded)
         if moved <= 0:

@@ -13,6 +13,7 @@ from rich.live import Live
 from rich.text import Text
 
 from pd_admin.fleet import FleetView
+from pd_operator.api.manifest import ManifestError, parse_spec
 from pd_operator.api.names import ROLES
 from pd_operator.api.status import PDClusterStatus
 from pd_operator.cli.display import Format, Output, open_console, plain, table
@@ -28,6 +29,7 @@ from pd_operator.cli.target import (
     connect,
 )
 from pd_operator.plan.fleet import combine
+from pd_operator.presentation.autoscaling import AutoscalingSummary, summarize
 from pd_operator.presentation.overview import Health, WorkerRow, health, health_without_status, rows
 
 _WATCH_SECONDS = 1
@@ -82,6 +84,7 @@ class _Report:
     """This is None for a local fleet, where only the coordinator is asked."""
     fleet: FleetView
     warning: str | None = None
+    autoscaling: AutoscalingSummary | None = None
 
     @property
     def health(self) -> Health:
@@ -93,11 +96,13 @@ class _Report:
 
     def to_json(self) -> dict[str, Any]:
         """Returns the coordinators' combined /admin/fleet, with the operator's status beside it."""
-        return self.fleet.model_dump(exclude={"cluster", "pid", "uptime_seconds"}) | {
+        left_out = {"cluster", "pid", "dashboard_port", "uptime_seconds", "load"}
+        return self.fleet.model_dump(exclude=left_out) | {
             "name": self.name,
             "namespace": self.namespace,
             "health": self.health.model_dump(),
             "warning": self.warning,
+            "autoscaling": self.autoscaling.to_json() if self.autoscaling else None,
             "status": self.status.to_json() if self.status else None,
         }
 
@@ -121,6 +126,11 @@ class _Report:
             f"Requests: {requests.active} active, {requests.queued} queued "
             f"({waiting.prefill} for prefill, {waiting.decode} for decode)"
         )
+        if summary := self.autoscaling:
+            yield plain(f"Target:   {summary.headline}", "yellow" if summary.missing_target else "")
+            verb = "wants" if summary.applied else "recommends"
+            for role, chosen in summary.pools.items():
+                yield plain(f"Autoscaler {verb} {chosen.desired_replicas} {role}: {chosen.reason}")
         if self.warning:
             yield plain(f"Warning:  {self.warning}", "yellow")
 
@@ -128,16 +138,34 @@ class _Report:
 def _fetch(target: Target) -> _Report:
     cluster = target.cluster
     if cluster is None:
-        fleet = combine(target.fleets())
-        return _Report(fleet.cluster, None, None, fleet)
-    known = PDClusterStatus.model_validate(cluster.resource().get("status") or {})
+        return _fetch_local(target)
+    resource = cluster.resource()
+    known = PDClusterStatus.model_validate(resource.get("status") or {})
+    autoscaling = None
+    with suppress(ManifestError):  # The conditions report a spec that cannot be read.
+        autoscaling = summarize(parse_spec(resource.get("spec", {})), known)
     try:
         fleet = combine(target.fleets())
         warning = f"no answer from {', '.join(target.silent)}" if target.silent else None
     except TargetError as error:
         # The operator's status is still shown, since it may explain why the coordinators are down.
         fleet, warning = combine([]), str(error)
-    return _Report(cluster.name, cluster.namespace, known, fleet, warning)
+    return _Report(cluster.name, cluster.namespace, known, fleet, warning, autoscaling)
+
+
+def _fetch_local(target: Target) -> _Report:
+    """Only `pdcluster up` knows what its autoscaler decided, and its dashboard tells."""
+    fleet = combine(target.fleets())
+    warning = autoscaling = None
+    if fleet.dashboard_port:
+        try:
+            listed = target.ask_dashboard(fleet.dashboard_port, "/api/clusters")
+            for cluster in listed["clusters"]:
+                if cluster["name"] == fleet.cluster and cluster.get("autoscaling"):
+                    autoscaling = AutoscalingSummary.model_validate(cluster["autoscaling"])
+        except (TargetError, KeyError, TypeError, ValueError):
+            warning = f"the dashboard on port {fleet.dashboard_port} gave no word of autoscaling"
+    return _Report(fleet.cluster, None, None, fleet, warning, autoscaling)
 
 
 def _changes(target: Target, first: _Report) -> Iterator[_Report]:

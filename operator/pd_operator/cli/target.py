@@ -99,6 +99,15 @@ class Target:
             raise TargetError(self._no_answer_message(errors))
         return answers
 
+    def ask_dashboard(self, port: int, path: str) -> Any:
+        """Asks the dashboard of a local fleet, which listens on the address of its admin port."""
+        url = f"{self._admin_url.rpartition(':')[0]}:{port}"
+        try:
+            with _OPENER.open(url + path, timeout=_TIMEOUT_SECONDS) as response:
+                return json.load(response)
+        except (OSError, HTTPException, ValueError):
+            raise TargetError(f"no answer from the dashboard at {url}") from None
+
     def _no_answer_message(self, errors: dict[str, str]) -> str:
         if self.cluster:
             return self.cluster.no_answer_message(errors)

@@ -24,6 +24,13 @@ class Scrape(NamedTuple):
     samples: Samples
 
 
+class AutoscalingPoint(NamedTuple):
+    attainment: float | None
+    target: float
+    prefill: int
+    decode: int
+
+
 class Point(NamedTuple):
     """One point of the charts.
 
@@ -53,6 +60,7 @@ class Point(NamedTuple):
     """The mean number of requests that have no token yet. By Little's law, this equals the seconds
     that requests spend in that phase per second."""
     after_first_token: float
+    autoscaling: AutoscalingPoint | None = None
 
 
 class History:
@@ -63,7 +71,12 @@ class History:
         self._at: float | None = None
         self._gap = False
 
-    def record(self, at: float, scrapes: Mapping[str, Scrape | None]) -> None:
+    def record(
+        self,
+        at: float,
+        scrapes: Mapping[str, Scrape | None],
+        autoscaling: AutoscalingPoint | None = None,
+    ) -> None:
         """Adds one scrape of each of the cluster's coordinators.
 
         None means that one did not answer.
@@ -88,7 +101,9 @@ class History:
             self._window.append((seconds, levels))
             while sum(length for length, _ in self._window) - self._window[0][0] >= WINDOW_SECONDS:
                 self._window.popleft()
-            self.points.append(_point(at, follows_gap, self._mean()))
+            self.points.append(
+                _point(at, follows_gap, self._mean())._replace(autoscaling=autoscaling)
+            )
         while self.points and self.points[0].at < at - SPAN_SECONDS:
             self.points.popleft()
 

@@ -63,6 +63,7 @@ class ClusterRegistry:
         cluster = self._cluster(namespace, name)
         cluster.spec, cluster.status, cluster.coordinators = spec, status, coordinators
         self.metrics.count_workers(namespace, name, status)
+        self.metrics.show_autoscaling(namespace, name, spec, status)
 
     def event(
         self, namespace: str, name: str, reason: str, message: str, *, warning: bool = False

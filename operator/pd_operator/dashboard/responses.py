@@ -12,6 +12,7 @@ from pd_operator.dashboard.bottleneck import Bottleneck, PoolLoad, find_bottlene
 from pd_operator.dashboard.history import Point
 from pd_operator.dashboard.registry import ClusterRecord
 from pd_operator.plan.fleet import combine
+from pd_operator.presentation.autoscaling import summarize
 from pd_operator.presentation.overview import health, rows
 from pd_operator.presentation.timeline import steps_of
 
@@ -23,12 +24,14 @@ def summary(cluster: ClusterRecord) -> dict[str, Any]:
     fleet = combine(cluster.fleets.values())
     latest = _latest(cluster)
     bottleneck = _bottleneck(cluster, fleet, latest)
+    autoscaling = summarize(cluster.spec, cluster.status)
     return {
         "namespace": cluster.namespace,
         "name": cluster.name,
         "model": cluster.spec.model.name if cluster.spec else None,
         "health": health(cluster.status).to_json(),
         "bottleneck": asdict(bottleneck) if bottleneck else None,
+        "autoscaling": autoscaling.to_json() if autoscaling else None,
         "requestRate": latest.requests if latest else None,
         "pools": {role: cluster.status.pool(role).model_dump(include=_POOL_KEYS) for role in ROLES},
     }
@@ -49,22 +52,23 @@ def detail(cluster: ClusterRecord, since: float) -> dict[str, Any]:
         "coordinators": [
             {
                 "name": name,
-                "answer": answer.model_dump(exclude={"pid", "workers"}) if answer else None,
+                "answer": answer.model_dump(exclude={"pid", "load", "workers"}) if answer else None,
             }
             for name, answer in sorted(cluster.fleets.items())
         ],
         "events": [asdict(event) for event in cluster.events],
-        "points": [
-            dict(zip(_POINT_KEYS, point, strict=True))
-            for point in cluster.history.points
-            if point.at > since
-        ],
+        "points": [_point(point) for point in cluster.history.points if point.at > since],
     }
 
 
 def request(timeline: TimelineView) -> dict[str, Any]:
     steps = [step.model_dump() for step in steps_of(timeline)]
     return timeline.model_dump(exclude={"events"}) | {"steps": steps}
+
+
+def _point(point: Point) -> dict[str, Any]:
+    autoscaling = point.autoscaling._asdict() if point.autoscaling else None
+    return dict(zip(_POINT_KEYS, point, strict=True)) | {"autoscaling": autoscaling}
 
 
 def _pool(cluster: ClusterRecord, role: Role, fleet: FleetView) -> dict[str, Any]:

@@ -10,8 +10,9 @@ import aiohttp
 from yarl import URL
 
 from pd_admin.fleet import FLEET_PATH, FleetView
+from pd_admin.load import add_up
 from pd_operator.dashboard import exposition
-from pd_operator.dashboard.history import Scrape
+from pd_operator.dashboard.history import AutoscalingPoint, Scrape
 from pd_operator.dashboard.registry import ClusterRecord, ClusterRegistry
 
 VIEWED_INTERVAL_SECONDS = 2
@@ -78,6 +79,7 @@ class Scraper:
         cluster.history.record(
             cluster.asked_at,
             {name: answer[1] if answer else None for name, answer in answers.items()},
+            _autoscaling(cluster),
         )
         if any(answers.values()):
             cluster.heard_at = cluster.asked_at
@@ -89,3 +91,18 @@ class Scraper:
             return fleet, Scrape(fleet.uptime_seconds, exposition.parse(page.decode()))
         except (OSError, ValueError):
             return None
+
+
+def _autoscaling(cluster: ClusterRecord) -> AutoscalingPoint | None:
+    """The attainment comes from the coordinators, because the one in status is refreshed seldom."""
+    targets, decided = cluster.spec and cluster.spec.autoscaling, cluster.status.autoscaling
+    if not targets or not decided:
+        return None
+    load = add_up([fleet.load for fleet in cluster.fleets.values() if fleet and fleet.load])
+    latencies = targets.time_to_first_token_seconds, targets.inter_token_seconds
+    return AutoscalingPoint(
+        load.attainment(*latencies) if load else None,
+        targets.attainment,
+        decided.prefill.desired_replicas,
+        decided.decode.desired_replicas,
+    )

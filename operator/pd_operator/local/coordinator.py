@@ -46,11 +46,17 @@ class _Instance:
 
 class LocalCoordinator:
     def __init__(
-        self, launcher: Launcher, api: socket.socket, admin: socket.socket, coordinator_list: Path
+        self,
+        launcher: Launcher,
+        api: socket.socket,
+        admin: socket.socket,
+        coordinator_list: Path,
+        dashboard_port: int,
     ) -> None:
         self._launcher = launcher
         self._api, self._admin = api, admin
         self._coordinator_list = coordinator_list
+        self._dashboard_port = dashboard_port
         self.api_url, self.admin_url = url_of(api), url_of(admin)
         self._current: _Instance | None = None
         self._former: list[_Instance] = []
@@ -156,7 +162,10 @@ class LocalCoordinator:
     async def _start(self, environment: Mapping[str, str]) -> None:
         link_port = free_port()
         ours = variables(
-            link_port=link_port, port_fd=self._api.fileno(), admin_port_fd=self._admin.fileno()
+            link_port=link_port,
+            port_fd=self._api.fileno(),
+            admin_port_fd=self._admin.fileno(),
+            dashboard_port=self._dashboard_port,
         )
         process = await self._launcher.start(
             "coordinator", {**environment, **ours}, [self._api, self._admin]

@@ -55,7 +55,7 @@ async def run(
         launcher = Launcher(folder, on_exit=wake.set)
         stack.callback(launcher.close)
         coordinator_list = folder / "coordinators"
-        coordinator = LocalCoordinator(launcher, api, admin, coordinator_list)
+        coordinator = LocalCoordinator(launcher, api, admin, coordinator_list, dashboard_port)
         workers = LocalWorkers(manifest_file.name, launcher, coordinator_list)
         reconciler = LocalReconciler(
             manifest_file,

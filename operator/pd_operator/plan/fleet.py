@@ -19,6 +19,7 @@ def combine(answers: Iterable[FleetView | None]) -> FleetView:
             views.setdefault((view.name, view.incarnation), []).append(view)
     return FleetView(
         cluster=fleets[0].cluster if fleets else "",
+        dashboard_port=fleets[0].dashboard_port if fleets else None,
         uptime_seconds=max((fleet.uptime_seconds for fleet in fleets), default=0),
         draining=bool(fleets) and all(fleet.draining for fleet in fleets),
         can_serve=any(fleet.can_serve for fleet in fleets),

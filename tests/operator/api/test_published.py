@@ -10,8 +10,8 @@ import yaml
 from pd_operator.api.crd import pdcluster_crd
 from pd_operator.api.generate import generated_files
 from pd_operator.api.manifest import parse_manifests
+from tests.support.loaded_world import LoadedWorld
 from tests.support.specs import manifest
-from tests.support.world import World
 
 ROOT = Path(__file__).parents[3]
 
@@ -33,15 +33,18 @@ def test_the_crd_keeps_every_field_of_a_status():
             for inner in value:
                 check(inner, schema["items"])
         else:
-            assert schema["type"] == {str: "string", int: "integer", bool: "boolean"}[type(value)]
+            types = {str: "string", int: "integer", float: "number", bool: "boolean"}
+            assert schema["type"] == types[type(value)]
 
-    world = World().settle()
+    world = LoadedWorld()
+    world.offer(2, 30)
     (engine,) = world.serving("decode")
     engine.kernels, engine.warnings = "torch", [{"reason": "KernelFallback", "message": "m"}]
     world.edit({"model": {"name": "crashes"}})
     world.run(4)
     status = world.status.to_json()
     assert status["decode"]["workers"][0]["warnings"]
+    assert status["autoscaling"]["attainment"] and status["autoscaling"]["decode"]["busyWorkers"]
     assert "retryAt" in status["decode"]["workers"][1]
     check(
         status,

@@ -24,13 +24,13 @@ def test_only_the_pool_that_has_more_to_do_grows_and_it_shrinks_afterwards(lengt
 
 def test_a_decision_gives_its_figures_in_status_and_in_an_event():
     world = LoadedWorld()
-    world.offer(25, 240)
+    world.offer(22, 240)
     assert world.decision("prefill").reason == (
-        "25 requests/s bring 25,000 prompt tokens/s, which keep 2.5 workers busy; "
+        "22 requests/s bring 22,000 prompt tokens/s, which keep 2.20 workers busy; "
         "a first token within 2 s needs 3."
     )
     assert world.decision("decode").reason == (
-        "25 requests/s ask for 5,000 tokens/s, which fill 2.5 workers with 100 sequences each; "
+        "22 requests/s ask for 4,400 tokens/s, which fill 2.20 workers with 100 sequences each; "
         "0.1 s between tokens needs 3."
     )
     assert f"The decode pool goes from 1 to 3. {world.decision('decode').reason}" in world.said(
@@ -42,13 +42,13 @@ def test_a_decision_gives_its_figures_in_status_and_in_an_event():
 def test_a_tighter_target_needs_more_workers():
     world = LoadedWorld({"timeToFirstTokenSeconds": 0.12, "interTokenSeconds": 0.018})
     world.offer(25, 240)
-    assert world.sizes == (6, 6)
+    assert world.sizes == (6, 7)
 
 
 def test_refused_requests_count_as_load_and_as_misses():
     world = LoadedWorld()
     world.offer(45, 240, refused_share=0.8)
-    assert world.sizes == (5, 6)
+    assert world.sizes == (6, 6)
     assert world.status.autoscaling.attainment == 0.2
 
 
@@ -101,6 +101,18 @@ def test_a_budget_is_divided_for_the_present_mix_and_never_exceeded():
     assert "maxRanks is 6" in world.decision("decode").reason
 
 
+def test_with_role_switching_spare_workers_move_to_a_growing_pool_without_the_delay():
+    world = LoadedWorld({"scaleDownSeconds": 3000}, {"roleSwitching": True})
+    world.offer(5, 200, prompt=8000)
+    workers, created = sum(world.sizes), len(world.created)
+    world.offer(5, 200, prompt=1000)
+    assert world.sizes[1] == 1 and world.decision("prefill").cause == "ScaleDownDelay"
+    world.offer(5, 200, answer=801)
+    assert world.sizes == (workers - 3, 3)
+    assert [len(world.serving(role)) for role in ROLES] == list(world.sizes)
+    assert len(world.created) == created
+
+
 def test_a_budget_counts_ranks_and_pinned_pools():
     spec = {"prefill": {"replicas": 2, "tensorParallel": 2}, "decode": {"tensorParallel": 2}}
     world = LoadedWorld({"maxRanks": 9}, spec)
@@ -117,13 +129,13 @@ def test_lowering_the_budget_takes_effect_at_once():
 
 def test_recommend_changes_nothing():
     world = LoadedWorld({"mode": "Recommend"})
-    assert world.offer(25, 240) == [(1, 1)]
+    assert world.offer(22, 240) == [(1, 1)]
     assert [world.decision(role).desired_replicas for role in ROLES] == [3, 3]
     assert len(world.said("Recommended")) == 2
     world.pool_replicas["decode"] = 6
-    assert world.offer(25, 20)[-1] == (1, 6)
+    assert world.offer(22, 20)[-1] == (1, 6)
     world.edit({"autoscaling": {"mode": "Apply"}})
-    assert world.offer(25, 20)[-1] == (3, 3)
+    assert world.offer(22, 20)[-1] == (3, 3)
 
 
 def test_it_scales_through_a_rollout():
@@ -180,14 +192,14 @@ def test_a_pdpool_that_was_not_yet_scaled_is_not_taken_for_a_persons_wish():
 )
 def test_with_figures_missing_it_holds_still_and_says_so(fault, why):
     world = LoadedWorld()
-    world.offer(25, 240)
+    world.offer(22, 240)
     assert world.offer(2, 240, **fault) == [(3, 3)]
     assert world.decision("decode").reason == f"{why}, so the pool stays at 3."
 
 
 def test_it_grows_on_the_load_that_it_can_see_though_a_coordinator_is_silent():
     world = LoadedWorld()
-    assert min(world.offer(25, 60, others=[None])[-1]) >= 3
+    assert min(world.offer(22, 60, others=[None])[-1]) >= 3
 
 
 def test_an_idle_fleet_goes_to_zero_and_a_waiting_request_wakes_both_pools_at_once():
@@ -211,15 +223,15 @@ def test_a_fleet_does_not_go_to_zero_while_it_starts_or_on_a_silent_coordinators
 
 def test_a_steady_fleet_is_written_to_only_when_its_figures_change():
     world = LoadedWorld()
-    world.offer(25, 240)
+    world.offer(22, 240)
     writes = world.writes
-    world.offer(25, 120)
+    world.offer(22, 120)
     assert world.writes == writes
 
 
 def test_turning_it_on_restarts_no_worker_and_turning_it_off_keeps_the_sizes():
     world = LoadedWorld()
-    world.offer(25, 240)
+    world.offer(22, 240)
     assert world.status.decode.revision == World().settle().status.decode.revision
     world.edit({"autoscaling": None})
     assert world.offer(0, 240) == [(3, 3)]

@@ -45,13 +45,15 @@ def test_the_size_does_not_follow_a_load_that_swings_faster_than_the_delay():
 
 
 def test_workers_that_are_still_loading_count_so_it_does_not_overshoot():
-    world = LoadedWorld({"prefill": {"maxReplicas": 50}, "decode": {"maxReplicas": 50}})
-    world.offer(0, 20)
-    world.load_seconds = 900
-    world.offer(35, 600)
-    assert [len(world.serving(role)) for role in ("prefill", "decode")] == [1, 1]
-    assert world.sizes == (4, 5)
-    assert len(world.created) <= 14
+    roomy = {"prefill": {"maxReplicas": 50}, "decode": {"maxReplicas": 50}}
+    quick, slow = LoadedWorld(roomy), LoadedWorld(roomy)
+    for world, load_seconds in ((quick, 3), (slow, 900)):
+        world.offer(0, 20)
+        world.load_seconds = load_seconds
+        world.offer(35, 600)
+    assert [len(slow.serving(role)) for role in ("prefill", "decode")] == [1, 1]
+    assert slow.sizes == quick.sizes == (4, 5)
+    assert len(slow.created) <= len(quick.created)
 
 
 def test_workers_that_are_still_loading_do_not_count_as_serving():
@@ -121,9 +123,9 @@ def test_a_size_that_a_person_gave_a_pdpool_is_kept_for_the_delay_even_across_a_
     world = LoadedWorld({"scaleDownSeconds": 300})
     world.offer(45, 420)
     world.pool_replicas["decode"] = 2
-    assert world.offer(45, 100)[1:] == [(5, 2)]
+    assert world.offer(45, 100)[1:] == [(6, 2)]
     world.restart_operator()
-    assert world.offer(45, 280) == [(5, 2)]
+    assert world.offer(45, 280) == [(6, 2)]
     (warning,) = world.said("ScaledByHand")
     assert "set spec.decode.replicas to keep it" in warning
-    assert world.offer(45, 60)[-1] == (5, 6)
+    assert world.offer(45, 60)[-1] == (6, 6)

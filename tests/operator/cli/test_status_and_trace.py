@@ -12,6 +12,7 @@ from pd_operator.cli.status import status
 from pd_operator.cli.trace import trace
 from pd_operator.cli.tunnel import Tunnel
 from tests.support.canned import canned
+from tests.support.loaded_world import LoadedWorld
 from tests.support.world import World
 
 CHAT = "/apis/pdcluster.dev/v1alpha1/namespaces/team/pdclusters/chat"
@@ -115,6 +116,24 @@ def test_status_shows_the_kernels_and_warnings_that_the_operator_recorded(kubeco
     with canned({CHAT: {"status": world.status.to_json()}, PODS: {"items": []}}) as server:
         kubeconfig(server.url)
         assert_shows_the_warning(run("status", "chat").stdout)
+
+
+def test_status_shows_the_autoscalers_decisions(kubeconfig):
+    world = LoadedWorld({"mode": "Recommend"})
+    world.offer(20, 120, refused_share=0.25)
+    cluster = {"spec": world.raw, "status": world.status.to_json()}
+    with canned({CHAT: cluster, PODS: {"items": []}}) as server:
+        kubeconfig(server.url)
+        text = run("status", "chat").stdout
+    assert "75% of recent requests got a first token within 2 s" in text
+    assert f"Autoscaler recommends 3 decode: {world.decision('decode').reason}" in text
+
+
+def test_status_still_shows_a_local_fleet_whose_dashboard_does_not_answer(closed_port):
+    fleet = {"cluster": "chat", "dashboardPort": closed_port, "workers": []}
+    with canned({"/admin/fleet": fleet}) as server:
+        text = run("status", "--admin-port", server.port).stdout
+    assert f"the dashboard on port {closed_port}" in text and "No workers yet" in text
 
 
 @pytest.mark.parametrize("words", [(), ("",), ("a", "b", "c"), ("a", "b", "--slowest", 1)])

@@ -14,6 +14,11 @@ const series = (label, color, key, style = "area") => ({
   read: (point) => point[key],
 });
 
+const scaling = (label, color, key, style) => ({
+  ...series(label, color, key, style),
+  read: (point) => point.autoscaling?.[key],
+});
+
 const CHARTS = [
   { title: "Requests", format: rate, series: () => [series("answered", "neutral", "requests")] },
   {
@@ -78,6 +83,22 @@ const CHARTS = [
     series: () => [series("of prompt tokens", "neutral", "cacheHitRatio")],
   },
   { title: "Errors", format: rate, series: errorSeries },
+  {
+    title: "Attainment",
+    format: percent,
+    top: 1,
+    autoscaled: true,
+    series: () => [
+      scaling("met both targets", "neutral", "attainment"),
+      scaling("target", "ink", "target", "dashed"),
+    ],
+  },
+  {
+    title: "Workers wanted",
+    format: count,
+    autoscaled: true,
+    series: () => [scaling("prefill", "prefill", "prefill"), scaling("decode", "decode", "decode")],
+  },
 ];
 
 function errorSeries(points) {
@@ -163,8 +184,13 @@ export class Charts {
     const shown = cursor ?? points.at(-1);
     const span = age(range[1] - range[0]);
     this.#caption.textContent = cursor ? `At ${clock(cursor.at)}` : `The last ${span}`;
+    const isAutoscaled = Boolean(points.at(-1)?.autoscaling);
+    CHARTS.forEach((chart, index) => {
+      this.#figures[index].hidden = Boolean(chart.autoscaled) && !isAutoscaled;
+    });
     const widths = this.#figures.map((figure) => figure.clientWidth);
     CHARTS.forEach((chart, index) => {
+      if (this.#figures[index].hidden) return;
       const lines = chart.series(points);
       const key = ({ label, color, style, read }) => {
         const value = shown && read(shown);

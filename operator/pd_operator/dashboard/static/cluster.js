@@ -1,5 +1,6 @@
 // One cluster's page: its health and bottleneck, its workers, charts, events and requests.
 
+import { autoscaling } from "./autoscaling.js";
 import { Charts, SPAN_SECONDS } from "./charts.js";
 import { badge, html, patch, toneOf } from "./dom.js";
 import { clock } from "./format.js";
@@ -15,6 +16,7 @@ export class ClusterView {
   #points = [];
   #head = html("div.head");
   #topology = html("section.topology", { "aria-label": "Topology" });
+  #autoscaling = html("section.panel.autoscaling", { hidden: true });
   #charts = new Charts();
   #events = html("section.panel.events");
   #requests;
@@ -27,6 +29,7 @@ export class ClusterView {
       "div.view",
       { hidden: true },
       this.#topology,
+      this.#autoscaling,
       this.#charts.node,
       html("div.pair", {}, this.#events, this.#requests.node),
     );
@@ -53,6 +56,8 @@ export class ClusterView {
 
     patch(this.#head, head(cluster));
     patch(this.#topology, topology(cluster, now));
+    this.#autoscaling.hidden = !cluster.autoscaling;
+    patch(this.#autoscaling, cluster.autoscaling && autoscaling(cluster.autoscaling));
     this.#charts.draw(this.#points, now);
     patch(this.#events, events(cluster.events));
     this.#requests.refresh();
