@@ -16,6 +16,7 @@ from pd_engine.coordinator.membership import Membership
 from pd_engine.coordinator.worker import Worker, WorkerState
 from pd_engine.protocol.errors import Code
 from pd_engine.protocol.messages import STEP_BUCKETS
+from pd_engine.protocol.topology import Role
 
 LATENCY_BUCKETS = (
     *(0.001, 0.002, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5),
@@ -76,8 +77,7 @@ class Metrics(Collector):
             for state in WorkerState:
                 states.add_metric([role, state], sum(worker.state is state for worker in pool))
             waiting.add_metric([role], queued)
-            ready = [_utilization(worker) for worker in pool if worker.state is WorkerState.READY]
-            used.add_metric([role], fmean(ready) if ready else 0)
+            used.add_metric([role], pool_utilization(pool, role))
         yield from (states, waiting, used)
 
     def _counter(self, name: str, text: str, *labels: str) -> Counter:
@@ -97,6 +97,11 @@ class Metrics(Collector):
 
 def _gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
     return GaugeMetricFamily(f"pdcluster_{name}", text, labels=labels)
+
+
+def pool_utilization(workers: list[Worker], role: Role) -> float:
+    ready = [w for w in workers if w.hello.role == role and w.state is WorkerState.READY]
+    return fmean(map(_utilization, ready)) if ready else 0
 
 
 def _utilization(worker: Worker) -> float:

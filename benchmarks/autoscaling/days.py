@@ -1,0 +1,153 @@
+"""The loads. A day has two halves: settings are tuned on the first, and the second is reported."""
+
+import csv
+import math
+import random
+from collections.abc import Callable, Iterator
+from datetime import datetime
+from itertools import count, pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.autoscaling.h100 import CONTEXT_TOKENS, GRAIN
+from benchmarks.server import BenchmarkError
+
+PEAK_RATE = 25
+RATE_SWING = 5
+_COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
+
+
+class Arrival(NamedTuple):
+    at: float
+    prompt: int
+    answer: int
+    """Both lengths are in simulated tokens."""
+
+
+class Sample(NamedTuple):
+    gap: float
+    """Since the request before, in units of the mean gap."""
+    prompt: float
+    answer: float
+
+
+class Half(NamedTuple):
+    seconds: int
+    arrivals: list[Arrival]
+
+
+Day = tuple[Half, Half]
+Shape = Callable[[float], tuple[float, float, float]]
+"""From the time to the rate, and to the factors on the lengths of prompts and of answers."""
+
+
+def read_trace(path: Path) -> list[Sample]:
+    """Reads a CSV file of the Azure LLM inference traces."""
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            rows = [[row[column] for column in _COLUMNS] for row in csv.DictReader(file)]
+        requests = sorted(
+            (datetime.fromisoformat(t).timestamp(), int(p), int(a)) for t, p, a in rows
+        )
+    except (OSError, KeyError, TypeError, ValueError, csv.Error) as error:
+        columns = ", ".join(_COLUMNS)
+        raise BenchmarkError(f"cannot read {path} as a CSV file of {columns}: {error!r}") from None
+    middle = len(requests) // 2
+    if middle < 50 or not requests[0][0] < requests[middle][0] < requests[-1][0]:
+        raise BenchmarkError(f"{path} needs at least 100 requests, spread over some time")
+    mean_gap = (requests[-1][0] - requests[0][0]) / (len(requests) - 1)
+    return [Sample((b[0] - a[0]) / mean_gap, b[1], b[2]) for a, b in pairwise(requests)]
+
+
+def seeded_samples(seed: int, prompt: float, answer: float) -> list[Sample]:
+    """Independent arrivals, with log-normal lengths of about these means."""
+    draw, spread = random.Random(seed), 0.7
+
+    def length(mean: float) -> float:
+        return mean * draw.lognormvariate(-(spread**2) / 2, spread)
+
+    return [Sample(draw.expovariate(1), length(prompt), length(answer)) for _ in range(40_000)]
+
+
+def swinging(samples: list[Sample], seconds: int) -> Day:
+    """In each half the rate rises fivefold and falls again, and the mix swings fourfold."""
+
+    def shape(direction: int) -> Shape:
+        def at(time: float) -> tuple[float, float, float]:
+            angle = 2 * math.pi * time / seconds
+            return _swell(angle, PEAK_RATE), *_mix(direction * math.sin(angle))
+
+        return at
+
+    return _day(samples, seconds, shape(-1), shape(1))
+
+
+def shifting(samples: list[Sample], seconds: int, rate: float) -> Day:
+    """The mix goes from one end of its swing to the other and back, and the total work is steady.
+
+    A request with a long prompt is more work than one with a long answer, so fewer of those come.
+    """
+
+    def shape(time: float) -> tuple[float, float, float]:
+        towards_prompts = math.cos(2 * math.pi * time / seconds)
+        return rate * 1.15**-towards_prompts, *_mix(towards_prompts)
+
+    return _day(samples, seconds, shape, shape)
+
+
+def bursts(seed: int, seconds: int) -> Day:
+    """A slow swing, on which the rate triples for 10 s about once in 100 s."""
+
+    def shape(half: int) -> Shape:
+        draw = random.Random(seed + half)
+        starts = [draw.uniform(0, seconds) for _ in range(seconds // 100)]
+
+        def at(time: float) -> tuple[float, float, float]:
+            factor = 3 if any(0 <= time - start < 10 for start in starts) else 1
+            return factor * _swell(2 * math.pi * time / seconds, 10), 1, 1
+
+        return at
+
+    return _day(seeded_samples(seed, 5000, 800), seconds, shape(0), shape(1))
+
+
+def long_prompts(seed: int, seconds: int) -> Day:
+    """A fivefold swing of prompts with 10,000 tokens on average, a few of which alone take 2 s."""
+
+    def shape(time: float) -> tuple[float, float, float]:
+        return _swell(2 * math.pi * time / seconds, 10), 1, 1
+
+    return _day(seeded_samples(seed, 10_000, 400), seconds, shape, shape)
+
+
+def _swell(angle: float, peak: float) -> float:
+    trough = peak / RATE_SWING
+    return trough + (peak - trough) * (1 - math.cos(angle)) / 2
+
+
+def _mix(towards_prompts: float) -> tuple[float, float]:
+    """Each length is two to four times the sample's, so that fewer requests fill a fleet."""
+    return 2 ** (1.5 + towards_prompts / 2), 2 ** (1.5 - towards_prompts / 2)
+
+
+def _day(samples: list[Sample], seconds: int, first: Shape, second: Shape) -> Day:
+    middle = len(samples) // 2
+    return (
+        Half(seconds, list(_arrivals(samples[:middle], seconds, first))),
+        Half(seconds, list(_arrivals(samples[middle:], seconds, second))),
+    )
+
+
+def _arrivals(samples: list[Sample], seconds: int, shape: Shape) -> Iterator[Arrival]:
+    """Stretches the samples' gaps to the rate, and starts over if they run out."""
+    time, longest = 0.0, CONTEXT_TOKENS // 2
+    for index in count():
+        sample, (rate, prompts, answers) = samples[index % len(samples)], shape(time)
+        time += sample.gap / rate
+        if time >= seconds:
+            return
+        prompt, answer = (
+            min(max(round(length / GRAIN), 2), longest)
+            for length in (sample.prompt * prompts, sample.answer * answers)
+        )
+        yield Arrival(time, prompt, answer)
