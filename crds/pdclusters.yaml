@@ -594,8 +594,8 @@ spec:
                     type: string
                     default: Always
                   maxRetries:
-                    description: How many times a request may resume on other workers after its worker is lost. With 0, such
-                      a request fails.
+                    description: How many times a request may resume on other workers after its worker is lost or its handoff
+                      fails. With 0, such a request fails.
                     type: integer
                     maximum: 100
                     minimum: 0

@@ -2,7 +2,7 @@
 
 `handler.py` follows one request from start to end. A dialect turns the JSON body into a
 `GenerationRequest`, and `prepare.py` tokenizes that into one `EngineRequest` for each choice.
-`decoder.py` turns the tokens that come back into events, which the dialect's encoder writes out.
+`choice_output.py` turns the tokens that come back into events, which the dialect's encoder writes out.
 
     http/      ports, connections, limits and keys
     dialects/  the JSON of each API that clients speak

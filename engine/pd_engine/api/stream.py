@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
-from pd_engine.api.decoder import ChoiceDecoder
+from pd_engine.api.choice_output import ChoiceOutput
 from pd_engine.api.events import Event, UsageEvent
 from pd_engine.api.interface import CoordinatorInterface
 from pd_engine.api.prepare import PreparedRequest
@@ -30,8 +30,8 @@ class EventStream:
     def __init__(self, request: PreparedRequest, coordinator: CoordinatorInterface) -> None:
         self._request = request
         self._coordinator = coordinator
-        self._decoders = [ChoiceDecoder(request, choice) for choice in request.choices]
-        self._running = len(self._decoders)
+        self._outputs = [ChoiceOutput(request, choice) for choice in request.choices]
+        self._running = len(self._outputs)
         self._consumer: Consumer | None = None
         self._queue: list[Update] = []
         self._error: Exception | None = None
@@ -39,9 +39,9 @@ class EventStream:
         self._changed = asyncio.Event()
 
     def __enter__(self) -> "EventStream":
-        for decoder in self._decoders:
+        for output in self._outputs:
             if not self._error:
-                self._coordinator.submit(decoder.choice, _ChoiceSink(self, decoder))
+                self._coordinator.submit(output.choice, _ChoiceSink(self, output))
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -66,30 +66,30 @@ class EventStream:
 
     def usage(self) -> UsageEvent:
         """Counts each prompt once, however many choices it has."""
-        one_per_prompt = self._decoders[:: self._request.n]
+        one_per_prompt = self._outputs[:: self._request.n]
         return UsageEvent(
-            sum(len(decoder.choice.prompt) for decoder in one_per_prompt),
-            sum(decoder.cached_tokens for decoder in one_per_prompt),
-            sum(decoder.generated_tokens for decoder in self._decoders),
+            sum(len(output.choice.prompt) for output in one_per_prompt),
+            sum(output.cached_tokens for output in one_per_prompt),
+            sum(output.generated_tokens for output in self._outputs),
         )
 
     # What the choices' sinks call.
 
-    def add(self, decoder: ChoiceDecoder, events: list[Event], may_forward: bool) -> None:
+    def add(self, output: ChoiceOutput, events: list[Event], may_forward: bool) -> None:
         if self._error:
             return
         if self._consumer and may_forward:
-            self._consumer(decoder.choice.index, events)
+            self._consumer(output.choice.index, events)
         else:
             self._consumer = None
             self._started = True
-            self._queue.append((decoder.choice.index, events))
+            self._queue.append((output.choice.index, events))
             self._changed.set()
-        if decoder.finished:
+        if output.finished:
             self._running -= 1
             if self._running:
                 # The coordinator knows nothing of stop strings, and would go on with this choice.
-                asyncio.get_running_loop().call_soon(self._coordinator.cancel, decoder.choice)
+                asyncio.get_running_loop().call_soon(self._coordinator.cancel, output.choice)
             else:
                 self._changed.set()
 
@@ -109,23 +109,23 @@ class EventStream:
 class _ChoiceSink:
     """The `TokenSink` of one choice. A bug here must fail this request, not the calling coordinator."""
 
-    def __init__(self, stream: EventStream, decoder: ChoiceDecoder) -> None:
+    def __init__(self, stream: EventStream, output: ChoiceOutput) -> None:
         self._stream = stream
-        self._decoder = decoder
+        self._output = output
 
     def token(self, sample: Sample, cached_tokens: int) -> None:
-        decoder = self._decoder
-        if decoder.finished:
+        output = self._output
+        if output.finished:
             return
         try:
             # A prompt's logprobs go to the task, which encodes them in a thread.
             may_forward = not sample.prompt_logprobs
-            self._stream.add(decoder, decoder.token(sample, cached_tokens), may_forward)
+            self._stream.add(output, output.token(sample, cached_tokens), may_forward)
         except Exception as error:
             self._stream.fail(error)
 
     def end(self, ending: Ending) -> None:
-        if self._decoder.finished:
+        if self._output.finished:
             return
         if isinstance(ending, Failure):
             self._stream.fail(RequestError(ending.code, ending.message, ending.param))
@@ -133,6 +133,6 @@ class _ChoiceSink:
             self._stream.supersede()
         else:
             try:
-                self._stream.add(self._decoder, self._decoder.end(ending), may_forward=True)
+                self._stream.add(self._output, self._output.end(ending), may_forward=True)
             except Exception as error:
                 self._stream.fail(error)

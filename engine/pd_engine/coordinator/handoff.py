@@ -172,6 +172,7 @@ class Handoffs:
 
     def _deliver(self, worker: Worker, attempt: Attempt, sample: Sample, now: float) -> None:
         if reason := self._requests.deliver(attempt.request, sample, worker.name):
+            # That was the last token. Only a handoff that it cuts short is counted as aborted.
             self.end(attempt, "aborted", now)
             self._requests.end(attempt.request, reason)
 

@@ -196,7 +196,10 @@ class Chunk(SessionMessage, frozen=True):
 
 
 class TransferEnded(SessionMessage, frozen=True, tag="Drained"):
-    """No read for this attempt is in flight on any rank. `complete` says that all the KV arrived."""
+    """No read for this attempt is in flight on any rank. `complete` says that all the KV arrived.
+
+    The tag on the wire is fixed for compatibility, and has nothing to do with draining a worker.
+    """
 
     attempt: int
     complete: bool

@@ -249,8 +249,8 @@ class Routing(Section):
     """When prefill and decode run on separate workers. `Always` sends every prompt to a prefill
     worker. `Adaptive` lets a decode worker compute a prompt itself when that is cheaper."""
     max_retries: int = Field(default=0, ge=0, le=100)
-    """How many times a request may resume on other workers after its worker is lost. With 0, such a
-    request fails."""
+    """How many times a request may resume on other workers after its worker is lost or its handoff
+    fails. With 0, such a request fails."""
 
 
 class Timeouts(Section):

@@ -1,7 +1,8 @@
 """The ways in which a checkpoint stores the matrices of linear layers, one to a file.
 
 A new format is a file beside `plain.py` that implements `WeightFormat`, a kernel that multiplies by
-it, and a line in `read_weight_format`. No layer and no family needs to change.
+it, and a line in `read_weight_format`. No layer and no family needs to change. docs/models.md has the
+steps, and what the loader lacks for tensors that are not floats.
 """
 
 from pd_engine.checkpoint.options import Options

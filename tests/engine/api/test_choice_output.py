@@ -1,6 +1,6 @@
 """The events that every dialect's encoder is given, with no HTTP and no dialect."""
 
-from pd_engine.api.decoder import ChoiceDecoder
+from pd_engine.api.choice_output import ChoiceOutput
 from pd_engine.api.events import (
     EndEvent,
     StartEvent,
@@ -29,18 +29,16 @@ MODEL = ModelInfo(ASSETS)
 EXCLAMATION, QUOTE = 3, 4
 
 
-def decoder_for(**fields):
+def output_for(**fields):
     served = ServedModel("first", ASSETS, CONTEXT_TOKENS)
     request = prepare(GenerationRequest(**fields), "id", served, MODEL)
-    return ChoiceDecoder(request, request.choices[0])
+    return ChoiceOutput(request, request.choices[0])
 
 
 def test_a_token_gives_its_events_in_order():
     output, scores = OutputOptions(running_usage=True), Logprobs(-1, [])
-    decoder = decoder_for(
-        prompt=[[5, 6]], max_tokens=1, logprobs=0, prompt_logprobs=0, output=output
-    )
-    assert decoder.token(Sample(EXCLAMATION, scores, [scores]), cached_tokens=1) == [
+    output = output_for(prompt=[[5, 6]], max_tokens=1, logprobs=0, prompt_logprobs=0, output=output)
+    assert output.token(Sample(EXCLAMATION, scores, [scores]), cached_tokens=1) == [
         StartEvent([5, 6], [scores]),
         TokenEvent(EXCLAMATION, scores, offset=0),
         TextEvent("!"),
@@ -50,24 +48,24 @@ def test_a_token_gives_its_events_in_order():
 
 
 def test_text_that_was_held_back_comes_with_an_ending_between_tokens():
-    decoder = decoder_for(prompt=[[5]], output=OutputOptions(stop=['"?']))
-    decoder.token(Sample(EXCLAMATION), 0)
-    assert decoder.token(Sample(QUOTE), 0) == []
-    assert decoder.end("stop") == [TextEvent('"'), EndEvent("stop")]
+    output = output_for(prompt=[[5]], output=OutputOptions(stop=['"?']))
+    output.token(Sample(EXCLAMATION), 0)
+    assert output.token(Sample(QUOTE), 0) == []
+    assert output.end("stop") == [TextEvent('"'), EndEvent("stop")]
 
 
 def test_a_choice_that_ends_without_a_token_still_starts():
-    assert decoder_for(prompt=[[5]]).end("length") == [StartEvent([5], None), EndEvent("length")]
+    assert output_for(prompt=[[5]]).end("length") == [StartEvent([5], None), EndEvent("length")]
 
 
 def test_a_tool_call_is_named_once_and_gives_no_text():
-    decoder = decoder_for(
+    output = output_for(
         prompt=Conversation(messages=[ChatMessage(role="user", content="?")]),
         tool_use=ToolUse(allowed=[ChatTool("f", None, None)], required=True, parallel=False),
     )
     said = '{"name": "f", "arguments": {"city": "Paris"}}'
     tokens = [*MODEL.tokenizer.encode(said, add_special_tokens=False), EOS]
-    _, first, *more, end = (event for token in tokens for event in decoder.token(Sample(token), 0))
+    _, first, *more, end = (event for token in tokens for event in output.token(Sample(token), 0))
     assert (first.index, first.name, end) == (0, "f", EndEvent("tool_calls"))
     assert {(type(event), event.index, event.name) for event in more} == {(ToolCallEvent, 0, None)}
     assert "".join(event.arguments for event in [first, *more]) == '{"city": "Paris"}'

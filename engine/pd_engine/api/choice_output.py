@@ -17,7 +17,7 @@ from pd_engine.protocol.request import EngineRequest
 from pd_engine.protocol.sampling import FinishReason, Sample
 
 
-class ChoiceDecoder:
+class ChoiceOutput:
     """Passes each token through the detokenizer, the stop strings and the tool-call parser."""
 
     def __init__(self, request: PreparedRequest, choice: EngineRequest) -> None:
