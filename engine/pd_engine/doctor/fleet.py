@@ -85,6 +85,10 @@ async def _checks_over(transport: str, context: Context) -> AsyncGenerator[Check
         for kill, role in itertools.product((False, True), ("prefill", "decode")):
             await fleet.ready()
             yield await _fault(transport, fleet, workload, role, kill)
+            if (transport, role, kill) == ("Nixl", "prefill", True):
+                # UCX keeps only the first source on a GPU mapped, so a later one may be slower.
+                handoff, _ = await _handoff(transport, context, fleet, workload, replaced=True)
+                yield handoff
 
 
 async def _judge_tokens(fleet: LocalFleet, answers: list[Answer]) -> str:
@@ -115,19 +119,20 @@ def _worker_warnings(name: str, status: Json) -> Iterator[Check]:
 
 
 async def _handoff(
-    transport: str, context: Context, fleet: LocalFleet, workload: Workload
+    transport: str, context: Context, fleet: LocalFleet, workload: Workload, replaced: bool = False
 ) -> tuple[Check, Answer]:
     """The handoff is what a stream waits, after its first token, until decode may go on."""
     prefills, handoffs = [], []
     for seed in range(1 + _TIMED_HANDOFFS):
-        prompt = random_prompt(workload.config, workload.prefill_tokens, seed)
+        prompt = random_prompt(workload.config, workload.prefill_tokens, seed + 100 * replaced)
         answer = await fleet.complete(prompt, _NEW_TOKENS)
         timeline = await fleet.admin(f"requests/{answer.request_id}")
         at = {event["event"]: event["seconds"] for event in timeline["events"]}
         prefills.append(at["first_token"] - at["prefilling"])
         handoffs.append(at["committed"] - at["first_token"])
     prefill, handoff = statistics.median(prefills[1:]), statistics.median(handoffs[1:])
-    name, share = f"{transport}, handoff", handoff / prefill
+    name = f"{transport}, handoff" + " from a replacement" * replaced
+    share = handoff / prefill
     found = (
         f"it takes {1e3 * handoff:.1f} ms, which is {share:.1%} of the {1e3 * prefill:.1f} ms "
         f"that the prefill of {workload.prefill_tokens} tokens takes"

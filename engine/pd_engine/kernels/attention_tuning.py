@@ -15,6 +15,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import msgspec
+import numpy as np
 import torch
 import triton
 from torch import Tensor
@@ -27,8 +28,8 @@ from pd_engine.kernels.cuda_attention import PROMPT_PADDING, GpuAttention, Tilin
 
 log = logging.getLogger(__name__)
 
-TUNING_SECONDS = 20
-"""No candidate is started after this long."""
+TUNING_SECONDS = 10
+"""For each of the three searches: no candidate is started after this long."""
 _FILE = "attention-tilings.json"
 
 DECODE_BATCH = [(1023, 1)] * 64
@@ -56,51 +57,50 @@ def untuned(shape: AttentionShape, dtype: torch.dtype, multiprocessors: int) -> 
 def tuned(
     shape: AttentionShape, dtype: torch.dtype, device: torch.device, multiprocessors: int
 ) -> GpuAttention:
-    deadline = time.monotonic() + TUNING_SECONDS
-    attention = untuned(shape, dtype, multiprocessors)
-    attention = replace(
-        attention, fused_from=_fused_from(attention, shape, dtype, device, deadline)
-    )
+    attention = _with_best_tilings(untuned(shape, dtype, multiprocessors), shape, dtype, device)
+    return replace(attention, fused_from=_fused_from(attention, shape, dtype, device))
 
+
+def _with_best_tilings(
+    attention: GpuAttention, shape: AttentionShape, dtype: torch.dtype, device: torch.device
+) -> GpuAttention:
     decode, prefill = tilings(shape, dtype)
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     source = Path(triton_attention.__file__).read_text()
-    inputs = (hardware, multiprocessors, triton.__version__, source, dtype, shape, decode, prefill)
+    inputs = (hardware, attention, triton.__version__, source, dtype, shape, decode, prefill)
     store = get_cache_manager(hashlib.sha256(repr(inputs).encode()).hexdigest())
     if path := store.get_file(_FILE):
         best = msgspec.json.decode(Path(path).read_bytes(), type=tuple[Tiling, Tiling])
         return replace(attention, decode=best[0], prefill=best[1])
 
-    def fastest(candidates: list[GpuAttention], batch: list[tuple[int, int]], until: float) -> int:
+    def times(candidates: list[GpuAttention], batch: list[tuple[int, int]]) -> list[float]:
         case = attention_case(batch, dtype, shape, device)
         inputs = case.queries, case.filled_cache(), case.batch, case.scale
-        return _fastest([functools.partial(each, *inputs) for each in candidates], device, until)
+        return _times([functools.partial(each, *inputs) for each in candidates], device)
 
-    halfway = (time.monotonic() + deadline) / 2
-    best = (
-        decode[fastest([replace(attention, decode=t) for t in decode], DECODE_BATCH, halfway)],
-        prefill[fastest([replace(attention, prefill=t) for t in prefill], PREFILL_BATCH, deadline)],
-    )
-    store.put(msgspec.json.encode(best), _FILE)
+    decode_times = times([replace(attention, decode=each) for each in decode], DECODE_BATCH)
+    prefill_times = times([replace(attention, prefill=each) for each in prefill], PREFILL_BATCH)
+    best = decode[int(np.argmin(decode_times))], prefill[int(np.argmin(prefill_times))]
+    # A search that ran out of time is not kept. Triton keeps what it compiled, so the next start
+    # gets further.
+    if len(decode_times + prefill_times) == len(decode + prefill):
+        store.put(msgspec.json.encode(best), _FILE)
     log.info("Attention is tuned: %s for decode and %s for prefill", *best)
     return replace(attention, decode=best[0], prefill=best[1])
 
 
-def _fastest(candidates: Sequence[Callable[[], Tensor]], device: torch.device, until: float) -> int:
-    """The index of the fastest. The first is the default, and the others must agree with it."""
+def _times(candidates: Sequence[Callable[[], Tensor]], device: torch.device) -> list[float]:
+    """Of as many as there is time for. The first is the default, and the others must agree with it."""
     expected, times = candidates[0](), [timing.seconds(candidates[0], device)]
+    deadline = time.monotonic() + TUNING_SECONDS
     for candidate in candidates[1:]:
-        if time.monotonic() < until:
+        if time.monotonic() < deadline:
             times.append(_seconds_if_right(candidate, expected))
-    return times.index(min(times))
+    return times
 
 
 def _fused_from(
-    attention: GpuAttention,
-    shape: AttentionShape,
-    dtype: torch.dtype,
-    device: torch.device,
-    deadline: float,
+    attention: GpuAttention, shape: AttentionShape, dtype: torch.dtype, device: torch.device
 ) -> dict[int, int]:
     """Torch's time depends on the padded length, and ours on the square of the real one."""
 
@@ -113,7 +113,7 @@ def _fused_from(
         )
         return theirs / timing.seconds(lambda: attention(queries, cache, batch, scale), device)
 
-    lengths = {}
+    lengths, deadline = {}, time.monotonic() + TUNING_SECONDS
     for length in reversed(FUSED_LENGTHS):
         # Torch's lead shrinks with the length, so once it is gone the shorter ones need no trial.
         if time.monotonic() >= deadline or (share := ratio(length)) >= 1:
@@ -125,9 +125,9 @@ def _fused_from(
 def _seconds_if_right(candidate: Callable[[], Tensor], expected: Tensor) -> float:
     try:
         fault = disagreement(candidate(), expected)
-        if not fault:
-            return timing.seconds(candidate, expected.device)
     except (triton.TritonError, RuntimeError) as error:  # It does not fit this GPU or this dtype.
         fault = str(error).partition("\n")[0]
+    if not fault:
+        return timing.seconds(candidate, expected.device)
     log.info("A candidate for attention is left out: %s", fault)
     return math.inf

@@ -45,12 +45,10 @@ class GpuAttention:
             for prompt in batch.prompts
             if prompt.tokens >= self.fused_from.get(padded_length(prompt.tokens), math.inf)
         ]
-        if fused:
-            # The paged kernel takes a sequence of length 0 for padding, and spends nothing on it.
-            batch = replace(batch, lengths=batch.lengths.clone())
-            for prompt in fused:
-                batch.lengths[prompt.sequence].zero_()
-        out = self._paged(queries, cache, batch, scale)
+        if sum(prompt.tokens for prompt in fused) == len(queries):
+            out = queries.new_empty(queries.shape)
+        else:
+            out = self._paged(queries, cache, _without(batch, fused), scale)
         for prompt in fused:
             rows = slice(prompt.start, prompt.start + prompt.tokens)
             out[rows] = attend_fused(queries, cache, batch.slots, prompt, scale)
@@ -122,6 +120,15 @@ class GpuAttention:
     def _target(self, tiling: Tiling, kv_heads: int) -> int:
         """The pieces of work to aim at for each KV head."""
         return -(-tiling.pieces_per_multiprocessor * self.multiprocessors // kv_heads)
+
+
+def _without(batch: Batch, prompts: list[Prompt]) -> Batch:
+    """The paged kernel takes a sequence of length 0 for padding, and reads no context for it."""
+    if prompts:
+        batch = replace(batch, lengths=batch.lengths.clone())
+    for prompt in prompts:
+        batch.lengths[prompt.sequence].zero_()
+    return batch
 
 
 def padded_length(tokens: int) -> int:

@@ -39,7 +39,9 @@ def recorder(device: torch.device) -> Recorder:
 def seconds(work: Work, device: torch.device) -> float:
     """The median time of one call. On a GPU that leaves out the host's time to launch it.
 
-    The number of calls is fixed, so that ranks can time a collective together.
+    The number of calls is fixed, so that ranks can time a collective together. Do not call this once
+    a rank has its serving graphs: in torch 2.13, dropping a graph frees its stream's cuBLAS workspace,
+    and streams are reused.
     """
     calls = _CALLS_A_GRAPH if device.type == "cuda" else 1
     replay, times = recorder(device)(lambda: _repeat(work, calls)), []

@@ -86,6 +86,7 @@ def test_every_stage_passes_on_the_cpu(tmp_path):
         "ranks": ["Qwen3", "sampling", "host cache", "cache size", "prefill 1×1, decode 2×1"],
         "baseline": ["batch 1, greedy, compiled", "prefill, not compiled"],
     }
+    expected["fleet"].append("Nixl, handoff from a replacement")
     for stage, names in expected.items():
         assert [stages[stage][name]["outcome"] for name in names] == ["ok"] * len(names)
     assert "timesOurs" in stages["baseline"]["batch 1, greedy, compiled"]["figures"]

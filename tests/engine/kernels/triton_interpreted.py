@@ -136,6 +136,9 @@ def test_torchs_fused_attention_takes_the_whole_prompts_that_it_is_faster_for(mo
     assert_attends_as_torch(attention(dtype, fused_from={32: 20}), case)
 
     assert fused == [25, 32]
+    only_prompts = attention_case([(0, 30), (0, 21)], dtype, SHAPE)
+    assert_attends_as_torch(attention(dtype, fused_from={32: 20}), only_prompts)
+    assert fused[2:] == [30, 21]
 
 
 @pytest.fixture
@@ -145,6 +148,7 @@ def tune(monkeypatch, tmp_path):
     monkeypatch.setattr(attention_tuning, "DECODE_BATCH", [(20, 1)])
     monkeypatch.setattr(attention_tuning, "PREFILL_BATCH", [(20, 3)])
     monkeypatch.setattr(attention_tuning, "FUSED_LENGTHS", [])
+    monkeypatch.setattr(attention_tuning, "TUNING_SECONDS", 60)
     candidates = [Tiling(16, keys, 4, 1, 1) for keys in (128, 64, 32, 16)]
     monkeypatch.setattr(attention_tuning, "tilings", lambda *_: (candidates, candidates))
     launched, paged = [], cuda_attention.GpuAttention._paged
@@ -173,9 +177,13 @@ def test_tuning_keeps_the_fastest_tiling_that_fits_and_is_right(tune):
     assert tune() == (64, 64, set())
 
 
-def test_tuning_tries_nothing_new_once_its_time_is_up(tune, monkeypatch):
+def test_tuning_tries_nothing_new_once_its_time_is_up_and_goes_on_at_the_next_start(
+    tune, monkeypatch
+):
     monkeypatch.setattr(attention_tuning, "TUNING_SECONDS", 0)
     assert tune() == (128, 128, {128})
+    monkeypatch.setattr(attention_tuning, "TUNING_SECONDS", 60)
+    assert tune()[:2] == (64, 64)
 
 
 def test_tuning_gives_torch_the_prompt_lengths_at_which_it_is_faster(monkeypatch):
@@ -184,7 +192,7 @@ def test_tuning_gives_torch_the_prompt_lengths_at_which_it_is_faster(monkeypatch
     times = iter([1, 4, 9, 16, 5, 4])  # Torch's and then ours, from the longest length down.
     monkeypatch.setattr(attention_tuning.timing, "seconds", lambda *_: next(times))
     ours = attention(torch.float32)
-    assert attention_tuning._fused_from(ours, SHAPE, torch.float32, CPU, np.inf) == {24: 12, 16: 12}
+    assert attention_tuning._fused_from(ours, SHAPE, torch.float32, CPU) == {24: 12, 16: 12}
 
 
 def test_the_noise_has_the_bits_of_the_hosts():
