@@ -70,7 +70,11 @@ def load(model, dtype="float32"):
     import transformers
 
     transformers.utils.logging.disable_progress_bar()
-    loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype).eval()
+    wrapper = hasattr(transformers.AutoConfig.from_pretrained(model), "text_config")
+    kind = (
+        transformers.AutoModelForImageTextToText if wrapper else transformers.AutoModelForCausalLM
+    )
+    loaded = kind.from_pretrained(model, dtype=dtype).eval()
     loaded.generation_config = transformers.GenerationConfig()  # greedy, with no stop token
     return loaded
 

@@ -25,3 +25,9 @@ class LayerConfig:
     weight_format: WeightFormat
     tied_head: bool
     """The output head is the embedding, unless the checkpoint has one of its own."""
+    tensor_prefix: str = ""
+    """What a multimodal checkpoint puts before the names of its text model's tensors."""
+    embedding_scale: float = 1
+    attention_scale: float | None = None
+    """It multiplies the scores. If it is unset, it is the inverse root of the head size."""
+    logits_divisor: float = 1

@@ -20,12 +20,16 @@ class Embedding(Layer):
     def __init__(self, name: str, config: LayerConfig, partition: Partition) -> None:
         self.slices = [_vocabulary_rows(name, config, partition)]
         self._vocab = partition.split(config.vocab_size)
-        self._sharded = partition.tensor_size > 1
+        self._sharded, self._scale = partition.tensor_size > 1, config.embedding_scale
 
     def load(self, loader: Loader) -> None:
         self.weight = loader.read(*self.slices)
 
     def __call__(self, step: StepContext, tokens: Tensor) -> Tensor:
+        rows = self._look_up(step, tokens)
+        return rows if self._scale == 1 else rows.mul_(self._scale)
+
+    def _look_up(self, step: StepContext, tokens: Tensor) -> Tensor:
         if not self._sharded:
             return self.weight.index_select(0, tokens)
         # One rank has each token's row, and the others add zeros to it.
@@ -46,6 +50,7 @@ class OutputHead(Layer):
         """`embedding` is this rank's, if it has one. A tied head then reads nothing more."""
         self._own = _vocabulary_rows(name, config, partition)
         self._tied, self._embedding = config.tied_head, embedding
+        self._divisor = config.logits_divisor
         if not self._tied:
             self.slices = [self._own]
         else:
@@ -63,7 +68,8 @@ class OutputHead(Layer):
 
     def __call__(self, kernels: Kernels, x: Tensor) -> Tensor:
         """Returns the logits of this rank's part of the vocabulary."""
-        return kernels.linear(x, self._weight)
+        logits = kernels.linear(x, self._weight)
+        return logits if self._divisor == 1 else logits.div_(self._divisor)
 
 
 def _vocabulary_rows(name: str, config: LayerConfig, partition: Partition) -> TensorSlice:

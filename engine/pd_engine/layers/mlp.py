@@ -17,11 +17,16 @@ if TYPE_CHECKING:
 class GatedMLP(Layer):
     """SwiGLU: `down(silu(gate(x)) * up(x))`"""
 
-    def __init__(self, name: str, config: LayerConfig, partition: Partition) -> None:
+    def __init__(
+        self, name: str, config: LayerConfig, partition: Partition, *, fused: bool = False
+    ) -> None:
+        """With `fused`, the checkpoint has one `gate_up_proj`."""
         hidden, width = config.hidden_size, config.intermediate_size
         held = partition.split(width)
         gate = Matrix.by_rows(f"{name}.gate_proj", width, hidden, held)
         up = Matrix.by_rows(f"{name}.up_proj", width, hidden, held)
+        if fused:
+            gate, up = Matrix.stacked(f"{name}.gate_up_proj", gate, up)
         down = Matrix.by_columns(f"{name}.down_proj", hidden, width, held)
         self.gate_up = GatedLinear(config.weight_format, gate, up)
         self.down = RowParallelLinear(config.weight_format, down, partition)

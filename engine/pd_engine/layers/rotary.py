@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
-import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from pd_engine.checkpoint.options import Options, load_failed
 from pd_engine.layers.layer import Layer, StepContext
+from pd_engine.layers.rope_scaling import (
+    LinearScaling,
+    Llama3Scaling,
+    LongScaling,
+    Scaling,
+    Unscaled,
+    YarnScaling,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -15,26 +23,28 @@ if TYPE_CHECKING:
     from pd_engine.layers.loader import Loader
 
 
-@dataclass(frozen=True)
-class Llama3Scaling:
-    factor: float
-    low_frequency_factor: float
-    high_frequency_factor: float
-    original_context: int
-
-    def apply(self, frequencies: Tensor) -> Tensor:
-        """Slow rotations get slower by `factor`, fast ones stay, and those between are blended."""
-        turns = self.original_context / (2 * math.pi / frequencies)
-        band = self.high_frequency_factor - self.low_frequency_factor
-        kept = ((turns - self.low_frequency_factor) / band).clamp(0, 1)
-        return (1 - kept) * frequencies / self.factor + kept * frequencies
+ROPE_TYPES = {name: name for name in ("default", "linear", "llama3", "longrope", "yarn")}
+"""What each `rope_type` means, unless a family gives the names other meanings."""
 
 
 @dataclass(frozen=True)
 class Rope:
+    """The kernels rotate each feature of a head's first half with the same one of its second half.
+
+    Where only a head's leading features rotate, queries and keys are loaded in `feature_order`, and
+    the table turns the other pairs by nothing. Their dot product is the same in any order.
+    """
+
     head_size: int
+    rotated: int
     theta: float
-    scaling: Llama3Scaling | None
+    scaling: Scaling | None
+
+    @property
+    def feature_order(self) -> list[range]:
+        rotated, size = self.rotated, self.head_size
+        half, middle = rotated // 2, (rotated + size) // 2
+        return [range(half), range(rotated, middle), range(half, rotated), range(middle, size)]
 
     def table(self, positions: int) -> Tensor:
         """Float32 `[positions, head size]`: cosines, then sines.
@@ -43,37 +53,77 @@ class Rope:
         """
         import torch
 
-        exponents = torch.arange(0, self.head_size, 2, dtype=torch.float32) / self.head_size
-        frequencies = 1.0 / self.theta**exponents
-        if self.scaling:
-            frequencies = self.scaling.apply(frequencies)
+        scaling = self.scaling or Scaling()
+        exponents = torch.arange(0, self.rotated, 2, dtype=torch.float32) / self.rotated
+        frequencies = scaling.frequencies(self.theta**exponents)
         angles = torch.outer(torch.arange(positions, dtype=torch.float32), frequencies)
-        return torch.cat([angles.cos(), angles.sin()], dim=1)
+        cos, sin = angles.cos() * scaling.attention_factor, angles.sin() * scaling.attention_factor
+        still = torch.zeros(positions, (self.head_size - self.rotated) // 2)
+        return torch.cat([cos, still + 1, sin, still], dim=1)
 
 
-def read_rope(options: Options, head_size: int) -> Rope:
-    options.only("partial_rotary_factor", 1)
+def read_rope(
+    options: Options, head_size: int, context: int | None, types: Mapping[str, str], partial: bool
+) -> Rope:
+    """`context` is the one that the spec asks for. With `partial`, part of a head may stay still."""
     options.only("rope_interleaved", False)
     if head_size % 2:
         raise load_failed(f"config.json: RoPE cannot rotate an odd head_dim of {head_size}")
-
-    # `transformers` 5 moved rope_theta and rope_scaling into rope_parameters.
-    section = "rope_scaling" if options.fields.get("rope_scaling") else "rope_parameters"
-    rope = options.section(section)
-    theta = rope.positive("rope_theta", float, options.positive("rope_theta", float, 10_000.0))
-    kind = "rope_type" if "rope_type" in rope.fields else "type"
-    rope.only(kind, "default", "llama3")
-    rope.only("partial_rotary_factor", 1)
+    rope = _parameters(options)
     rope.only("mrope_section")
-    scaling = None
-    if rope.fields.get(kind) == "llama3":
-        scaling = Llama3Scaling(
-            rope.positive("factor", float),
-            rope.positive("low_freq_factor", float),
-            rope.positive("high_freq_factor", float),
-            rope.positive("original_max_position_embeddings", int),
-        )
-    return Rope(head_size, theta, scaling)
+
+    def holder(name: str) -> Options:
+        return options if rope.fields.get(name) is None else rope
+
+    theta = holder("rope_theta").positive("rope_theta", float, 10_000.0)
+    share = "partial_rotary_factor"
+    if not partial:
+        options.only(share, 1)
+        rope.only(share, 1)
+    rotated = int(head_size * holder(share).positive(share, float, 1.0))
+    if rotated % 2 or not 0 < rotated <= head_size:
+        reason = f"is invalid: it must select an even number of a head's {head_size} features"
+        raise holder(share).refusal(share, reason)
+
+    key = "rope_type" if "rope_type" in rope.fields else "type"
+    rope.only(key, *types)
+    kind = types[rope.get(key, str, "default")]
+    if kind == "default":
+        return Rope(head_size, rotated, theta, None)
+    if kind == "linear":
+        return Rope(head_size, rotated, theta, LinearScaling(rope.positive("factor", float)))
+
+    # For this one option, `transformers` prefers the value that stands outside the section.
+    name, positions = (
+        "original_max_position_embeddings",
+        options.positive("max_position_embeddings", int),
+    )
+    original = (rope if options.fields.get(name) is None else options).positive(
+        name, int, positions
+    )
+    unscaled = Unscaled(rotated, theta, original, positions)
+    scaling: Scaling
+    if kind == "llama3":
+        scaling = Llama3Scaling.read(rope, unscaled)
+    elif kind == "yarn":
+        scaling = YarnScaling.read(rope, unscaled)
+    else:
+        scaling = LongScaling.read(rope, unscaled, context or positions)
+    return Rope(head_size, rotated, theta, scaling)
+
+
+def _parameters(options: Options) -> Options:
+    """`transformers` 5 moved `rope_theta` and `rope_scaling` into `rope_parameters`."""
+    if not options.fields.get("rope_scaling"):
+        rope = options.section("rope_parameters")
+        rope.only("full_attention")  # Some families have a section for each type of layer.
+        return rope
+    rope, hidden = options.section("rope_scaling"), options.fields.get("rope_parameters")
+    theta = rope.fields.get("rope_theta", options.fields.get("rope_theta"))
+    if isinstance(hidden, dict) and hidden.get("rope_theta", theta) != theta:
+        reason = "would hide rope_parameters.rope_theta; put its keys in rope_parameters instead"
+        raise options.refusal("rope_scaling", reason)
+    return rope
 
 
 class Rotary(Layer):

@@ -4,7 +4,7 @@ An option that would change the answers, and that is not implemented, is refused
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,8 +12,9 @@ from pd_engine.checkpoint.options import Options, load_failed
 from pd_engine.layers.config import LayerConfig
 from pd_engine.layers.formats import read_weight_format
 from pd_engine.layers.partition import Partition
-from pd_engine.layers.rotary import read_rope
-from pd_engine.models import FAMILIES
+from pd_engine.layers.rope_scaling import LongScaling
+from pd_engine.layers.rotary import Rope, read_rope
+from pd_engine.models import FAMILIES, wrappers
 from pd_engine.models.decoder import Decoder, Family
 from pd_engine.protocol.errors import Cause, FatalError
 from pd_engine.protocol.topology import Geometry, Shape, part
@@ -35,6 +36,12 @@ class ModelConfig(LayerConfig):
         """All of the model's layers, unsharded. They describe it, and are never loaded."""
         return Decoder(self.family, self, partition_of(self, Shape(), 0))
 
+    @property
+    def variant(self) -> str:
+        """All that the spec, and not the model's files, decides about the values of the KV."""
+        scaling = self.rope.scaling
+        return f"{self.dtype} {scaling.key}" if isinstance(scaling, LongScaling) else self.dtype
+
     def geometry(self, block_size: int) -> Geometry:
         layers, kv = self.whole.cache_layers, self.whole.token_kv
         return Geometry(layers, kv.heads, kv.head_size, block_size, ITEM_BYTES[self.dtype])
@@ -43,9 +50,12 @@ class ModelConfig(LayerConfig):
 def parse_config(
     fields: dict[str, Any], dtype: str = "auto", max_context_tokens: int | None = None
 ) -> ModelConfig:
-    options = Options(fields)
-    family = _family(options)
-    weight_format = read_weight_format(options)
+    outer = Options(fields)
+    text = wrappers.text_model(outer)
+    family, options = _family(text or outer)
+    weight_format = read_weight_format(
+        outer if outer.fields.get("quantization_config") else options
+    )
     _refuse_unimplemented(options)
 
     hidden_size = options.positive("hidden_size", int)
@@ -53,16 +63,19 @@ def parse_config(
     kv_heads = options.positive("num_key_value_heads", int, heads)
     if heads % kv_heads:
         raise options.refusal("num_key_value_heads", f"does not divide the {heads} heads")
-    head_size = options.positive("head_dim", int, family.default_head_size or hidden_size // heads)
+    head_size = options.positive("head_dim", int, hidden_size // heads)
     layers = options.positive("num_hidden_layers", int)
     if layers > MAX_LAYERS:
         raise options.refusal("num_hidden_layers", f"is invalid: it must be {MAX_LAYERS} or fewer")
+    rope = read_rope(
+        options, head_size, max_context_tokens, family.rope_types, family.partial_rotation
+    )
     return ModelConfig(
         family=family,
         weight_format=weight_format,
-        rope=read_rope(options, head_size),
-        dtype=_stored_dtype(options) if dtype == "auto" else dtype,
-        context_tokens=_context_tokens(options, family, max_context_tokens),
+        rope=rope,
+        dtype=_stored_dtype(outer, options) if dtype == "auto" else dtype,
+        context_tokens=_context_tokens(options, family, rope, max_context_tokens),
         vocab_size=options.positive("vocab_size", int),
         hidden_size=hidden_size,
         intermediate_size=options.positive("intermediate_size", int),
@@ -70,8 +83,9 @@ def parse_config(
         heads=heads,
         kv_heads=kv_heads,
         head_size=head_size,
-        norm_eps=options.get("rms_norm_eps", float, family.default_norm_eps),
+        norm_eps=options.get("rms_norm_eps", float, 1e-6),
         tied_head=options.get("tie_word_embeddings", bool, False),
+        tensor_prefix=wrappers.TEXT_PREFIX if text else "",
     )
 
 
@@ -100,36 +114,47 @@ def refuse_unused(names: Iterable[str], config: ModelConfig) -> None:
     for layer in config.whole.walk():
         known.update((piece.name for piece in layer.slices), layer.optional_tensors)
     for name in names:
+        if config.tensor_prefix and name.startswith(wrappers.VISION_PREFIXES):
+            continue
         if name not in known:
             raise load_failed(f"the checkpoint's {name} has no place in the model of config.json")
 
 
-def _family(options: Options) -> Family:
+def _family(options: Options) -> tuple[Family, Options]:
+    """Also returns the options with the family's defaults filled in."""
     kind = FAMILIES.get(options.get("model_type", str))
     if kind is None:
         reason = f"is an unsupported architecture; the engine runs {', '.join(FAMILIES)}"
         raise options.refusal("model_type", reason)
+    unset = {key: value for key, value in kind.defaults.items() if options.fields.get(key) is None}
+    options = replace(options, fields={**options.fields, **unset})
     family = kind(options)
     options.only("architectures", [family.architecture])
-    return family
+    return family, options
 
 
 def _refuse_unimplemented(options: Options) -> None:
     options.only("dual_chunk_attention_config")
     options.only("hidden_act", "silu", "swish")
     options.only("is_causal", True)
+    options.only("per_layer_config", {})
     if any(kind != "full_attention" for kind in options.get("layer_types", list, [])):
         raise options.refusal("layer_types", 'is not implemented; only "full_attention" is')
 
 
-def _stored_dtype(options: Options) -> str:
-    name = "dtype" if options.fields.get("dtype") else "torch_dtype"
-    options.only(name, *ITEM_BYTES)
-    return options.get(name, str, "float32")
+def _stored_dtype(*sections: Options) -> str:
+    for options in sections:
+        for name in "dtype", "torch_dtype":
+            if options.fields.get(name):
+                options.only(name, *ITEM_BYTES)
+                return options.get(name, str)
+    return "float32"
 
 
-def _context_tokens(options: Options, family: Family, asked: int | None) -> int:
+def _context_tokens(options: Options, family: Family, rope: Rope, asked: int | None) -> int:
     own = options.positive("max_position_embeddings", int)
+    if rope.scaling:
+        own = max(own, rope.scaling.positions)
     context = asked or own
     if context > own:
         raise load_failed(

@@ -1,6 +1,7 @@
 """What every family shares: an embedding, a stack of the family's layers, a norm and a head."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import ClassVar
 
 from pd_engine.checkpoint.options import Options
@@ -10,8 +11,7 @@ from pd_engine.layers.layer import Layer, StepContext
 from pd_engine.layers.norm import RMSNorm
 from pd_engine.layers.partition import Partition
 from pd_engine.layers.residual import Residual
-
-_EMBEDDING = "model.embed_tokens"
+from pd_engine.layers.rotary import ROPE_TYPES
 
 
 class DecoderLayer(Layer, ABC):
@@ -23,9 +23,11 @@ class DecoderLayer(Layer, ABC):
 class Family(ABC):
     architecture: ClassVar[str]
     """The one entry that `architectures` in `config.json` may have."""
-    default_head_size: ClassVar[int | None] = None
-    """For a config without `head_dim`. If this is unset too, the heads divide the hidden size."""
-    default_norm_eps: ClassVar[float] = 1e-6
+    defaults: ClassVar[Mapping[str, object]] = {}
+    """What `transformers` gives the keys that a config leaves unset, where Llama's differ."""
+    rope_types: ClassVar[Mapping[str, str]] = ROPE_TYPES
+    partial_rotation: ClassVar[bool] = False
+    """Whether `partial_rotary_factor` applies. If not, a config that sets it is refused."""
     sliding_window: int | None = None
     """Attention has no window, so a model that needs one is served only with a context within it."""
 
@@ -34,22 +36,31 @@ class Family(ABC):
         """Reads the options that only this family has, and refuses those that it cannot honor."""
 
     @abstractmethod
-    def layer(self, name: str, config: LayerConfig, partition: Partition) -> DecoderLayer:
+    def layer(
+        self, name: str, number: int, config: LayerConfig, partition: Partition
+    ) -> DecoderLayer:
         """`name` is what the names of the layer's tensors start with, such as `model.layers.0`."""
+
+    def adjust(self, config: LayerConfig) -> LayerConfig:
+        """Returns what all the layers are built from, the embedding and the head included."""
+        return config
 
 
 class Decoder(Layer):
     """One rank's part of a model. What belongs to another pipeline stage is None."""
 
     def __init__(self, family: Family, config: LayerConfig, partition: Partition) -> None:
-        self.embedding = Embedding(_EMBEDDING, config, partition) if partition.embeds else None
+        config, prefix = family.adjust(config), config.tensor_prefix
+        embedding = f"{prefix}model.embed_tokens"
+        self.embedding = Embedding(embedding, config, partition) if partition.embeds else None
         self.layers = [
-            family.layer(f"model.layers.{number}", config, partition) for number in partition.layers
+            family.layer(f"{prefix}model.layers.{number}", number, config, partition)
+            for number in partition.layers
         ]
         self.norm = self.head = None
         if partition.predicts:
-            self.norm = RMSNorm("model.norm", config)
-            self.head = OutputHead("lm_head", config, partition, _EMBEDDING, self.embedding)
+            self.norm = RMSNorm(f"{prefix}model.norm", config)
+            self.head = OutputHead(f"{prefix}lm_head", config, partition, embedding, self.embedding)
 
         storing = [(layer, layer.stores) for layer in self.walk() if layer.stores]
         for index, (layer, _) in enumerate(storing):

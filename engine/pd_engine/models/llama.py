@@ -15,12 +15,18 @@ class LlamaLayer(DecoderLayer):
     """Attention and then a SwiGLU MLP, each with an RMS norm on its input."""
 
     def __init__(
-        self, name: str, config: LayerConfig, partition: Partition, attention: Attention
+        self,
+        name: str,
+        config: LayerConfig,
+        partition: Partition,
+        attention: Attention,
+        *,
+        fused_mlp: bool = False,
     ) -> None:
         self.attention_norm = RMSNorm(f"{name}.input_layernorm", config)
         self.attention = attention
         self.mlp_norm = RMSNorm(f"{name}.post_attention_layernorm", config)
-        self.mlp = GatedMLP(f"{name}.mlp", config, partition)
+        self.mlp = GatedMLP(f"{name}.mlp", config, partition, fused=fused_mlp)
 
     def __call__(self, step: StepContext, residual: Residual) -> None:
         residual.add(self.attention(step, residual.normalized(self.attention_norm)))
@@ -34,7 +40,9 @@ class Llama(Family):
         options.only("mlp_bias", False)
         self.bias = options.get("attention_bias", bool, False)
 
-    def layer(self, name: str, config: LayerConfig, partition: Partition) -> LlamaLayer:
+    def layer(
+        self, name: str, number: int, config: LayerConfig, partition: Partition
+    ) -> LlamaLayer:
         attention = Attention(
             f"{name}.self_attn", config, partition, qkv_bias=self.bias, output_bias=self.bias
         )

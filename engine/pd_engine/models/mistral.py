@@ -15,6 +15,8 @@ class Mistral(Family):
         if options.fields.get("sliding_window", True) is not None:
             self.sliding_window = options.positive("sliding_window", int, 4096)
 
-    def layer(self, name: str, config: LayerConfig, partition: Partition) -> LlamaLayer:
+    def layer(
+        self, name: str, number: int, config: LayerConfig, partition: Partition
+    ) -> LlamaLayer:
         attention = Attention(f"{name}.self_attn", config, partition)
         return LlamaLayer(name, config, partition, attention)

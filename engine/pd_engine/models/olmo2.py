@@ -1,5 +1,7 @@
 """OLMo 2: norms on the outputs of each block, and on the queries and keys of all heads together."""
 
+from typing import ClassVar
+
 from pd_engine.checkpoint.options import Options
 from pd_engine.layers.attention import Attention
 from pd_engine.layers.config import LayerConfig
@@ -32,10 +34,12 @@ class Olmo2Layer(DecoderLayer):
 
 class Olmo2(Family):
     architecture = "Olmo2ForCausalLM"
-    default_norm_eps = 1e-5
+    defaults: ClassVar = {"rms_norm_eps": 1e-5}
 
     def __init__(self, options: Options) -> None:
         self.bias = options.get("attention_bias", bool, False)
 
-    def layer(self, name: str, config: LayerConfig, partition: Partition) -> Olmo2Layer:
+    def layer(
+        self, name: str, number: int, config: LayerConfig, partition: Partition
+    ) -> Olmo2Layer:
         return Olmo2Layer(name, config, partition, self.bias)

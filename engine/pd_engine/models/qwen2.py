@@ -15,6 +15,8 @@ class Qwen2(Family):
         options.only("use_sliding_window", False)
         options.only("use_mrope", False)
 
-    def layer(self, name: str, config: LayerConfig, partition: Partition) -> LlamaLayer:
+    def layer(
+        self, name: str, number: int, config: LayerConfig, partition: Partition
+    ) -> LlamaLayer:
         attention = Attention(f"{name}.self_attn", config, partition, qkv_bias=True)
         return LlamaLayer(name, config, partition, attention)

@@ -1,5 +1,7 @@
 """Qwen3's dense models: Llama's layers, with a norm on each head's queries and keys."""
 
+from typing import ClassVar
+
 from pd_engine.checkpoint.options import Options
 from pd_engine.layers.attention import Attention
 from pd_engine.layers.config import LayerConfig
@@ -11,13 +13,15 @@ from pd_engine.models.llama import LlamaLayer
 
 class Qwen3(Family):
     architecture = "Qwen3ForCausalLM"
-    default_head_size = 128
+    defaults: ClassVar = {"head_dim": 128}
 
     def __init__(self, options: Options) -> None:
         options.only("use_sliding_window", False)
         self.bias = options.get("attention_bias", bool, False)
 
-    def layer(self, name: str, config: LayerConfig, partition: Partition) -> LlamaLayer:
+    def layer(
+        self, name: str, number: int, config: LayerConfig, partition: Partition
+    ) -> LlamaLayer:
         attention = Attention(
             f"{name}.self_attn",
             config,

@@ -55,7 +55,7 @@ class Startup:
         self._assets = Assets(config.vocab_size, files.assets())
         self._checkpoint = checkpoint = Checkpoint(files.weights())
         refuse_unused(checkpoint, config)
-        fingerprint = checkpoint.fingerprint(self._assets.files, config.dtype, bool(files.commit))
+        fingerprint = checkpoint.fingerprint(self._assets.files, config.variant, bool(files.commit))
         geometry = config.geometry(settings.block_size)
         self._facts = ModelFacts(fingerprint, files.commit, geometry, config.context_tokens)
 

@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pd_engine.layers.rotary import Llama3Scaling, Rope
+from pd_engine.layers.rope_scaling import Llama3Scaling
+from pd_engine.layers.rotary import Rope
 from pd_engine.models.config import parse_config, partition_of
 from pd_engine.protocol.errors import Cause, FatalError
 from pd_engine.protocol.topology import Shape, shard_of
@@ -43,7 +44,7 @@ def test_the_layouts_of_transformers_4_and_5_mean_the_same():
     config = parse_config(old)
 
     assert config == replace(parse_config(new), family=config.family)
-    assert config.rope == Rope(64, 5e5, Llama3Scaling(8, 1, 4, 512))
+    assert config.rope == Rope(64, 64, 5e5, Llama3Scaling(8, 1, 4, 512))
     assert (config.dtype, config.head_size, config.context_tokens) == ("bfloat16", 64, 8192)
 
 
@@ -53,7 +54,8 @@ def test_the_spec_overrides_the_dtype_and_shortens_the_context():
 
 
 @pytest.mark.parametrize(
-    ("name", "head_size", "eps"), [("llama", 64, 1e-6), ("qwen3", 128, 1e-6), ("olmo2", 64, 1e-5)]
+    ("name", "head_size", "eps"),
+    [("llama", 64, 1e-6), ("qwen3", 128, 1e-6), ("olmo2", 64, 1e-5), ("phi3", 64, 1e-5)],
 )
 def test_a_family_has_the_defaults_that_transformers_gives_it(name, head_size, eps):
     config = parse_config(LLAMA | family(name))
@@ -77,7 +79,35 @@ def test_a_window_that_is_switched_off_is_no_window():
         ({"rope_interleaved": True}, "rope_interleaved = true"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, 'rope_scaling.type = "dynamic"'),
-        ({"rope_parameters": {"rope_type": "yarn"}}, 'rope_parameters.rope_type = "yarn"'),
+        ({"rope_parameters": {"rope_type": "axial"}}, 'rope_parameters.rope_type = "axial"'),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_parameters.factor is missing"),
+        ({"rope_parameters": {"full_attention": {}}}, "rope_parameters.full_attention = "),
+        ({"rope_scaling": {"type": "longrope", "long_mscale": 1.2}}, "long_mscale = 1.2 is not"),
+        (
+            {"rope_scaling": {"type": "longrope", "short_factor": [1], "long_factor": [1]}},
+            "rope_scaling.short_factor = [1] is invalid: it must be 32 numbers above 0",
+        ),
+        (
+            {"rope_scaling": {"type": "linear"}, "rope_parameters": {"rope_theta": 1e6}},
+            "would hide rope_parameters.rope_theta",
+        ),
+        ({"per_layer_config": {"0": {"head_dim": 8}}}, "per_layer_config = "),
+        (family("granite") | {"mlp_bias": True}, "mlp_bias = true"),
+        (family("granite") | {"residual_multiplier": 0}, "residual_multiplier = 0 is invalid"),
+        (family("smollm3") | {"use_sliding_window": True}, "use_sliding_window = true"),
+        (family("smollm3") | {"no_rope_layers": [1, 0]}, "does not cover the 30 layers"),
+        (family("phi3") | {"sliding_window": 2047}, "maxContextTokens to 2047 or fewer"),
+        (family("phi3") | {"partial_rotary_factor": 0.3}, "partial_rotary_factor = 0.3 is invalid"),
+        (family("phi3") | {"rope_scaling": {"type": "linear"}}, 'rope_scaling.type = "linear"'),
+        (
+            family("mistral3") | {"text_config": {"model_type": "ministral3"}},
+            'text_config.model_type = "ministral3" is an unsupported architecture',
+        ),
+        (
+            family("llava") | {"text_config": LLAMA, "quantization_config": {"bits": 4}},
+            "config.json: quantization_config = ",
+        ),
+        (family("llava") | {"text_config": LLAMA | {"mlp_bias": True}}, "text_config.mlp_bias = "),
         ({"rope_scaling": {"rope_type": "llama3"}}, "rope_scaling.factor is missing"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "layer_types = "),
         (family("qwen3") | {"use_sliding_window": True}, "use_sliding_window = true"),

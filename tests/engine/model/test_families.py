@@ -5,10 +5,19 @@ from array import array
 import pytest
 import torch
 
+from pd_engine.protocol.commands import Slice, Step
 from pd_engine.rank.batch import SequenceTokens, lay_out
 from pd_engine.rank.cache import Cache
-from tests.support import checkpoints, reference
-from tests.support.ranks import BLOCK_SIZE, ask, generate, runner_for, start, tokens_of
+from tests.support import checkpoints, families, reference
+from tests.support.ranks import (
+    BLOCK_SIZE,
+    ask,
+    generate,
+    poisoned_cache,
+    runner_for,
+    start,
+    tokens_of,
+)
 
 
 def llama_with_biases():
@@ -31,6 +40,7 @@ def olmo2_with_biases():
         checkpoints.tiny_llama_in_several_files,
         llama_with_biases,
         olmo2_with_biases,
+        *families.ALL,
     ],
 )
 def test_a_family_matches_transformers(checkpoint):
@@ -46,6 +56,39 @@ def test_a_family_matches_transformers(checkpoint):
         assert [score.chosen for score in scores] == pytest.approx(expected.tolist(), abs=1e-3)
 
 
+@pytest.mark.parametrize("checkpoint", families.ALL)
+def test_a_family_continues_from_a_cached_prefix_and_after_a_resume(checkpoint):
+    model, prompt = checkpoint(), reference.random_prompt(45)
+    startup, expected = start(model), reference.logprobs(model, prompt)[-1]
+    runner = startup.runner(poisoned_cache(startup), None)
+    assert startup.model.replays
+
+    # A shorter sequence leaves the first two blocks, and the last five tokens count as its answer.
+    runner.step(Step(1, [Slice(1, 0, prompt[:32], [7, 3], sample=True)], {1: ask(prompt[:32])}))
+    resumed = ask(prompt[:40], generated=prompt[40:], logprobs=0)
+    rest = Slice(2, 32, prompt[32:], [7, 3, 5], sample=True)
+    sample = runner.step(Step(2, [rest], {2: resumed}, retired=[1])).samples[2]
+
+    assert sample.token == expected.argmax()
+    assert sample.logprobs.chosen == pytest.approx(float(expected.max()), abs=1e-3)
+
+
+def test_the_served_context_chooses_the_long_rope_factors_and_the_fingerprint():
+    model = families.phi3_with_64_original_positions()
+    short, long, longer = (start(model, max_context_tokens=size) for size in (64, 65, None))
+    short_print, long_print, longer_print = (
+        startup.report().model.fingerprint for startup in (short, long, longer)
+    )
+    assert short_print != long_print == longer_print
+
+    for context, length in (64, 56), (None, 70):
+        prompt = reference.random_prompt(length)
+        runner = runner_for(model, max_context_tokens=context)
+        [samples] = generate(runner.step, [ask(prompt, logprobs=0)], chunk=20)
+        expected = reference.logprobs(model, prompt + tokens_of(samples))[length - 1 : -1].amax(1)
+        assert [s.logprobs.chosen for s in samples] == pytest.approx(expected.tolist(), abs=1e-3)
+
+
 def test_a_window_that_covers_the_context_changes_nothing():
     model = checkpoints.tiny_checkpoint("mistral", sliding_window=48)
     prompt = reference.random_prompt(40)
@@ -57,9 +100,10 @@ def test_a_window_that_covers_the_context_changes_nothing():
     ("model", "prompt"),
     [
         (checkpoints.tiny_qwen3, reference.random_prompt),
+        (families.granite, reference.random_prompt),
         (lambda: checkpoints.REAL_MODEL, reference.prose_prompt),
     ],
-    ids=["tiny", "real"],
+    ids=["tiny", "granite", "real"],
 )
 def test_bfloat16_stays_as_close_to_float32_as_that_of_transformers(model, prompt):
     model, prompt = model(), prompt(160)

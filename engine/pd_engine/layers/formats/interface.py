@@ -34,6 +34,16 @@ class Matrix:
     def by_columns(cls, name: str, outputs: int, inputs: int, columns: range) -> Matrix:
         return cls(name, outputs, inputs, range(outputs), columns)
 
+    @classmethod
+    def stacked(cls, name: str, *matrices: Matrix) -> list[Matrix]:
+        """The same rows, where a checkpoint stores `matrices` one below another as one weight."""
+        outputs, start, parts = sum(matrix.outputs for matrix in matrices), 0, []
+        for matrix in matrices:
+            rows = range(start + matrix.rows.start, start + matrix.rows.stop)
+            parts.append(cls(name, outputs, matrix.inputs, rows, matrix.columns))
+            start += matrix.outputs
+        return parts
+
 
 class WeightFormat(Protocol):
     def slices(self, matrix: Matrix) -> list[TensorSlice]:
