@@ -112,6 +112,11 @@ spec:
                     type: integer
                     maximum: 2147483647
                     minimum: 1
+                  configOverrides:
+                    description: Keys that are merged into the model's `config.json`, for example to turn YaRN on (`hf_overrides`
+                      in vLLM). They may take up to 16,384 bytes as JSON.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
                   tokenSecretRef:
                     description: The Secret that holds a Hugging Face access token, for gated or private models.
                     type: object

@@ -13,6 +13,9 @@ from pd_engine import logs
 from pd_engine.doctor.stages import STAGES
 
 _REPORT = Path("doctor-report.json")
+_NEEDED_FIELDS = ("model.configOverrides",)
+"""An engine ignores variables that it does not know. So for a field that changes the answers, the
+operator also passes a flag, at which an engine that is too old exits."""
 
 
 def parser() -> argparse.ArgumentParser:
@@ -23,7 +26,11 @@ def parser() -> argparse.ArgumentParser:
     )
     programs = top.add_subparsers(dest="program", required=True)
     for program in ("coordinator", "worker"):
-        programs.add_parser(program, help=f"run a {program}, set up by PDCLUSTER_* variables")
+        fleet = programs.add_parser(
+            program, help=f"run a {program}, set up by PDCLUSTER_* variables"
+        )
+        for name in _NEEDED_FIELDS:
+            fleet.add_argument(f"--needs-{name}", action="store_true", help=argparse.SUPPRESS)
     _add_doctor(programs.add_parser("doctor", help="check this machine, and say what to mend"))
     return top
 

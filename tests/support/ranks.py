@@ -5,8 +5,7 @@ import random
 
 import torch
 
-from pd_engine.checkpoint.files import locate
-from pd_engine.models.config import parse_config
+from pd_engine.models.overrides import read_model
 from pd_engine.protocol.commands import Allocate, Slice, Step
 from pd_engine.protocol.sampling import Sampling, SequenceData
 from pd_engine.protocol.topology import Shape, blocks_for
@@ -23,8 +22,7 @@ def settings_for(model, **fields) -> WorkerSettings:
 
 def start(model, group=None, device="cpu", **fields) -> Startup:
     settings = settings_for(model, **fields)
-    files = locate(settings.model)
-    config = parse_config(files.config(), settings.dtype, settings.max_context_tokens)
+    files, config = read_model(settings)
     return Startup(settings, files, config, group or Group(Shape(), 0), torch.device(device))
 
 

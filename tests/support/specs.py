@@ -29,6 +29,7 @@ EVERY_FIELD = {
         "servedNames": ["one", "two"],
         "dtype": "float16",
         "maxContextTokens": 4096,
+        "configOverrides": {"rope_scaling": {"rope_type": "linear", "factor": 2}},
         "tokenSecretRef": {"name": "hub", "key": "token"},
         "cacheClaimName": "downloads",
         "volume": {"persistentVolumeClaim": {"claimName": "models"}},

@@ -6,8 +6,8 @@ The small files come first, so that a model which cannot run is refused before i
 import contextlib
 import json
 import logging
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -34,14 +34,19 @@ class ModelFiles:
     folder: Path
     commit: str
     """Empty for a model that was given as a folder."""
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+    """They count as part of `config.json`, and so enter the fingerprint."""
 
     def assets(self) -> dict[str, bytes]:
         self._require("tokenizer.json", "only tokenizers in that format are supported")
-        return {name: self._read(name) for name in ASSET_NAMES if (self.folder / name).exists()}
+        assets = {name: self._read(name) for name in ASSET_NAMES if (self.folder / name).exists()}
+        if self.overrides:
+            assets["config.json"] = json.dumps(self.config(), sort_keys=True).encode()
+        return assets
 
     def config(self) -> dict[str, Any]:
         self._require("config.json", "is it a model in the format of `transformers`?")
-        return self._object("config.json")
+        return _merged(self._object("config.json"), self.overrides)
 
     def end_tokens(self) -> list[int]:
         """The end-of-sequence tokens of `generation_config.json` or, without it, `config.json`."""
@@ -96,6 +101,15 @@ class ModelFiles:
         if not isinstance(value, dict):
             raise load_failed(f"{self.name}: {name} is not a JSON object")
         return value
+
+
+def _merged(fields: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Two objects merge key by key. Any other value, `null` included, replaces what is there."""
+    merged = dict(fields)
+    for key, value in overrides.items():
+        both_objects = isinstance(value, dict) and isinstance(fields.get(key), dict)
+        merged[key] = _merged(fields[key], value) if both_objects else value
+    return merged
 
 
 def locate(model: str, revision: str = "") -> ModelFiles:

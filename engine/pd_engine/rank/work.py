@@ -6,8 +6,8 @@ import socket
 from collections.abc import Callable
 from queue import SimpleQueue
 
-from pd_engine.checkpoint.files import locate
-from pd_engine.models.config import parse_config, partition_of
+from pd_engine.models.config import partition_of
+from pd_engine.models.overrides import read_model
 from pd_engine.protocol.commands import Allocate, Command, Load, Report, Warned
 from pd_engine.protocol.errors import WarningReason
 from pd_engine.settings import WorkerSettings
@@ -26,8 +26,7 @@ def work(
     load = commands.get()
     assert isinstance(load, Load)
     # A model or a shape that cannot work is refused before the seconds that torch takes to import.
-    files = locate(settings.model, settings.model_revision)
-    config = parse_config(files.config(), settings.dtype, settings.max_context_tokens)
+    files, config = read_model(settings)
     partition_of(config, settings.shape, rank)
 
     # OpenMP reads this as torch loads. By default its idle threads spin on other workers' cores.

@@ -1,14 +1,16 @@
 """What a user asks for. The docstrings become the CRD's descriptions and the field reference."""
 
+import json
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PlainValidator, WithJsonSchema, model_validator
+from pydantic import AfterValidator, Field, PlainValidator, WithJsonSchema, model_validator
 
 from pd_operator.api.names import ROLES, Role
 from pd_operator.api.schema import Rule, RuleError, Section
 
 MAX_REPLICAS = 1000
+MAX_OVERRIDES_BYTES = 16_384
 _INT32 = 2**31 - 1
 
 
@@ -22,6 +24,16 @@ def _int_or_string(pattern: str, expected: str) -> tuple[PlainValidator, WithJso
 
     schema = {"x-kubernetes-int-or-string": True, "pattern": pattern, "minimum": 0}
     return PlainValidator(check), WithJsonSchema(schema)
+
+
+def _small_json(value: dict[str, Any]) -> dict[str, Any]:
+    try:
+        size = len(json.dumps(value, allow_nan=False, sort_keys=True))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"must hold only what JSON can: {error}") from None
+    if size > MAX_OVERRIDES_BYTES:
+        raise ValueError(f"is {size} bytes as JSON; use at most {MAX_OVERRIDES_BYTES}")
+    return value
 
 
 _COUNT_OR_PERCENT = _int_or_string(
@@ -66,6 +78,9 @@ class Model(Section):
     max_context_tokens: Count | None = None
     """The maximum context length, which counts the prompt and the completion (`max_model_len` in
     vLLM). If it is unset, the model's own limit applies."""
+    config_overrides: Annotated[dict[str, Any], AfterValidator(_small_json)] = {}
+    """Keys that are merged into the model's `config.json`, for example to turn YaRN on
+    (`hf_overrides` in vLLM). They may take up to 16,384 bytes as JSON."""
     token_secret_ref: KeyReference | None = None
     """The Secret that holds a Hugging Face access token, for gated or private models."""
     cache_claim_name: Word | None = None

@@ -31,6 +31,11 @@ def explain(end: Exit) -> Problem:
     said = end.message.strip()
     if end.reason == "OOMKilled":
         reason, message = "OutOfMemory", "killed at its memory limit; raise the pool's resources"
+    elif match := re.search(r"unrecognized arguments: --needs-(\S+)", said):
+        reason = "InvalidSettings"
+        message = (
+            f"the engine's image is too old for spec.{match[1]}; set spec.image to a newer one"
+        )
     elif match := re.fullmatch(r"([A-Z][a-z]+(?:[A-Z][a-z]*)+): (.+)", said, re.DOTALL):
         reason, message = match[1], match[2]
     elif end.reason not in ("", "Error", "Completed"):

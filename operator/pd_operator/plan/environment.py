@@ -3,6 +3,8 @@
 A shell adds what only it knows: addresses, ports, the secret and the API key.
 """
 
+import json
+
 from pd_operator.api.spec import Model, PDClusterSpec, Timeouts
 from pd_operator.plan.actions import CreateWorker
 
@@ -17,6 +19,8 @@ def variables(**settings: object) -> dict[str, str]:
 
 
 def _text(value: object) -> str:
+    if isinstance(value, dict):
+        return json.dumps(value, sort_keys=True)
     if isinstance(value, bool):
         return str(value).lower()
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
@@ -71,6 +75,7 @@ def worker_environment(cluster: str, worker: CreateWorker, index: int) -> dict[s
         served_names=_served_names(cluster, model),
         dtype=model.dtype,
         max_context_tokens=model.max_context_tokens,
+        config_overrides=model.config_overrides or None,
         device=pool.device,
         tensor_parallel=pool.tensor_parallel,
         pipeline_parallel=pool.pipeline_parallel,

@@ -213,3 +213,10 @@ def test_a_file_cut_off_anywhere_is_read_or_refused_but_never_crashes():
         except ManifestError:
             refused += 1
     assert refused > 100
+
+
+def test_config_overrides_are_limited_in_size():
+    document = manifest()
+    document["spec"]["model"]["configOverrides"] = {"a": "b" * 16_376}
+    [fault] = faults(document)
+    assert "spec.model.configOverrides: is 16385 bytes as JSON; use at most 16384" in fault

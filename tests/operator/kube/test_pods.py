@@ -1,7 +1,11 @@
 """Worker and coordinator pods, as built."""
 
+import argparse
+import json
+
 import pytest
 
+from pd_engine.main import parser
 from pd_engine.settings import CoordinatorSettings, WorkerSettings, from_environment
 from pd_operator.api.manifest import parse_spec
 from pd_operator.api.status import PDClusterStatus
@@ -16,6 +20,8 @@ from pd_operator.kube.build.worker import worker_pods
 from pd_operator.kube.children import covers
 from pd_operator.plan.actions import CreateWorker
 from pd_operator.plan.blueprint import Blueprint
+from pd_operator.plan.causes import explain
+from pd_operator.plan.observed import Exit
 
 OWNER = Owner("team", "chat", "uid-1")
 PINS = PDClusterStatus(engine_images={"Cpu": "engine:cpu", "Cuda": "engine:cuda"})
@@ -265,3 +271,25 @@ def test_a_pause_lets_every_coordinator_with_a_lost_key_be_replaced():
     stale = deployed("lost")
     assert wanted(stale, **PAUSED) == wanted(None)
     assert not wanted(deployed(), [stale["spec"]["template"]], **PAUSED)["paused"]
+
+
+def test_config_overrides_reach_the_engine_and_stop_one_that_would_ignore_them(capsys):
+    overrides = {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}, "sliding_window": None}
+    (pod,) = pods_of(model={"configOverrides": overrides})
+    assert json.loads(settings(WorkerSettings, pod).config_overrides) == overrides
+    arguments = [*engine(pod)["command"][1:], *engine(pod)["args"]]
+    assert parser().parse_args(arguments).program == "worker"
+
+    first_release = argparse.ArgumentParser(prog="pd-engine")
+    first_release.add_argument("program", choices=["coordinator", "worker"])
+    with pytest.raises(SystemExit):
+        first_release.parse_args(arguments)
+    assert engine(pod)["terminationMessagePolicy"] == "FallbackToLogsOnError"
+    problem = explain(Exit(code=2, reason="Error", message=capsys.readouterr().err))
+    assert problem.reason == "InvalidSettings"
+    assert "too old for spec.model.configOverrides; set spec.image" in problem.message
+
+
+def test_empty_config_overrides_change_no_pod():
+    assert pods_of(model={"configOverrides": {}}) == pods_of()
+    assert "args" not in engine(pods_of()[0])

@@ -87,7 +87,11 @@ def _with_model(built: Object, model: Model) -> Object:
         volumes.append({**model.volume, "name": "model"})
         mounts.append({"name": "model", "mountPath": MODEL_FOLDER, "readOnly": True})
         env += pod.literals(variables(model=posixpath.normpath(f"{MODEL_FOLDER}/{model.name}")))
-    container = {"env": env, "volumeMounts": mounts}
+    container: Object = {"env": env, "volumeMounts": mounts}
+    if model.config_overrides:
+        # An engine that would ignore the field exits at this flag, and only its log says why.
+        container["args"] = ["--needs-model.configOverrides"]
+        container["terminationMessagePolicy"] = "FallbackToLogsOnError"
     return pod.extend(built, container, volumes=volumes, securityContext=security)
 
 
