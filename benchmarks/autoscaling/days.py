@@ -5,7 +5,7 @@ import math
 import random
 from collections.abc import Callable, Iterator
 from datetime import datetime
-from itertools import count, pairwise
+from itertools import cycle, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -139,10 +139,14 @@ def _day(samples: list[Sample], seconds: int, first: Shape, second: Shape) -> Da
 
 
 def _arrivals(samples: list[Sample], seconds: int, shape: Shape) -> Iterator[Arrival]:
-    """Stretches the samples' gaps to the rate, and starts over if they run out."""
+    """Stretches the samples' gaps to the rate.
+
+    If they run out, it goes through them backwards. Starting over would join two unrelated moments
+    of the trace, and make a jump in the load that the trace does not have.
+    """
     time, longest = 0.0, CONTEXT_TOKENS // 2
-    for index in count():
-        sample, (rate, prompts, answers) = samples[index % len(samples)], shape(time)
+    for sample in cycle([*samples, *reversed(samples)]):
+        rate, prompts, answers = shape(time)
         time += sample.gap / rate
         if time >= seconds:
             return
