@@ -30,8 +30,8 @@ class _Second:
     finished: int = 0
     finished_tokens: int = 0
     failed: int = 0
-    prompts: list[float] = field(default_factory=list)
-    latencies: list[tuple[float, float]] = field(default_factory=list)
+    prompts: Counter[float] = field(default_factory=Counter)
+    latencies: Counter[tuple[float, float]] = field(default_factory=Counter)
 
 
 @dataclass(slots=True)
@@ -75,12 +75,15 @@ class LoadMeter:
         self._second(now)
         past = self._past
         series = {name: [getattr(s, name) for s in past] for name in Traffic.model_fields}
-        latencies = Counter(pair for second in past for pair in second.latencies)
+        total = _Second()
+        for second in past:
+            total.prompts.update(second.prompts)
+            total.latencies.update(second.latencies)
         ready = [worker for worker in workers if worker.state is WorkerState.READY]
         return LoadView(
             traffic=Traffic(**series),
-            prompts=sorted(Counter(n for second in past for n in second.prompts).items()),
-            latencies=[(*bounds, count) for bounds, count in sorted(latencies.items())],
+            prompts=sorted(total.prompts.items()),
+            latencies=[(*bounds, count) for bounds, count in sorted(total.latencies.items())],
             failed=sum(second.failed for second in past),
             idle_seconds=0 if self._live else round(now - self._last_request, 3),
             prefill=_pool_load(ready, "prefill"),
@@ -104,7 +107,7 @@ class LoadMeter:
             second.started += 1
             second.started_tokens += len(request.prompt)
             second.cached_tokens += request.cached_tokens
-            second.prompts.append(bound(len(request.prompt) - request.cached_tokens))
+            second.prompts[bound(len(request.prompt) - request.cached_tokens)] += 1
         timing.last_token = now
         second.output_tokens += 1
         second.context_tokens += request.length
@@ -124,10 +127,10 @@ class LoadMeter:
         timing, tokens = self._live.pop(request), len(request.generated)
         self._last_request = now
         if timing.first_token is None:
-            second.latencies.append((bound(now - timing.arrived), bound(0)))
+            second.latencies[bound(now - timing.arrived), bound(0)] += 1
             return
         inter_token = (timing.last_token - timing.first_token) / max(tokens - 1, 1)
-        second.latencies.append((bound(timing.first_token - timing.arrived), bound(inter_token)))
+        second.latencies[bound(timing.first_token - timing.arrived), bound(inter_token)] += 1
         second.finished += 1
         second.finished_tokens += tokens
 

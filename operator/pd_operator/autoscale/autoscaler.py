@@ -22,6 +22,8 @@ FORGET_SECONDS = 120
 ASLEEP_POLL_SECONDS = 1
 REBALANCE_SECONDS = 10
 """The least time between two moves of GPUs from one pool to the other."""
+MAX_REBALANCE_SECONDS = 600
+"""A start-up time includes any wait for a node, so it can be very long."""
 _STARTING = (WorkerState.CREATING, WorkerState.STARTING, WorkerState.JOINING)
 
 
@@ -174,6 +176,7 @@ class _Run:
         # A request may have come and gone since the last plan, if it was refused or served alone.
         lately = fleet.load.traffic.requests[-2 * ASLEEP_POLL_SECONDS :] if fleet.load else []
         if fleet.requests.queued or fleet.requests.active or any(lately):
+            self._active_at = now
             return False
         if observed.status.autoscaling and observed.status.autoscaling.asleep:
             return True
@@ -190,7 +193,8 @@ class _Run:
 
     def _rebalance_seconds(self, observed: Observed) -> float:
         """Without role switching, a GPU that changes pool does nothing for a whole start-up."""
-        return REBALANCE_SECONDS + (0 if _switches(observed) else 2 * self._startup_seconds())
+        lost = 0 if _switches(observed) else self._startup_seconds()
+        return min(REBALANCE_SECONDS + 2 * lost, MAX_REBALANCE_SECONDS)
 
     def _reported(
         self, status: AutoscalingStatus, observed: Observed, now: float

@@ -3,8 +3,10 @@
 import msgspec
 import pytest
 
+from pd_engine.coordinator.routing import SHORT_PROMPT_TOKENS
 from pd_engine.protocol.errors import Cause, FatalError
 from pd_engine.settings import CoordinatorSettings, WorkerSettings, from_environment
+from pd_operator.autoscale.capacity import ADAPTIVE_SHORT_TOKENS
 from pd_operator.plan.causes import NEEDS_INTERVENTION, explain
 from pd_operator.plan.environment import coordinator_environment, worker_environment
 from pd_operator.plan.observed import Exit
@@ -80,6 +82,10 @@ def test_every_field_that_a_coordinator_depends_on_reaches_its_settings():
 def test_each_cause_that_the_engine_gives_becomes_the_reason(cause):
     problem = explain(Exit(code=1, reason="Error", message=str(FatalError(cause, "why: this"))))
     assert (problem.reason, problem.message) == (cause, "why: this")
+
+
+def test_the_autoscaler_knows_which_prompts_adaptive_routing_leaves_to_decode():
+    assert ADAPTIVE_SHORT_TOKENS == SHORT_PROMPT_TOKENS
 
 
 def test_the_causes_that_retrying_cannot_mend_are_the_engines():
