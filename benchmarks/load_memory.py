@@ -37,6 +37,7 @@ def _growth(folder: Path, shape: Shape, rank: int) -> float:
     """In a fresh process, from after its imports. The pages of mapped files count."""
     import torch
 
+    from pd_engine.checkpoint.fingerprint import fingerprint
     from pd_engine.checkpoint.tensors import Checkpoint
     from pd_engine.kernels.select import tuned_kernels
     from pd_engine.models.model import load_model
@@ -47,7 +48,7 @@ def _growth(folder: Path, shape: Shape, rank: int) -> float:
     Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from here
     before = _peak_megabytes()
     checkpoint = Checkpoint(files.weights())
-    checkpoint.fingerprint(files.assets(), config.dtype, from_hub=False)
+    fingerprint(checkpoint, files.assets(), config.dtype, from_hub=False)
     load_model(config, partition_of(config, shape, rank), checkpoint, kernels, device, lambda x: x)
     return _peak_megabytes() - before
 

@@ -7,6 +7,7 @@ without the `engine` extra can say what it lacks.
 import argparse
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from pd_engine import logs
@@ -21,7 +22,7 @@ operator also passes a flag, at which an engine that is too old exits."""
 def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(
         prog="pd-engine",
-        description="The processes of a pdcluster fleet, and a check of the machine that runs them.",
+        description="The processes of a pdcluster fleet, and checks of a machine and of a model.",
         epilog="To run a whole fleet on this machine, use `pdcluster up FILE`.",
     )
     programs = top.add_subparsers(dest="program", required=True)
@@ -32,6 +33,7 @@ def parser() -> argparse.ArgumentParser:
         for name in _NEEDED_FIELDS:
             fleet.add_argument(f"--needs-{name}", action="store_true", help=argparse.SUPPRESS)
     _add_doctor(programs.add_parser("doctor", help="check this machine, and say what to mend"))
+    _add_inspect(programs.add_parser("inspect", help="say if a model can be served, and its size"))
     return top
 
 
@@ -40,6 +42,8 @@ def main() -> None:
     try:
         if arguments.program == "doctor":
             sys.exit(_doctor(arguments))
+        if arguments.program == "inspect":
+            sys.exit(_inspect(arguments))
         _run(arguments.program)
     except ModuleNotFoundError as error:
         sys.exit(f"pd-engine needs {error.name}: install pdcluster with its `engine` extra")
@@ -68,7 +72,7 @@ def _add_doctor(doctor: argparse.ArgumentParser) -> None:
     )
     add(
         "--time-limit",
-        type=_seconds,
+        type=_whole_number_up_to(86_400),
         default=560,
         metavar="SECONDS",
         help="for all stages together, from 1 to 86400; default: 560",
@@ -81,10 +85,33 @@ def _add_doctor(doctor: argparse.ArgumentParser) -> None:
     )
 
 
-def _seconds(text: str) -> int:
-    if not (text.isdecimal() and 1 <= int(text) <= 86_400):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 86400")
-    return int(text)
+def _add_inspect(inspect: argparse.ArgumentParser) -> None:
+    inspect.description = (
+        "Says from a model's config alone whether it can be served, what each rank would hold, and "
+        "which shapes work. It downloads no weights. The exit status is 2 if it cannot be served."
+    )
+    add = inspect.add_argument
+    add("model", metavar="MODEL", help="a Hugging Face id, a folder, or a config's .json file")
+    for flag in "--tensor-parallel", "--pipeline-parallel":
+        add(flag, type=_whole_number_up_to(4096), default=1, metavar="N", help="default: 1")
+    add("-o", "--output", choices=["text", "json"], default="text", help="default: text")
+
+
+def _whole_number_up_to(most: int) -> Callable[[str], int]:
+    def whole_number(text: str) -> int:
+        if not (text.isdecimal() and 1 <= int(text) <= most):
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {most}")
+        return int(text)
+
+    return whole_number
+
+
+def _inspect(arguments: argparse.Namespace) -> int:
+    from pd_engine import inspection
+    from pd_engine.protocol.topology import Shape
+
+    shape = Shape(arguments.tensor_parallel, arguments.pipeline_parallel)
+    return inspection.run(arguments.model, shape, as_json=arguments.output == "json")
 
 
 def _doctor(arguments: argparse.Namespace) -> int:

@@ -3,19 +3,18 @@
 The small files come first, so that a model which cannot run is refused before its weights download.
 """
 
-import contextlib
 import json
-import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from time import monotonic
 from typing import Any
 
-from pd_engine.checkpoint.options import load_failed
+from pd_engine.checkpoint import hub
+from pd_engine.checkpoint.options import Options, load_failed
+from pd_engine.checkpoint.quantization import QUANTIZATION_FILES, refuse_quantization_file
+from pd_engine.protocol.errors import FatalError
 
-log = logging.getLogger(__name__)
-
+CONFIG_NAMES = ("config.json", *QUANTIZATION_FILES)
 ASSET_NAMES = (
     "config.json",
     "generation_config.json",
@@ -26,6 +25,8 @@ ASSET_NAMES = (
 )
 _INDEX = "model.safetensors.index.json"
 _SINGLE_FILE = "model.safetensors"
+_SMALL_FILES = (*ASSET_NAMES, *QUANTIZATION_FILES, _INDEX)
+_SAFETENSORS_ONLY = "weights must be in the safetensors format"
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class ModelFiles:
     """Empty for a model that was given as a folder."""
     overrides: Mapping[str, Any] = field(default_factory=dict)
     """They count as part of `config.json`, and so enter the fingerprint."""
+    config_name: str = "config.json"
 
     def assets(self) -> dict[str, bytes]:
         self._require("tokenizer.json", "only tokenizers in that format are supported")
@@ -45,8 +47,12 @@ class ModelFiles:
         return assets
 
     def config(self) -> dict[str, Any]:
-        self._require("config.json", "is it a model in the format of `transformers`?")
-        return _merged(self._object("config.json"), self.overrides)
+        """Also refuses a checkpoint whose quantization is stated in a file beside the config."""
+        self._require(self.config_name, "is it a model in the format of `transformers`?")
+        for name in QUANTIZATION_FILES:
+            if (self.folder / name).exists():
+                refuse_quantization_file(Options(self._object(name), file=name))
+        return _merged(self._object(self.config_name), self.overrides)
 
     def end_tokens(self) -> list[int]:
         """The end-of-sequence tokens of `generation_config.json` or, without it, `config.json`."""
@@ -56,28 +62,58 @@ class ModelFiles:
         return [t for t in (tokens if isinstance(tokens, list) else [tokens]) if type(t) is int]
 
     def weights(self) -> list[Path]:
-        """Downloads those that the cache lacks."""
-        names = [_SINGLE_FILE]
-        if (self.folder / _INDEX).exists():
-            weight_map = self._object(_INDEX).get("weight_map")
-            if not isinstance(weight_map, dict):
-                raise load_failed(f"{self.name}: {_INDEX} has no weight_map")
-            names = sorted({str(name) for name in weight_map.values()})
+        """The files that `transformers` would load. Downloads those that the cache lacks."""
+        self._remove_abandoned_downloads()  # before, to make room
+        first = self._first_weight_file()
+        names = [first]
+        if first.endswith(".index.json"):
+            self._fetch(first, first)
+            names = self._indexed_files(first)
         for number, name in enumerate(names, 1):
-            if Path(name).is_absolute() or ".." in Path(name).parts:
-                raise load_failed(f"{self.name}: {_INDEX} names {name}, outside the model's folder")
-            if self.commit and not (self.folder / name).exists():
-                self._download(name, f"{name} ({number} of {len(names)})")
-            self._require(name, "weights must be in the safetensors format")
+            self._fetch(name, f"{name} ({number} of {len(names)})")
+        self._remove_abandoned_downloads()
         return [self.folder / name for name in names]
 
-    def _download(self, name: str, label: str) -> None:
-        from huggingface_hub import hf_hub_download
-        from huggingface_hub.errors import RemoteEntryNotFoundError
+    def _first_weight_file(self) -> str:
+        """The file that the config names, or else the single file, or else the index."""
+        options = Options(self.config())
+        if name := options.get("transformers_weights", str, ""):
+            if not name.endswith((".safetensors", ".safetensors.index.json")):
+                raise options.refusal("transformers_weights", f"is invalid: {_SAFETENSORS_ONLY}")
+            return self._inside(name, "transformers_weights in config.json")
+        if (self.folder / _SINGLE_FILE).exists() or not (self.folder / _INDEX).exists():
+            return _SINGLE_FILE
+        return _SINGLE_FILE if self.commit and self._hub_has_single_file() else _INDEX
 
-        log.info("Downloading %s of %s", label, self.name)
-        with _explained(self.name, self.commit), contextlib.suppress(RemoteEntryNotFoundError):
-            hf_hub_download(self.name, name, revision=self.commit, tqdm_class=_progress_bar(label))
+    def _hub_has_single_file(self) -> bool:
+        """If the index's files are all in the cache, they serve when the Hub does not answer."""
+        cached = all((self.folder / name).exists() for name in self._indexed_files(_INDEX))
+        try:
+            return hub.has_file(self.name, self.commit, _SINGLE_FILE, retry=not cached)
+        except FatalError:
+            if cached:
+                return False
+            raise
+
+    def _indexed_files(self, index: str) -> list[str]:
+        weight_map = self._object(index).get("weight_map")
+        if not isinstance(weight_map, dict):
+            raise load_failed(f"{self.name}: {index} has no weight_map")
+        return [self._inside(name, index) for name in sorted(set(map(str, weight_map.values())))]
+
+    def _inside(self, name: str, source: str) -> str:
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise load_failed(f"{self.name}: {source} names {name}, outside the model's folder")
+        return name
+
+    def _fetch(self, name: str, label: str) -> None:
+        if self.commit and not (self.folder / name).exists():
+            hub.download(self.name, self.commit, name, label)
+        self._require(name, _SAFETENSORS_ONLY)
+
+    def _remove_abandoned_downloads(self) -> None:
+        if self.commit:
+            hub.remove_abandoned_downloads(self.folder)
 
     def _require(self, name: str, hint: str) -> None:
         try:
@@ -96,7 +132,7 @@ class ModelFiles:
     def _object(self, name: str) -> dict[str, Any]:
         try:
             value = json.loads(self._read(name))
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise load_failed(f"{self.name}: {name} is not JSON: {error}") from None
         if not isinstance(value, dict):
             raise load_failed(f"{self.name}: {name} is not a JSON object")
@@ -112,8 +148,8 @@ def _merged(fields: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str
     return merged
 
 
-def locate(model: str, revision: str = "") -> ModelFiles:
-    """When the Hub cannot be reached, a model that is in the cache is used as it is."""
+def locate(model: str, revision: str = "", names: Sequence[str] = _SMALL_FILES) -> ModelFiles:
+    """Fetches `names`. When the Hub cannot be reached, a model in the cache is used as it is."""
     try:
         if (folder := Path(model).expanduser()).is_dir():
             return ModelFiles(model, folder, commit="")
@@ -121,61 +157,5 @@ def locate(model: str, revision: str = "") -> ModelFiles:
         raise load_failed(f"spec.model.name: cannot look at {model}: {error}") from None
     if model.startswith(("/", ".", "~")) or model.count("/") > 1:
         raise load_failed(f"spec.model.name: there is no folder {model}")
-
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    disable_progress_bars()
-    with _explained(model, revision):
-        patterns = [*ASSET_NAMES, _INDEX]
-        folder = Path(snapshot_download(model, revision=revision or None, allow_patterns=patterns))
+    folder = hub.snapshot(model, revision, names)
     return ModelFiles(model, folder, commit=folder.name)
-
-
-@contextlib.contextmanager
-def _explained(model: str, revision: str) -> Iterator[None]:
-    from huggingface_hub import errors
-
-    token = "give a token that can read it, in spec.model.tokenSecretRef or HF_TOKEN"
-    try:
-        yield
-    except errors.HFValidationError:
-        message = f"spec.model.name: {model} is neither a folder nor a Hugging Face id"
-    except errors.GatedRepoError:
-        message = f"{model} is gated: accept its terms on Hugging Face, and {token}"
-    except errors.RevisionNotFoundError:
-        message = f"spec.model.revision: {model} has no revision {revision}"
-    except Exception as error:  # the Hub's client raises from httpx, xet and the file system alike
-        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
-        response = getattr(cause or error, "response", None)
-        status = getattr(response, "status_code", None)
-        if status in (401, 403, 404):
-            message = (
-                f"spec.model.name: {model} is no folder, and Hugging Face has no such model or "
-                f"refuses it (HTTP {status}); check the name or, if it is private, {token}"
-            )
-        else:
-            reason = " ".join(str(cause or error).split()) or type(cause or error).__name__
-            message = f"{model} is not in the cache, and its download failed: {reason}"
-    else:
-        return
-    raise load_failed(message)
-
-
-def _progress_bar(label: str) -> Any:
-    """Writes log lines: a rank shares its terminal with others, and a pod has none."""
-    from tqdm import tqdm
-
-    class Progress(tqdm):  # type: ignore[misc]
-        def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options | {"disable": True})
-            self._logged_at = monotonic()
-
-        def update(self, n: float | None = 1) -> None:
-            self.n += n or 0
-            if self.total and monotonic() - self._logged_at >= 2:
-                self._logged_at = monotonic()
-                percent, megabytes = 100 * self.n / self.total, self.total / 1e6
-                log.info("Downloading %s: %.0f%% of %.0f MB", label, percent, megabytes)
-
-    return Progress

@@ -3,6 +3,7 @@
 An option that would change the answers, and that is not implemented, is refused by name.
 """
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -22,6 +23,13 @@ from pd_engine.protocol.topology import Geometry, Shape, part
 ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 MAX_LAYERS = 4096
 """Every layer is built in order to size the model, so an absurd count must be refused first."""
+MAX_HEADS = 4096
+"""Each tensor parallel size up to the number of heads is tried, to list those that work."""
+
+_LEFTOVER = re.compile(
+    r"(^|\.)(rotary_emb\.\w*(inv_freq|_cached)|position_ids|causal_mask|masked_bias|_extra_state)$"
+)
+"""Some checkpoints hold tables that follow from the config, or the state of a training library."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +68,8 @@ def parse_config(
 
     hidden_size = options.positive("hidden_size", int)
     heads = options.positive("num_attention_heads", int)
+    if heads > MAX_HEADS:
+        raise options.refusal("num_attention_heads", f"is invalid: it must be {MAX_HEADS} or fewer")
     kv_heads = options.positive("num_key_value_heads", int, heads)
     if heads % kv_heads:
         raise options.refusal("num_key_value_heads", f"does not divide the {heads} heads")
@@ -102,6 +112,15 @@ def partition_of(config: ModelConfig, shape: Shape, rank: int) -> Partition:
     )
 
 
+def even_tensor_sizes(config: ModelConfig) -> list[int]:
+    """Those that give every rank of a stage as many heads as the others."""
+    return [
+        tensor
+        for tensor in range(1, config.heads + 1)
+        if config.heads % tensor == 0 and 0 in (config.kv_heads % tensor, tensor % config.kv_heads)
+    ]
+
+
 def weight_bytes(config: ModelConfig, partition: Partition) -> int:
     layers = Decoder(config.family, config, partition).walk()
     elements = sum(piece.elements for layer in layers for piece in layer.slices)
@@ -109,14 +128,19 @@ def weight_bytes(config: ModelConfig, partition: Partition) -> int:
 
 
 def refuse_unused(names: Iterable[str], config: ModelConfig) -> None:
-    """A tensor that no layer reads means that the model computes something that we do not."""
+    """A tensor that no layer reads means that the model computes something that we do not.
+
+    That does not hold for leftovers, nor for a module beside the decoder and its output head, such
+    as the value head of reinforcement learning. `transformers` skips those too.
+    """
     known: set[str] = set()
     for layer in config.whole.walk():
         known.update((piece.name for piece in layer.slices), layer.optional_tensors)
+    modules = {"model", "lm_head", *(name.partition(".")[0] for name in known)}
     for name in names:
         if config.tensor_prefix and name.startswith(wrappers.VISION_PREFIXES):
             continue
-        if name not in known:
+        if name not in known and name.partition(".")[0] in modules and not _LEFTOVER.search(name):
             raise load_failed(f"the checkpoint's {name} has no place in the model of config.json")
 
 
@@ -138,8 +162,7 @@ def _refuse_unimplemented(options: Options) -> None:
     options.only("hidden_act", "silu", "swish")
     options.only("is_causal", True)
     options.only("per_layer_config", {})
-    if any(kind != "full_attention" for kind in options.get("layer_types", list, [])):
-        raise options.refusal("layer_types", 'is not implemented; only "full_attention" is')
+    options.each_only("layer_types", "full_attention")
 
 
 def _stored_dtype(*sections: Options) -> str:
@@ -177,13 +200,9 @@ def _check_shape(config: ModelConfig, shape: Shape) -> None:
         fault = f"pipelineParallel {shape.pipeline} is more than the model's {config.layers} layers"
     else:
         return
-    even = [
-        str(tensor)
-        for tensor in range(1, config.heads + 1)
-        if config.heads % tensor == 0 and 0 in (config.kv_heads % tensor, tensor % config.kv_heads)
-    ]
+    even = ", ".join(map(str, even_tensor_sizes(config)))
     raise FatalError(
         Cause.INVALID_TOPOLOGY,
-        f"{fault}; use tensorParallel 1 to {config.heads} ({', '.join(even)} split evenly) "
+        f"{fault}; use tensorParallel 1 to {config.heads} ({even} split evenly) "
         f"and pipelineParallel 1 to {config.layers}",
     )

@@ -2,47 +2,84 @@
 
 import contextlib
 from collections.abc import Iterator
-from pathlib import Path
 
-import psutil
 import torch
 
-from pd_engine.models.config import ModelConfig
+from pd_engine.kernels.portable import GATHERED_TOKENS
+from pd_engine.models.config import ITEM_BYTES, ModelConfig, partition_of, weight_bytes
 from pd_engine.models.model import Model
 from pd_engine.protocol.commands import Slice, Step
 from pd_engine.protocol.errors import Cause, FatalError
 from pd_engine.protocol.sampling import Sampling, SequenceData
 from pd_engine.protocol.topology import blocks_for, part
+from pd_engine.rank import host_memory
 from pd_engine.rank.cache import Cache, block_bytes
 from pd_engine.rank.group import Group
-from pd_engine.rank.runner import Runner
+from pd_engine.rank.host_memory import PodMemory
+from pd_engine.rank.runner import SCORED_ROWS, Runner
 from pd_engine.rank.sampling.grammar import Grammars
 from pd_engine.settings import WorkerSettings
 
 _GIB = 2**30
 _CPU_TOKENS = 16 * 1280
 """Enough for 16 requests with prompts of 1,000 tokens."""
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_RANK_RESERVE = 64 * 2**20
+"""Host memory for a rank's transport, its requests, the code that it runs and the allocator's slack."""
+_SCORED_LOGIT_BYTES, _SAMPLED_LOGIT_BYTES = 14, 28
+"""For all the copies of one logit that exist at once, to score a prompt and to sample."""
 
 WEIGHTS_HINT = "use more tensorParallel or pipelineParallel, a 16-bit dtype, or more memory"
 KV_HINT = "lower kvCacheTokens, hostCacheTokens or model.maxContextTokens, or add memory"
 STEP_HINT = "lower maxBatchTokens, maxBatchRequests or kvCacheTokens"
 
 
-def host_memory() -> int:
-    """The container's limit, or else all that the machine has."""
-    limits = [psutil.virtual_memory().total]
-    for path in _CGROUP_LIMITS:
-        with contextlib.suppress(OSError, ValueError):  # "max" is no limit
-            limits.append(int(Path(path).read_text()))
-    return min(limits)
+def require_room_for_weights(config: ModelConfig, settings: WorkerSettings) -> None:
+    """For a pod that computes on its CPUs. Call it before the weights are fetched."""
+    needed = host_memory.held_by_parent()
+    for rank in settings.local_ranks:
+        partition = partition_of(config, settings.shape, rank)
+        needed += host_memory.held_by_rank() + weight_bytes(config, partition)
+        if config.tied_head and partition.embeds and partition.predicts:  # packing copies it
+            rows = len(partition.split(config.vocab_size))
+            needed += rows * config.hidden_size * ITEM_BYTES[config.dtype]
+    what = "the pod's weights and processes"
+    host_memory.require_memory(needed, host_memory.memory_limit(), what, WEIGHTS_HINT)
 
 
-def require_host_memory(needed: int, what: str, hint: str) -> None:
-    """The kernel grants any amount, and kills the process only when it touches too much."""
-    if needed > (limit := host_memory()):
-        message = f"{what} need {needed / _GIB:.1f} GiB, and there are {limit / _GIB:.1f}; {hint}"
-        raise FatalError(Cause.OUT_OF_MEMORY, message)
+def measure_pod(model: Model, group: Group, settings: WorkerSettings) -> PodMemory:
+    """Every rank of the worker must call it, once it has loaded."""
+
+    def in_pod(own: int) -> int:
+        every = group.exchange(float(own))
+        return int(sum(every[rank] for rank in settings.local_ranks))
+
+    step = _cpu_step_bytes(model, settings) if model.device.type == "cpu" else 0
+    return PodMemory(
+        limit=host_memory.memory_limit(),
+        held=in_pod(host_memory.held_by_rank()) + host_memory.held_by_parent(),
+        reserved=in_pod(_RANK_RESERVE + step),
+        block_bytes=in_pod(block_bytes(model, settings.block_size)),
+    )
+
+
+def _cpu_step_bytes(model: Model, settings: WorkerSettings) -> int:
+    """An estimate, because on a CPU a run of the largest steps would delay every start by seconds."""
+    config, partition = model.config, model.partition
+    tokens, sequences = settings.batch_limits(cuda=False)
+    width = 4 * config.hidden_size + 3 * len(partition.split(config.intermediate_size))
+    layers = 4 * tokens * width
+    if not model.kernels.name.startswith("native"):  # torch's attention copies one layer's contexts
+        kv_heads, _, _, _, head_size = model.block_shape(1)
+        layers += 4 * max(GATHERED_TOKENS, config.context_tokens) * 2 * kv_heads * head_size
+    if not partition.predicts:
+        return layers
+    scored = _SCORED_LOGIT_BYTES * min(tokens, SCORED_ROWS)
+    sampled = _SAMPLED_LOGIT_BYTES * min(tokens, sequences)
+    # The stage's first rank gathers the whole vocabulary.
+    columns = (
+        len(partition.split(config.vocab_size)) if partition.tensor_rank else config.vocab_size
+    )
+    return layers + max(scored, sampled) * columns
 
 
 @contextlib.contextmanager
@@ -58,10 +95,10 @@ def explaining_exhaustion(what: str, hint: str) -> Iterator[None]:
         raise FatalError(Cause.OUT_OF_MEMORY, f"no room for {what} ({reason}); {hint}") from None
 
 
-def cpu_blocks(config: ModelConfig, block_size: int, memory: int) -> int:
-    """One full context or, where that is cheap, more."""
-    affordable = min(_GIB, memory // 4) // config.geometry(block_size).block_bytes
-    roomy = min(blocks_for(_CPU_TOKENS, block_size), affordable)
+def cpu_blocks(config: ModelConfig, block_size: int, pod: PodMemory, host_blocks: int) -> int:
+    """One full context or, where that is cheap and fits, more."""
+    cheap = min(_GIB, pod.limit // 4) // config.geometry(block_size).block_bytes
+    roomy = min(blocks_for(_CPU_TOKENS, block_size), cheap, pod.spare_blocks - host_blocks)
     return max(blocks_for(config.context_tokens, block_size) + 1, roomy)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 
 from pd_engine.checkpoint.files import ModelFiles
+from pd_engine.checkpoint.fingerprint import fingerprint
 from pd_engine.checkpoint.tensors import Checkpoint
 from pd_engine.kernels.interface import KernelError
 from pd_engine.kernels.select import torch_kernels, tuned_kernels
@@ -18,7 +19,7 @@ from pd_engine.protocol.assets import Assets
 from pd_engine.protocol.commands import Allocate, Loaded, ModelFacts
 from pd_engine.protocol.topology import blocks_for
 from pd_engine.rank import budget
-from pd_engine.rank.cache import Cache, block_bytes
+from pd_engine.rank.cache import Cache
 from pd_engine.rank.device import gpu_name
 from pd_engine.rank.graphs import StepGraphs
 from pd_engine.rank.group import Group
@@ -49,15 +50,18 @@ class Startup:
         self._cuda, self._dtype = device.type == "cuda", getattr(torch, config.dtype)
         self._partition = partition_of(config, group.shape, group.rank)
         self._weight_bytes = weight_bytes(config, self._partition)
-        self._host_bytes = 0 if self._cuda else self._weight_bytes
-        budget.require_host_memory(self._host_bytes, "a rank's weights", budget.WEIGHTS_HINT)
+        if not self._cuda:
+            budget.require_room_for_weights(config, settings)
 
         self._assets = Assets(config.vocab_size, files.assets())
         self._checkpoint = checkpoint = Checkpoint(files.weights())
         refuse_unused(checkpoint, config)
-        fingerprint = checkpoint.fingerprint(self._assets.files, config.variant, bool(files.commit))
+        assets, from_hub = self._assets.files, bool(files.commit)
+        digest = fingerprint(
+            checkpoint, assets, config.variant, from_hub, group.rank, group.exchange
+        )
         geometry = config.geometry(settings.block_size)
-        self._facts = ModelFacts(fingerprint, files.commit, geometry, config.context_tokens)
+        self._facts = ModelFacts(digest, files.commit, geometry, config.context_tokens)
 
         self.fallback = self._first_fault(self._check_kernels)
         """Why torch's kernels serve, if they do."""
@@ -71,6 +75,7 @@ class Startup:
         self.grammars = (
             Grammars(tokenizer, config.vocab_size, files.end_tokens()) if group.samples else None
         )
+        self._pod = budget.measure_pod(self.model, group, settings)
 
     def report(self) -> Loaded:
         settings, model = self._settings, self.model
@@ -81,16 +86,15 @@ class Startup:
         elif self._cuda:
             blocks = budget.gpu_blocks(model, settings.block_size)
         else:
-            blocks = budget.cpu_blocks(model.config, settings.block_size, budget.host_memory())
+            host_blocks = settings.host_cache_tokens // settings.block_size
+            blocks = budget.cpu_blocks(model.config, settings.block_size, self._pod, host_blocks)
         assets = self._assets if self._group.rank == 0 else None
         return Loaded(self._facts, gpu_name(model.device), blocks, assets)
 
     def allocate(self, command: Allocate) -> Cache:
         block_size = self._settings.block_size
         in_host_memory = command.host_blocks + (0 if self._cuda else command.blocks)
-        needed = self._host_bytes + in_host_memory * block_bytes(self.model, block_size)
-        what = f"a rank's weights and the KV of {in_host_memory * block_size} tokens"
-        budget.require_host_memory(needed, what, budget.KV_HINT)
+        self._pod.require_room(in_host_memory, block_size, budget.KV_HINT)
         tokens = command.blocks * block_size
         with budget.explaining_exhaustion(f"the KV of {tokens} tokens", budget.KV_HINT):
             return Cache(self.model, block_size, command.blocks, command.host_blocks)

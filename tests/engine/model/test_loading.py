@@ -1,4 +1,4 @@
-"""A model's folder: its fingerprint, the memory it is given, and every way in which it can be wrong."""
+"""A model's folder: its fingerprint, the files that count, and every way in which it can be wrong."""
 
 import json
 import os
@@ -10,10 +10,8 @@ from safetensors.torch import load_file, save_file
 
 from pd_engine.checkpoint.files import locate
 from pd_engine.models.config import parse_config, partition_of, weight_bytes
-from pd_engine.protocol.commands import Allocate
 from pd_engine.protocol.errors import Cause, FatalError
 from pd_engine.protocol.topology import Shape
-from pd_engine.rank import budget
 from tests.support import checkpoints
 from tests.support.ranks import start
 
@@ -34,7 +32,13 @@ def edit_tensors(folder, changes):
     save_file({n: t for n, t in tensors.items() if t is not None}, folder / "model.safetensors")
 
 
+def edit_config(folder, **changes):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | changes))
+
+
 def write_index(folder, name):
+    (folder / "model.safetensors").rename(folder / "part-1.safetensors")
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {DOWN: name}}))
 
 
@@ -71,6 +75,8 @@ def test_rank_zero_reports_the_assets_that_the_model_has(folder):
         (lambda f: os.truncate(f / "model.safetensors", 9000), "not a readable safetensors file"),
         (lambda f: write_index(f, "part-2.safetensors"), "has no part-2.safetensors"),
         (lambda f: write_index(f, "../model/model.safetensors"), "outside the model's folder"),
+        (lambda f: edit_config(f, transformers_weights="/a.safetensors"), "outside the model's"),
+        (lambda f: edit_config(f, transformers_weights="a.bin"), 'weights = "a.bin" is invalid'),
         (lambda f: edit_tensors(f, {DOWN: None}), f"has no tensor {DOWN}"),
         (lambda f: edit_tensors(f, {"lm_head.weight": None}), "has no tensor lm_head.weight"),
         (lambda f: edit_tensors(f, {DOWN: torch.ones(96, 8)}), "calls for [96, 160]"),
@@ -109,47 +115,71 @@ def test_the_size_of_the_weights_counts_every_tensor(checkpoint):
     assert weight_bytes(config, partition_of(config, Shape(), 0)) == stored
 
 
-def test_a_checkpoint_may_hold_rope_frequencies_and_a_head_that_the_config_ties(folder):
+def test_the_weights_are_those_that_transformers_loads(folder):
+    from transformers import AutoModelForCausalLM
+
+    def check(expected):
+        [path] = locate(str(folder)).weights()
+        assert path.name == expected
+        theirs = AutoModelForCausalLM.from_pretrained(folder).get_parameter(DOWN)
+        assert torch.equal(load_file(path)[DOWN], theirs)
+
+    tensors = load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").rename(folder / "old.safetensors")
+    index = {"metadata": {}, "weight_map": dict.fromkeys(tensors, "old.safetensors")}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    check("old.safetensors")
+    edit_tensors(folder, {DOWN: torch.ones(96, 160)})
+    check("model.safetensors")
+    edit_config(folder, transformers_weights="model.safetensors.index.json")
+    check("old.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "key"),
+    [
+        (
+            "hf_quant_config.json",
+            {"quantization": {"quant_algo": "FP8"}},
+            "quantization.quant_algo",
+        ),
+        (
+            "hf_quant_config.json",
+            {"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}},
+            "quantization.kv_cache_quant_algo",
+        ),
+        ("hf_quant_config.json", {"quant_algo": "NVFP4"}, "quant_algo"),
+        ("quantize_config.json", {"bits": 4, "group_size": 128}, "bits"),
+        ("quant_config.json", {"w_bit": 4, "version": "GEMM"}, "w_bit"),
+    ],
+)
+def test_quantization_in_a_file_beside_the_config_is_refused_by_its_key(folder, name, content, key):
+    (folder / name).write_text(json.dumps(content))
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(FatalError, match=rf"ModelLoadFailed: {name}: {key} = \S+ calls for quant"):
+        start(folder)
+
+
+def test_a_quantization_file_that_names_no_method_changes_nothing(folder):
+    before = fingerprint(folder)
+    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": null}}')
+    assert fingerprint(folder) == before
+
+
+def test_a_checkpoint_may_hold_leftovers_and_a_head_that_the_config_ties(folder):
     def logits():
         return start(folder).model.logits(torch.ones(1, 96))
 
     untied = logits()
-    edit_tensors(folder, {"model.layers.2.self_attn.rotary_emb.inv_freq": torch.ones(16)})
-    config = json.loads((folder / "config.json").read_text()) | {"tie_word_embeddings": True}
-    (folder / "config.json").write_text(json.dumps(config))
+    leftovers = [
+        "model.layers.2.self_attn.rotary_emb.inv_freq",
+        "model.layers.2.self_attn.rotary_emb.cos_cached",
+        "model.layers.2.self_attn.rotary_emb.sin_cached",
+        "model.layers.0.mlp.down_proj._extra_state",
+        "model.rotary_emb.inv_freq",
+        "model.position_ids",
+        "v_head.summary.weight",
+    ]
+    edit_tensors(folder, {name: torch.ones(16) for name in leftovers})
+    edit_config(folder, tie_word_embeddings=True)
     assert torch.equal(logits(), untied)
-
-
-def test_a_cpu_gets_a_full_context_and_more_where_that_is_cheap():
-    fields = locate(str(checkpoints.tiny_llama())).config()
-
-    def tokens(layers, memory):
-        return 16 * budget.cpu_blocks(
-            parse_config(fields | {"num_hidden_layers": layers}), 16, memory
-        )
-
-    assert tokens(3, 2**35) >= 16 * 1100
-    assert tokens(3000, 2**35) == tokens(3, 2**20) == checkpoints.CONTEXT_TOKENS + 16
-    assert start(checkpoints.tiny_llama(), kv_cache_tokens=33).report().blocks == 3
-
-
-def test_weights_beyond_the_memory_are_refused_before_they_are_fetched(folder):
-    config = json.loads((folder / "config.json").read_text()) | {"intermediate_size": 2**36}
-    (folder / "config.json").write_text(json.dumps(config))
-    (folder / "model.safetensors").unlink()
-    with pytest.raises(FatalError, match=r"OutOfMemory: a rank's weights need \d+\.\d GiB"):
-        start(folder)
-
-
-@pytest.mark.parametrize("command", [Allocate(2**36, 0), Allocate(1, 2**36)])
-def test_a_cache_beyond_the_memory_is_refused(command):
-    with pytest.raises(FatalError, match=r"OutOfMemory: .* lower kvCacheTokens, hostCacheTokens"):
-        start(checkpoints.tiny_llama()).allocate(command)
-
-
-def test_a_failed_allocation_is_explained_and_other_errors_are_not():
-    explained = pytest.raises(FatalError, match=r"OutOfMemory: no room for it \(.*\); shrink it")
-    with explained, budget.explaining_exhaustion("it", "shrink it"):
-        torch.empty(2**60, dtype=torch.uint8)
-    with pytest.raises(RuntimeError), budget.explaining_exhaustion("it", "shrink it"):
-        torch.empty(-1)

@@ -3,9 +3,11 @@
 import json
 import shutil
 
+import psutil
 import pytest
 
-from tests.support.checkpoints import tiny_llama
+from pd_engine.models import FAMILIES
+from tests.support.checkpoints import KV_BYTES_PER_TOKEN, tiny_llama
 from tests.support.fleet import Fleet
 
 
@@ -31,7 +33,7 @@ def last_words(fleet, **settings):
             "InvalidTopology: pipelineParallel 4 is more than the model's 3",
         ),
         ({"device": "Cuda"}, "NoGpu: "),
-        ({"kv_cache_tokens": 2**40}, "OutOfMemory: a rank's weights and the KV of"),
+        ({"kv_cache_tokens": 2**40}, f"OutOfMemory: the KV of {2**40} tokens"),
     ],
 )
 def test_settings_that_cannot_work(fleet, settings, words):
@@ -43,5 +45,22 @@ def test_an_unsupported_architecture(fleet, tmp_path):
     (model / "config.json").write_text(json.dumps({"model_type": "mamba"}))
     assert last_words(fleet, model=model) == (
         'ModelLoadFailed: config.json: model_type = "mamba" is an unsupported architecture; '
-        "the engine runs llama, mistral, qwen2, qwen3"
+        f"the engine runs {', '.join(FAMILIES)}"
     )
+
+
+def test_a_cache_that_each_rank_has_room_for_but_their_pod_has_not(fleet):
+    tokens = int(1.1 * psutil.virtual_memory().total / KV_BYTES_PER_TOKEN) // 16 * 16
+    words = last_words(fleet, pipeline_parallel=2, kv_cache_tokens=tokens)
+    assert words.startswith(f"OutOfMemory: the KV of {tokens} tokens")
+
+
+def test_pods_that_see_different_weights(fleet, tmp_path):
+    model = shutil.copytree(tiny_llama(), tmp_path / "model")
+    with (model / "model.safetensors").open("r+b") as weights:
+        weights.seek(-4096 * 8, 2)
+        weights.write(bytes(4))
+    shape = {"pipeline_parallel": 2, "pod_count": 2}
+    leader, _ = fleet.start_worker("decode", followers={"model": model}, **shape).pods
+    assert leader.wait() == 1
+    assert leader.last_words.startswith("ModelLoadFailed: ranks 0 and 1 found different files")

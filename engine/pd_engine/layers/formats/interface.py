@@ -46,6 +46,10 @@ class Matrix:
 
 
 class WeightFormat(Protocol):
+    @property
+    def name(self) -> str:
+        """What `pd-engine inspect` calls the format."""
+
     def slices(self, matrix: Matrix) -> list[TensorSlice]:
         """All that a rank must read of the checkpoint for its part of `matrix`."""
 

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Plain:
+    name = "plain"
+
     def slices(self, matrix: Matrix) -> list[TensorSlice]:
         return [_weight(matrix)]
 
