@@ -129,8 +129,8 @@ def _as_text(model: str, summary: Summary) -> str:
     lines = [f"{model} can be served with tensorParallel × pipelineParallel = {shape}.", ""]
     lines += [f"{label:<18}{value}" for label, value in facts.items()]
 
-    row = "{:<12}{:>6}{:>18}{:>21}".format
-    lines += ["", row("Even split", "Ranks", "Weights per rank", "Full context's KV")]
+    row = "{:<12}{:>6}{:>18}{:>27}".format
+    lines += ["", row("Even split", "Ranks", "Weights per rank", "One context's KV per rank")]
     for split in shapes.even_splits:
         tensor, pipeline = split.tensor_parallel, split.pipeline_parallel
         context = split.kv_bytes_per_token_per_rank * summary.context_tokens

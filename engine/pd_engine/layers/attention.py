@@ -50,7 +50,7 @@ class Attention(Layer):
         self.qkv = Linear(config.weight_format, *rotated, v, bias=qkv_bias)
         self.query_norm = qk_norm(f"{name}.q_norm", config, heads) if qk_norm else None
         self.key_norm = qk_norm(f"{name}.k_norm", config, kv_heads) if qk_norm else None
-        self.rotary = Rotary(f"{name}.rotary_emb", config.rope) if rotates else None
+        self.rotary = Rotary(config.rope) if rotates else None
         self.output = RowParallelLinear(config.weight_format, o, partition, bias=output_bias)
         self.stores = TokenKV(len(kv_heads.held), size)
         self._heads, self._kv_heads, self._head_size = len(heads.held), len(kv_heads.held), size

@@ -127,10 +127,8 @@ def _parameters(options: Options) -> Options:
 
 
 class Rotary(Layer):
-    def __init__(self, name: str, rope: Rope) -> None:
+    def __init__(self, rope: Rope) -> None:
         self._rope = rope
-        # Old checkpoints store the frequencies, which the config already implies.
-        self.optional_tensors = [f"{name}.inv_freq"]
 
     def load(self, loader: Loader) -> None:
         if self._rope not in loader.tables:

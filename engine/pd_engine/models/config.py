@@ -131,15 +131,13 @@ def refuse_unused(names: Iterable[str], config: ModelConfig) -> None:
     """A tensor that no layer reads means that the model computes something that we do not.
 
     That does not hold for leftovers, nor for a module beside the decoder and its output head, such
-    as the value head of reinforcement learning. `transformers` skips those too.
+    as a vision tower or the value head of reinforcement learning.
     """
     known: set[str] = set()
     for layer in config.whole.walk():
         known.update((piece.name for piece in layer.slices), layer.optional_tensors)
     modules = {"model", "lm_head", *(name.partition(".")[0] for name in known)}
     for name in names:
-        if config.tensor_prefix and name.startswith(wrappers.VISION_PREFIXES):
-            continue
         if name not in known and name.partition(".")[0] in modules and not _LEFTOVER.search(name):
             raise load_failed(f"the checkpoint's {name} has no place in the model of config.json")
 

@@ -9,7 +9,6 @@ from dataclasses import replace
 from pd_engine.checkpoint.options import Options
 
 TEXT_PREFIX = "language_model."
-VISION_PREFIXES = ("vision_tower.", "multi_modal_projector.")
 
 WRAPPERS = {
     "llava": "LlavaForConditionalGeneration",

@@ -113,7 +113,7 @@ def test_a_window_that_is_switched_off_is_no_window():
         ),
         (
             family("llava") | {"text_config": LLAMA, "quantization_config": {"bits": 4}},
-            "config.json: quantization_config = ",
+            "config.json: quantization_config.bits = 4",
         ),
         (family("llava") | {"text_config": LLAMA | {"mlp_bias": True}}, "text_config.mlp_bias = "),
         ({"rope_scaling": {"rope_type": "llama3"}}, "rope_scaling.factor is missing"),
