@@ -114,7 +114,7 @@ spec:
                     minimum: 1
                   configOverrides:
                     description: Keys that are merged into the model's `config.json`, for example to turn YaRN on (`hf_overrides`
-                      in vLLM). They may take up to 16,384 bytes as JSON.
+                      in vLLM). They may take up to 16,384 bytes as JSON, in up to 8 levels.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   tokenSecretRef:

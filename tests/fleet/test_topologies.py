@@ -1,10 +1,13 @@
 """Handoffs between workers of unequal shapes, under concurrent load, against `transformers`."""
 
+import httpx
 import pytest
 
-from tests.support.checkpoints import REAL_MODEL, tiny_llama
+from tests.support import families
+from tests.support.checkpoints import REAL_MODEL, tiny_llama, tiny_qwen3
 from tests.support.fleet import running_fleet
 from tests.support.reference import assert_greedy, prose_prompt, random_prompt
+from tests.support.up import DEADLINE_SECONDS, Up
 
 LENGTHS = [1, 15, 16, 17, 33, 64, 130, 300]
 ANSWER_TOKENS = 18
@@ -35,6 +38,24 @@ def test_the_tiny_model_equals_transformers(prefill, decode):
     prompts = [random_prompt(length) for length in LENGTHS]
     for answer in answers_between(prefill, decode, prompts, verify_checksums=True):
         assert_greedy(tiny_llama(), answer.prompt, answer.tokens)
+
+
+def test_a_manifest_turns_yarn_on_in_both_pools(tmp_path):
+    model = {"name": str(tiny_qwen3()), "configOverrides": {"rope_parameters": families.YARN}}
+    pool, prompt = {"kvCacheTokens": 1024}, random_prompt(130)
+    spec = {"model": model, "prefill": pool, "decode": pool, "timeouts": {"peerSeconds": 30}}
+    body = {"model": "chat", "prompt": prompt, "temperature": 0, "return_token_ids": True}
+    with Up(tmp_path, spec, env={"OMP_NUM_THREADS": "1"}) as up:
+        answer = httpx.post(f"{up.url}/v1/completions", json=body, timeout=DEADLINE_SECONDS)
+    assert_greedy(families.qwen3_with_yarn(), prompt, answer.json()["choices"][0]["token_ids"])
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("checkpoint", families.ALL)
+def test_each_family_equals_transformers(checkpoint):
+    prompts = [random_prompt(length) for length in LENGTHS]
+    for answer in answers_between("2x1", "1x2", prompts, model=checkpoint()):
+        assert_greedy(checkpoint(), answer.prompt, answer.tokens)
 
 
 @pytest.mark.soak

@@ -10,7 +10,7 @@ from pd_operator.api.names import ROLES, Role
 from pd_operator.api.schema import Rule, RuleError, Section
 
 MAX_REPLICAS = 1000
-MAX_OVERRIDES_BYTES = 16_384
+MAX_OVERRIDES_BYTES, MAX_OVERRIDES_DEPTH = 16_384, 8
 _INT32 = 2**31 - 1
 
 
@@ -26,7 +26,16 @@ def _int_or_string(pattern: str, expected: str) -> tuple[PlainValidator, WithJso
     return PlainValidator(check), WithJsonSchema(schema)
 
 
+def _nests_within(value: object, levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return True
+    items = value.values() if isinstance(value, dict) else value
+    return levels > 0 and all(_nests_within(item, levels - 1) for item in items)
+
+
 def _small_json(value: dict[str, Any]) -> dict[str, Any]:
+    if not _nests_within(value, MAX_OVERRIDES_DEPTH):
+        raise ValueError(f"is nested too deeply; use at most {MAX_OVERRIDES_DEPTH} levels")
     try:
         size = len(json.dumps(value, allow_nan=False, sort_keys=True))
     except (TypeError, ValueError) as error:
@@ -80,7 +89,7 @@ class Model(Section):
     vLLM). If it is unset, the model's own limit applies."""
     config_overrides: Annotated[dict[str, Any], AfterValidator(_small_json)] = {}
     """Keys that are merged into the model's `config.json`, for example to turn YaRN on
-    (`hf_overrides` in vLLM). They may take up to 16,384 bytes as JSON."""
+    (`hf_overrides` in vLLM). They may take up to 16,384 bytes as JSON, in up to 8 levels."""
     token_secret_ref: KeyReference | None = None
     """The Secret that holds a Hugging Face access token, for gated or private models."""
     cache_claim_name: Word | None = None

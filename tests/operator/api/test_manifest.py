@@ -215,8 +215,16 @@ def test_a_file_cut_off_anywhere_is_read_or_refused_but_never_crashes():
     assert refused > 100
 
 
-def test_config_overrides_are_limited_in_size():
+@pytest.mark.parametrize(
+    ("value", "words"),
+    [
+        ("b" * 16_376, "is 16385 bytes as JSON; use at most 16384"),
+        ([[[[[[[[1]]]]]]]], "is nested too deeply; use at most 8 levels"),
+    ],
+    ids=["long", "deep"],
+)
+def test_config_overrides_are_limited_in_size(value, words):
     document = manifest()
-    document["spec"]["model"]["configOverrides"] = {"a": "b" * 16_376}
+    document["spec"]["model"]["configOverrides"] = {"a": value}
     [fault] = faults(document)
-    assert "spec.model.configOverrides: is 16385 bytes as JSON; use at most 16384" in fault
+    assert f"spec.model.configOverrides: {words}" in fault
