@@ -29,6 +29,9 @@ _MIXED_STEP = [(300, 1), (16, 1), (270, 5), (0, 19)]
 """Each sequence's cached and new tokens. The long contexts are past what attention takes at once."""
 _SINGLE_DECODE = [(40, 1)]
 _GRAPH_TOKENS = 32
+_CPU_HEAD_ROWS = 1024
+"""A CPU would take longer to pack a whole output head than over all the rest. So there the head is
+shortened by a multiple of this, which leaves it the same partial tile at its end."""
 
 
 @torch.inference_mode()
@@ -41,7 +44,10 @@ def check_kernels(
     record: Recorder | None,
 ) -> None:
     """Raises `KernelError`. It needs no other rank. With `record`, steps will run as graphs."""
-    config = replace(config, context_tokens=max(map(sum, _MIXED_STEP)))
+    vocab_size = head_rows = config.vocab_size
+    if device.type == "cpu":
+        head_rows = min(vocab_size, _CPU_HEAD_ROWS + vocab_size % _CPU_HEAD_ROWS)
+    config = replace(config, context_tokens=max(map(sum, _MIXED_STEP)), vocab_size=head_rows)
 
     def load(layers: int, kernels: Kernels, predicts: bool) -> Model:
         part = replace(partition, layers=partition.layers[:layers], embeds=False, predicts=predicts)
@@ -53,7 +59,7 @@ def check_kernels(
         hidden = model.forward(*_random_step(model, step, block_size, padded=bool(record)))
     if partition.predicts:
         model.logits(hidden[:2])
-        _check_sampling(model.kernels, config.vocab_size, device)
+        _check_sampling(model.kernels, vocab_size, device)
 
     model = load(2, kernels, predicts=False)
     if model.replays:
