@@ -23,7 +23,7 @@ from tests.support.fleet_waiting import until
 from tests.support.relay_tap import RankTap
 
 TWO_PODS = {"pipeline_parallel": 2, "pod_count": 2, "host_cache_tokens": POOL_TOKENS}
-ONE_POD = {"pipeline_parallel": 1, "pod_count": 1}
+ONE_POD = {"pipeline_parallel": 1, "pod_count": 1, "dtype": "float32"}
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +46,9 @@ def lose(shared, tap):
     def lose(kind):
         trap = (tap.up if issubclass(kind, c.Report) else tap.down).lose(kind)
         ports = {"rank_port": tap.target_port, "followers": {"rank_port": tap.port}}
-        shared.restart(shared.decode, **ports, **TWO_PODS)
+        # There are no native kernels for float16, which makes the ranks warn as they start.
+        dtype = "float16" if kind is c.Warned else "float32"
+        shared.restart(shared.decode, **ports, **TWO_PODS, dtype=dtype)
         return trap
 
     return lose
@@ -79,7 +81,7 @@ def evict_the_second_pod(fleet):
 
 
 PROVOKED_BY = {
-    **dict.fromkeys([c.Load, c.Loaded, c.Allocate, c.Allocated], only_start),
+    **dict.fromkeys([c.Load, c.Loaded, c.Allocate, c.Warned, c.Allocated], only_start),
     **dict.fromkeys([c.AddSource, c.Read, c.ReadEnded, c.Step, c.StepEnded], ask),
     **dict.fromkeys([c.Copy, c.CopyEnded], push_blocks_to_the_host),
     c.ForgetSource: reconnect_prefill,

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from pd_engine.models import FAMILIES
 from tests.support.checkpoints import tiny_llama
 from tests.support.fleet import Fleet
 
@@ -43,5 +44,5 @@ def test_an_unsupported_architecture(fleet, tmp_path):
     (model / "config.json").write_text(json.dumps({"model_type": "mamba"}))
     assert last_words(fleet, model=model) == (
         'ModelLoadFailed: config.json: model_type = "mamba" is an unsupported architecture; '
-        "the engine runs llama, mistral, qwen2, qwen3"
+        f"the engine runs {', '.join(FAMILIES)}"
     )

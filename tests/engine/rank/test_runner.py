@@ -208,7 +208,7 @@ def test_padded_steps_on_static_buffers_give_the_same_answers_and_store_nothing_
 ):
     if kernels == "torch":
         monkeypatch.setattr("pd_engine.rank.startup.tuned_kernels", lambda *_: TorchKernels())
-    startup, replayed = start(tiny_llama(), max_context_tokens=400), []
+    startup, replayed = start(tiny_llama(), max_context_tokens=160), []
     cache = poisoned_cache(startup)
 
     def record(work):
@@ -218,7 +218,7 @@ def test_padded_steps_on_static_buffers_give_the_same_answers_and_store_nothing_
     graphs = StepGraphs(startup.model, cache, 32, 6, record)
     assert cache.blocks.isnan().all()
     runner = Runner(startup.model, cache, Group(Shape(), 0), grammars(), graphs)
-    prompts = [random_prompt(length) for length in (300, 1, 15, 16, 17, 31, 40, 60)]
+    prompts = [random_prompt(length) for length in (100, 1, 15, 16, 17, 31, 40, 60)]
     asked = [ask(prompt, 38 - 3 * index) for index, prompt in enumerate(prompts)]
 
     for prompt, samples in zip(prompts, generate(runner.step, asked, chunk=14), strict=True):
