@@ -1,5 +1,6 @@
 """The time that a rank's host thread spends on one decode step of 256 sequences, as on a GPU."""
 
+import logging
 import time
 from statistics import median
 
@@ -50,6 +51,9 @@ class _DeviceSampling(TorchKernels):
 
 def run(rounds: int) -> list[Figure]:
     torch.set_num_threads(1)
+    logging.getLogger(
+        Grammars.__module__
+    ).disabled = True  # It would warn that there is no tokenizer.
     samplings = {
         "greedy": Sampling(max_tokens=_STEPS),
         "with `top_p`": Sampling(max_tokens=_STEPS, temperature=1, top_p=0.9),

@@ -3,6 +3,8 @@
 from enum import StrEnum
 from typing import Literal, NamedTuple
 
+from msgspec import Struct
+
 from pd_engine.protocol.messages import ToLeader
 from pd_engine.protocol.request import Ending, EngineRequest
 from pd_engine.protocol.sampling import Sample
@@ -20,7 +22,9 @@ class Close(NamedTuple):
     reason: str
 
 
-class Deliver(NamedTuple):
+class Deliver(Struct, gc=False):
+    """There is one for every token, and a `Struct` is the cheapest kind of record to make."""
+
     request: EngineRequest
     sample: Sample
 

@@ -26,6 +26,8 @@ async def run(settings: CoordinatorSettings) -> None:
     spawn(shell.tick_forever())
     # Without this, every full collection would walk the imported libraries and pause all streams.
     gc.freeze()
+    # One step of a thousand streams makes more short-lived objects than the default threshold allows.
+    gc.set_threshold(20_000)
     await serve(shell, settings, stop)
     listener.close()
     await listener.wait_closed()

@@ -32,6 +32,8 @@ def work(
 
     # OpenMP reads this as torch loads. By default its idle threads spin on other workers' cores.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    # Importing torch makes many objects and little garbage, so collecting meanwhile only costs time.
+    gc.disable()
     from pd_engine.rank.budget import STEP_HINT, explaining_exhaustion
     from pd_engine.rank.device import claim_device
     from pd_engine.rank.group import join_group
@@ -39,6 +41,8 @@ def work(
     from pd_engine.rank.step_loop import run_steps
     from pd_engine.transport.factory import check_transport, open_transport
 
+    gc.freeze()
+    gc.enable()
     device = claim_device(settings, rank)
     check_transport(settings, device.index)
     group = join_group(settings, rank, device, load.store, store)
@@ -54,7 +58,7 @@ def work(
         remedy = "Run `pd-engine doctor` on that node"
         message = f"torch's slower kernels serve, because {startup.fallback}. {remedy}"
         report(Warned(WarningReason.KERNEL_FALLBACK, message))
-    # Otherwise each full collection walks all of torch's objects, in the middle of a stream.
+    # Otherwise each full collection walks all of the model's objects, in the middle of a stream.
     gc.collect()
     gc.freeze()
     allocated(transport, startup.model.kernels.name)
