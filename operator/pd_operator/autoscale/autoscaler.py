@@ -107,7 +107,7 @@ class _Run:
                 fixed=fixed,
                 needs=self._needs,
                 switches=_switches(observed),
-                may_rebalance=now - self._rebalanced_at >= self._rebalance_seconds(observed),
+                may_rebalance=self._may_rebalance(observed, now),
                 now=now,
             ).decide()
             changes = [decisions[role].desired_replicas - present[role] for role in ROLES]
@@ -181,8 +181,7 @@ class _Run:
         if observed.status.autoscaling and observed.status.autoscaling.asleep:
             return True
         # Time that workers spend starting is not idle time, or a slow start might never end.
-        workers = (worker for role in ROLES for worker in observed.status.pool(role).workers)
-        if any(w.state in _STARTING and not w.problem and not w.failures for w in workers):
+        if _is_starting(observed):
             self._active_at = now
         if missing or fleet.load is None:
             return False
@@ -191,10 +190,13 @@ class _Run:
     def _startup_seconds(self) -> int:
         return max(startup.seconds or 0 for startup in self._startups.values())
 
-    def _rebalance_seconds(self, observed: Observed) -> float:
+    def _may_rebalance(self, observed: Observed, now: float) -> bool:
         """Without role switching, a GPU that changes pool does nothing for a whole start-up."""
-        lost = 0 if _switches(observed) else self._startup_seconds()
-        return min(REBALANCE_SECONDS + 2 * lost, MAX_REBALANCE_SECONDS)
+        waited = now - self._rebalanced_at
+        if _switches(observed):
+            return waited >= REBALANCE_SECONDS
+        settled = waited >= REBALANCE_SECONDS + 2 * self._startup_seconds()
+        return waited >= MAX_REBALANCE_SECONDS or (settled and not _is_starting(observed))
 
     def _reported(
         self, status: AutoscalingStatus, observed: Observed, now: float
@@ -211,6 +213,12 @@ class _Run:
 def _size(observed: Observed, role: Role) -> int:
     """The two differ if an operator died between storing a size and scaling the PDPool."""
     return max(observed.status.pool(role).desired_replicas, observed.pool_replicas.get(role, 0))
+
+
+def _is_starting(observed: Observed) -> bool:
+    """Whether some worker is on its way to being ready, and has met no trouble."""
+    workers = (worker for role in ROLES for worker in observed.status.pool(role).workers)
+    return any(w.state in _STARTING and not w.problem and not w.failures for w in workers)
 
 
 def _switches(observed: Observed) -> bool:

@@ -11,6 +11,7 @@ Invariants:
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from math import ceil
 
 from pd_operator.api.names import ROLES, Role, other_role
 from pd_operator.api.spec import Autoscaling, PDClusterSpec
@@ -150,6 +151,10 @@ class Sizing:
             for role in ROLES:
                 if self.missing or not self.may_rebalance or self.forecast.pools[role] is None:
                     least[role] = kept[role]
+                elif not self.switches:
+                    # The GPUs serve nothing while a worker starts on them, so few move at a time.
+                    one_peer = self.spec.pool(other_role(role)).ranks / self.spec.pool(role).ranks
+                    least[role] = max(least[role], kept[role] - ceil(one_peer))
         options: list[Sizes] = []
         for prefill in range(least["prefill"], wanted["prefill"] + 1):
             left = budget - prefill * self.spec.prefill.ranks

@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import pytest
 
 from pd_admin.fleet import FleetView
@@ -98,6 +100,7 @@ def test_a_budget_is_divided_for_the_present_mix_and_never_exceeded():
     history += world.offer(80, 200, prompt=1000, answer=201)
     assert world.sizes == (3, 3)
     assert max(map(sum, history)) == 6
+    assert all(a[0] - b[0] <= 1 and a[1] - b[1] <= 1 for a, b in pairwise(history))
     assert "maxRanks is 6" in world.decision("decode").reason
 
 
@@ -111,6 +114,13 @@ def test_with_role_switching_spare_workers_move_to_a_growing_pool_without_the_de
     assert world.sizes == (workers - 3, 3)
     assert [len(world.serving(role)) for role in ROLES] == list(world.sizes)
     assert len(world.created) == created
+
+
+def test_without_role_switching_a_budgets_next_gpu_moves_only_when_the_last_one_serves():
+    world = LoadedWorld({"maxRanks": 6})
+    world.offer(40, 200)
+    world.load_seconds = 300
+    assert world.offer(20, 250, prompt=2200, answer=91) == [(3, 3), (4, 2)]
 
 
 def test_a_budget_counts_ranks_and_pinned_pools():
