@@ -29,7 +29,7 @@ class Allocate(RankMessage, frozen=True):
     host_blocks: int
 
 
-class Slice(msgspec.Struct, frozen=True, array_like=True):
+class Slice(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """One sequence's part of a step, which computes the KV of `tokens` from position `start` on."""
 
     sequence: int

@@ -3,10 +3,10 @@
 from array import array
 from collections.abc import Sequence
 from itertools import chain
-from typing import NamedTuple
 
 import numpy as np
 import torch
+from msgspec import Struct
 from torch import Tensor
 
 from pd_engine.kernels.interface import Batch, Prompt
@@ -16,7 +16,7 @@ _ALIGNMENT = 16
 """Triton compiles a kernel anew for a pointer or a stride that is not a multiple of this."""
 
 
-class SequenceTokens(NamedTuple):
+class SequenceTokens(Struct, gc=False):
     """The tokens of one sequence that a step computes, and that sequence's whole block table."""
 
     start: int
@@ -35,9 +35,8 @@ def lay_out(
 
     With `size`, the batch is padded to that many tokens and that many sequences, as a graph needs.
     """
-    first_positions, token_lists, block_tables = (
-        zip(*sequences, strict=True) if sequences else ((), (), ())
-    )
+    token_lists = [sequence.tokens for sequence in sequences]
+    block_tables = [sequence.block_table for sequence in sequences]
     counts = np.fromiter(map(len, token_lists), np.int32, len(sequences))
     real = int(counts.sum())
     tokens, rows = size or real, size or len(sequences)
@@ -51,7 +50,7 @@ def lay_out(
 
     ids[:real] = np.fromiter(chain.from_iterable(token_lists), np.int32, real)
     ends = starts[1 : len(sequences) + 1] = counts.cumsum()
-    lengths[: len(sequences)] = counts + np.array(first_positions, np.int32)
+    lengths[: len(sequences)] = counts + np.array([each.start for each in sequences], np.int32)
     owners = np.arange(len(sequences)).repeat(counts)
     positions[:real] = np.arange(real) + (lengths[: len(sequences)] - ends)[owners]
     blocks, offsets = np.divmod(positions[:real], block_size)
@@ -75,6 +74,6 @@ def lay_out(
         prompts=tuple(
             Prompt(row, int(starts[row]), int(counts[row]))
             for row in range(decodes, len(sequences))
-            if first_positions[row] == 0
+            if sequences[row].start == 0
         ),
     )
