@@ -13,7 +13,7 @@ _REASON = "calls for quantization, which is not implemented; use the unquantized
 
 def refuse_quantized_config(config: Options) -> None:
     for name in _SECTIONS:
-        if config.fields.get(name) is not None:
+        if config.fields.get(name) not in (None, {}):
             _refuse_method(config.section(name))
             raise config.refusal(name, _REASON)
 
