@@ -59,6 +59,9 @@ class CoordinatorSettings(Settings, frozen=True, kw_only=True):
     """Set if the fleet may sleep. It replaces `queue_seconds` while there are no workers."""
     served_names: str = ""
     """Comma-separated. They are listed while the fleet sleeps, when no worker can name them."""
+    model_digest: str = ""
+    """Of the spec's model, if the fleet may sleep. A coordinator checks requests against the last
+    model that it saw, so this makes the operator replace it when the model changes."""
 
 
 class WorkerSettings(Settings, frozen=True, kw_only=True):

@@ -34,33 +34,39 @@ class Autoscaler:
         self._run: _Run | None = None
 
     def plan(self, spec: PDClusterSpec, observed: Observed, now: float) -> Plan:
-        if spec.autoscaling is None:
+        targets, status, events = spec.autoscaling, None, []
+        applies = targets is not None and targets.mode == "Apply"
+        if targets is None:
             self._run = None
-            return planner.plan(spec, observed, now)
-        if self._run is None or not 0 <= now - self._run.planned_at <= FORGET_SECONDS:
-            self._run = _Run(observed, now)
-        status = self._run.decide(spec, spec.autoscaling, observed, now)
+        else:
+            if self._run is None or not 0 <= now - self._run.planned_at <= FORGET_SECONDS:
+                self._run = _Run(observed, now)
+            status = self._run.decide(spec, targets, observed, now)
+            events = list(_events(observed, status, applies))
 
-        applies = spec.autoscaling.mode == "Apply"
-        sizes = {
-            role: status.pool(role).desired_replicas
-            for role in ROLES
-            if applies and spec.pool(role).replicas is None
-        }
+        sizes: Sizes = {}
+        unpinned = [role for role in ROLES if spec.pool(role).replicas is None]
+        if status and applies:
+            sizes = {role: status.pool(role).desired_replicas for role in unpinned}
+        elif observed.status.autoscaling and observed.status.autoscaling.asleep:
+            # From now on no request would wake the fleet, so it must not be left at zero.
+            sizes = {role: max(1, _size(observed, role)) for role in unpinned}
         plan = planner.plan(
             spec, replace(observed, pool_replicas={**observed.pool_replicas, **sizes}), now
         )
-        self._run.planned(plan, observed)
+        if self._run:
+            self._run.planned(plan, observed)
         scaling = [
             ScalePool(role, size)
             for role, size in sizes.items()
             if observed.pool_replicas.get(role, size) != size
         ]
+        asleep = status is not None and status.asleep
         return Plan(
             plan.status.model_copy(update={"autoscaling": status}),
             [*scaling, *plan.actions],
-            [*_events(observed, status, applies), *plan.events],
-            min(plan.wake_seconds, ASLEEP_POLL_SECONDS) if status.asleep else plan.wake_seconds,
+            [*events, *plan.events],
+            min(plan.wake_seconds, ASLEEP_POLL_SECONDS) if asleep else plan.wake_seconds,
         )
 
 

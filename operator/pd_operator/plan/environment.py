@@ -7,6 +7,7 @@ import json
 
 from pd_operator.api.spec import Model, PDClusterSpec, Timeouts
 from pd_operator.plan.actions import CreateWorker
+from pd_operator.plan.blueprint import digest
 
 
 def variables(**settings: object) -> dict[str, str]:
@@ -45,7 +46,9 @@ def sleep_environment(cluster: str, spec: PDClusterSpec) -> dict[str, str]:
     if not (spec.autoscaling and spec.may_sleep):
         return {}
     return variables(
-        wake_seconds=spec.autoscaling.wake_seconds, served_names=_served_names(cluster, spec.model)
+        wake_seconds=spec.autoscaling.wake_seconds,
+        served_names=_served_names(cluster, spec.model),
+        model_digest=digest(spec.model.model_dump(mode="json", exclude_defaults=True), 6),
     )
 
 

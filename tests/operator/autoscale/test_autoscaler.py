@@ -224,6 +224,16 @@ def test_an_idle_fleet_goes_to_zero_and_a_waiting_request_wakes_both_pools_at_on
     assert world.offer(0, 195, queued=0) == [(1, 1)]
 
 
+@pytest.mark.parametrize("autoscaling", [None, {"mode": "Recommend"}], ids=["off", "Recommend"])
+def test_a_sleeping_fleet_wakes_when_the_autoscaler_stops_sizing_it(autoscaling):
+    world = LoadedWorld(SLEEPS)
+    world.offer(5, 60)
+    assert world.offer(0, 255)[-1] == (0, 0)
+    world.edit({"autoscaling": autoscaling})
+    assert world.offer(0, 300)[-1] == (1, 1)
+    assert world.status.holds("Ready")
+
+
 def test_a_fleet_does_not_go_to_zero_while_it_starts_or_on_a_silent_coordinators_word():
     world = LoadedWorld(SLEEPS)
     world.load_seconds = 400

@@ -74,6 +74,7 @@ def test_only_a_fleet_that_may_sleep_has_coordinators_that_depend_on_its_names()
     renamed, patient = {"model": {"name": "b"}}, {"autoscaling": {"wakeSeconds": 5}}
     assert revision() == revision(renamed, patient)
     assert len({revision(), *(revision(SLEEPS, change) for change in ({}, renamed, patient))}) == 4
+    assert revision(SLEEPS) != revision(SLEEPS, {"model": {"maxContextTokens": 64}})
     environment = coordinator_environment("chat", spec(SLEEPS))
     assert environment["PDCLUSTER_SERVED_NAMES"] == "a,chat"
     assert environment["PDCLUSTER_WAKE_SECONDS"] == "600"
