@@ -80,7 +80,9 @@ def test_a_fleet_goes_to_zero_and_answers_the_next_request(fleet):
 
     at_zero = {"minReplicas": 0}
     autoscaling = {"prefill": at_zero, "decode": at_zero, "idleSeconds": 5}
+    before = fleet.lives("coordinator")
     fleet.patch(autoscaling=autoscaling, **sizes(None, None))
+    fleet.wait_until_replaced(before, "coordinator")  # Allowing a fleet to sleep rolls them.
     fleet.wait_for("Available", reason="Asleep")
     fleet.wait_for("Ready")
     assert fleet.pods("prefill") + fleet.pods("decode") == []
