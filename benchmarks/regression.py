@@ -44,7 +44,8 @@ class Comparison:
     """Collects measurements of both versions, each taken directly before or after its counterpart.
 
     The machine's speed drifts from second to second, so many short rounds resolve a small
-    difference better than a few long ones.
+    difference better than a few long ones. Where a process's memory happens to lie changes the speed
+    of its decode steps, so the parts that time those start their servers several times.
     """
 
     def __init__(self, name: str, revision: str) -> None:
@@ -112,7 +113,6 @@ def _throughput(title: str, prefill: int, comparison: Comparison, rounds: int) -
     def rate(work: Work, server: Server, seed: int) -> dict[Row, float]:
         return {Row(f"{title}: {work.title}", "tokens/s"): work.rate(server, seed)}
 
-    # Where a process's memory happens to lie changes its speed, so the servers start several times.
     for _ in range(rounds):
         with comparison.running(partial(fleet.up, prefill=prefill, decode=1)) as servers:
             comparison.measure(servers, 6, partial(rate, ONE_STREAM))
@@ -135,8 +135,9 @@ def _interference(comparison: Comparison, rounds: int) -> None:
         }
 
     start = partial(fleet.pinned, prefill=1, decode=1, pool=interference.POOL)
-    with comparison.running(start) as servers:
-        comparison.measure(servers, 3 * rounds, gaps)
+    for _ in range(rounds):
+        with comparison.running(start) as servers:
+            comparison.measure(servers, 3, gaps)
 
 
 def _coordinator(comparison: Comparison, rounds: int) -> None:
