@@ -1,7 +1,8 @@
 """An answer as a stream of typed events, which is all that a dialect's encoder sees of it.
 
 Each generated token gives one list of events for its choice, in the order in which the classes
-stand here. The list is empty if the token adds nothing yet, as when it is half of a character.
+stand here, except that text and calls come in the order in which the model wrote them. The list is
+empty if the token adds nothing yet, as when it is half of a character.
 """
 
 from typing import Literal
@@ -30,12 +31,18 @@ class TokenEvent(Struct, gc=False):
     """Where the token's text begins in the answer. That text may come in a later event."""
 
 
+class ReasoningEvent(Struct, gc=False):
+    """More of the model's thinking. All of it comes before a choice's text and calls."""
+
+    text: str
+
+
 class TextEvent(Struct, gc=False):
     text: str
 
 
 class ToolCallEvent(Struct, gc=False):
-    """The beginning of a tool call, or more of its arguments."""
+    """The beginning of a tool call, or more of its arguments. The dialect gives each call an id."""
 
     index: int
     """Counts the calls of one choice, from 0."""
@@ -50,15 +57,19 @@ class UsageEvent(Struct, gc=False):
     prompt_tokens: int
     cached_tokens: int
     generated_tokens: int
+    reasoning_tokens: int = 0
+    """How many of the generated tokens were reasoning, including the marks around it."""
 
 
 class EndEvent(Struct, gc=False):
     """The last event of a choice."""
 
     reason: EndReason
+    stop: str | None = None
+    """The stop string that ended the answer, if one did."""
 
 
-Event = StartEvent | TokenEvent | TextEvent | ToolCallEvent | UsageEvent | EndEvent
+Event = StartEvent | TokenEvent | ReasoningEvent | TextEvent | ToolCallEvent | UsageEvent | EndEvent
 
 
 def has_prompt_logprobs(events: list[Event]) -> bool:

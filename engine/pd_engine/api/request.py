@@ -24,6 +24,8 @@ class ChatTool(Struct, frozen=True):
     description: str | None
     parameters: JsonObject | None
     """A JSON schema."""
+    strict: bool = False
+    """Whether the arguments must follow the schema even in a call that the model chose to make."""
 
 
 class ChatToolCall(Struct, frozen=True):
@@ -53,6 +55,8 @@ class Conversation(Struct, frozen=True, kw_only=True):
     """If unset, the assistant's turn is opened unless the final message is continued."""
     continue_final_message: bool = False
     reasoning_effort: str | None = None
+    thinking: bool | None = None
+    """Turns the model's reasoning on or off, if its template has a switch for that."""
     template_variables: JsonObject = {}
 
 
@@ -62,6 +66,22 @@ class ToolUse(Struct, frozen=True, kw_only=True):
     allowed: list[ChatTool]
     required: bool
     parallel: bool
+
+
+class AnswerRegex(Struct, frozen=True):
+    pattern: str
+
+
+class AnswerChoice(Struct, frozen=True):
+    choices: list[str]
+
+
+class AnswerGrammar(Struct, frozen=True):
+    source: str
+    """In llguidance's Lark syntax, with a rule named `start`."""
+
+
+AnswerPattern = AnswerRegex | AnswerChoice | AnswerGrammar
 
 
 class OutputOptions(Struct, frozen=True, kw_only=True):
@@ -108,6 +128,8 @@ class GenerationRequest(Struct, frozen=True, kw_only=True):
     """The same for the tokens of the prompt."""
     response_schema: JsonObject | None = None
     """A JSON schema that the answer must follow, unless the answer is a tool call."""
+    response_pattern: AnswerPattern | None = None
+    """The same for an answer that is not JSON. At most one of the two is set."""
     tool_use: ToolUse | None = None
     cache_salt: str = ""
     output: OutputOptions = OutputOptions()
