@@ -87,7 +87,7 @@ class NativeKernels(TorchSampling):
         tokens, count, size = shape = heads.shape
         sizes = count, size, token_stride(heads, self._dtype, shape)
         weight = dense(weight, self._dtype, (size,))
-        self._run(Call(Operation.NORM, tokens, (heads, heads, None), (weight,), sizes, eps))
+        self._run(Call(Operation.NORM, tokens, (heads, heads, None), (weight,), sizes, (eps,)))
 
     def rotate(self, heads: Tensor, rope: Tensor, positions: Tensor) -> None:
         tokens, count, size = shape = heads.shape
@@ -112,7 +112,7 @@ class NativeKernels(TorchSampling):
         tokens, heads, size = shape = batch.positions.shape[0], queries.shape[1], cache.shape[4]
         sizes = heads, token_stride(queries, self._dtype, shape)
         out = self._empty((tokens, heads * size), self._dtype)
-        self._run(Call(Operation.ATTEND, tokens, (queries, out), (), sizes, scale, *fields))
+        self._run(Call(Operation.ATTEND, tokens, (queries, out), (), sizes, (scale,), *fields))
         return out
 
     def record(self, layers: Layers, hidden_size: int, kv_shape: KVShape) -> Replay | None:
@@ -161,5 +161,6 @@ class NativeKernels(TorchSampling):
         shape, width = x.shape, x.shape[-1]
         x, weight = dense(x, self._dtype, shape), dense(weight, self._dtype, (width,))
         out, rows = self._empty(shape, self._dtype), x.numel() // width
-        self._run(Call(Operation.NORM, rows, (x, out, residual), (weight,), (1, width, width), eps))
+        sizes = 1, width, width
+        self._run(Call(Operation.NORM, rows, (x, out, residual), (weight,), sizes, (eps,)))
         return out

@@ -13,9 +13,9 @@ from pd_engine.kernels.interface import Batch
 CacheFields = tuple[Tensor, int, int, int, int, int, int, int]
 BatchFields = tuple[Tensor, Tensor, Tensor, int, int, int]
 
-CALL = struct.Struct("l 5l 5l 4l l d")
+CALL = struct.Struct("l 10l 10l 10l l 4d")
 """`struct call` of `csrc/calls.h`."""
-_TENSORS, _SIZES = 5, 4
+_TENSORS, _SIZES, _SCALARS = 10, 10, 4
 
 
 class Operation(IntEnum):
@@ -36,7 +36,7 @@ class Call(NamedTuple):
     """Each has one row for each token."""
     weights: tuple[Tensor | None, ...]
     sizes: tuple[int, ...]
-    scalar: float = 0.0
+    scalars: tuple[float, ...] = ()
     cache: CacheFields | None = None
     batch: BatchFields | None = None
 
@@ -52,7 +52,8 @@ class Call(NamedTuple):
             *self.sizes,
             *[0] * (_SIZES - len(self.sizes)),
             cache_layer,
-            self.scalar,
+            *self.scalars,
+            *[0] * (_SCALARS - len(self.scalars)),
         )
 
 

@@ -10,6 +10,7 @@ static void *tensor(const struct call *call, const struct step *step, int i) {
 
 #define TENSOR(i) tensor(call, step, i)
 #define SIZE(i) call->sizes[i]
+#define SCALAR(i) call->scalars[i]
 
 static struct cache layer_cache(const struct kernels *kernels, const struct call *call,
                                 const struct step *step) {
@@ -51,7 +52,7 @@ static union job job_of(const struct kernels *kernels, const struct call *call,
                                         .heads = SIZE(0),
                                         .width = SIZE(1),
                                         .token_stride = SIZE(2),
-                                        .eps = call->scalar}};
+                                        .eps = SCALAR(0)}};
         case ADD:
             return (union job){
                 .add = {.x = TENSOR(0), .residual = TENSOR(1), .tokens = tokens, .width = SIZE(0)}};
@@ -79,7 +80,7 @@ static union job job_of(const struct kernels *kernels, const struct call *call,
                                           .out = TENSOR(1),
                                           .heads = SIZE(0),
                                           .token_stride = SIZE(1),
-                                          .scale = 1 / (float)(1 / call->scalar),
+                                          .scale = 1 / (float)(1 / SCALAR(0)),
                                           .cache = layer_cache(kernels, call, step),
                                           .batch = step->batch}};
     }

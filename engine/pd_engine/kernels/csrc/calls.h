@@ -6,7 +6,7 @@
 // The order is that of native_calls.py's `Operation`.
 enum operation { LINEAR, NORM, ADD, ROTATE, STORE, ATTEND };
 
-enum { CALL_TENSORS = 5, CALL_SIZES = 4 };
+enum { CALL_TENSORS = 10, CALL_SIZES = 10, CALL_SCALARS = 4 };
 
 // Laid out as native_calls.py's `CALL`. calls.c says what each operation's tensors and sizes are.
 struct call {
@@ -16,7 +16,7 @@ struct call {
     long buffers[CALL_TENSORS], offsets[CALL_TENSORS];
     long sizes[CALL_SIZES];
     long cache_layer;
-    double scalar;
+    double scalars[CALL_SCALARS];
 };
 
 // All that may differ between two runs of the same calls.
