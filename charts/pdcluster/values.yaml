@@ -22,6 +22,10 @@ imagePullSecrets: []
 # namespaces through a ClusterRole.
 watchNamespaces: []
 
+# Whether to add ClusterRoles that let a namespace's admin, edit and view roles use PDClusters. If
+# this is null, they are added unless watchNamespaces is set.
+userRoles: null
+
 crds:
   # Install the CRDs, and upgrade them with the chart.
   enabled: true

@@ -2,7 +2,8 @@
 # out of the PDCluster, or it pins the pool. It has not been run with KEDA.
 #
 # KEDA divides a query's value by the number of workers, so each query gives a total: utilization
-# times ready workers, and waiting requests.
+# times ready workers, and waiting requests. By default KEDA reads a missing series as zero, and
+# would shrink the pools whenever Prometheus cannot reach the coordinators.
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 metadata:
@@ -22,6 +23,7 @@ spec:
       metadata:
         serverAddress: &prometheus http://prometheus-operated.monitoring.svc:9090
         threshold: "0.7"
+        ignoreNullValues: "false"
         query: >-
           max(avg_over_time(pdcluster_pool_utilization_ratio{namespace="default",pdcluster="chat",role="prefill"}[1m]))
           * max(pdcluster_workers{namespace="default",pdcluster="chat",role="prefill",state="Ready"})
@@ -29,6 +31,7 @@ spec:
       metadata:
         serverAddress: *prometheus
         threshold: "8"
+        ignoreNullValues: "false"
         query: sum(pdcluster_requests_waiting{namespace="default",pdcluster="chat",role="prefill"})
 ---
 apiVersion: keda.sh/v1alpha1
@@ -50,6 +53,7 @@ spec:
       metadata:
         serverAddress: &prometheus http://prometheus-operated.monitoring.svc:9090
         threshold: "0.8"
+        ignoreNullValues: "false"
         query: >-
           max(avg_over_time(pdcluster_pool_utilization_ratio{namespace="default",pdcluster="chat",role="decode"}[1m]))
           * max(pdcluster_workers{namespace="default",pdcluster="chat",role="decode",state="Ready"})
@@ -57,4 +61,5 @@ spec:
       metadata:
         serverAddress: *prometheus
         threshold: "8"
+        ignoreNullValues: "false"
         query: sum(pdcluster_requests_waiting{namespace="default",pdcluster="chat",role="decode"})

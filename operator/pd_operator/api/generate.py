@@ -1,4 +1,4 @@
-"""Writes crds/ and docs/pdcluster.md. Run `python -m pd_operator.api.generate` in the checkout."""
+"""Writes the CRDs and docs/pdcluster.md. Run `python -m pd_operator.api.generate` in the checkout."""
 
 import json
 from collections.abc import Iterator
@@ -10,6 +10,8 @@ from pd_operator.api.crd import Schema, pdcluster_crd, pdpool_crd
 from pd_operator.api.names import API_VERSION, MAX_CLUSTER_NAME
 
 _NOTICE = "Generated from operator/pd_operator/api by `python -m pd_operator.api.generate`."
+_CRD_FOLDERS = ("crds", "charts/pdcluster/files/crds")
+"""The chart has its own copy, because Flux drops symbolic links when it fetches a repository."""
 _INTRODUCTION = f"""\
 <!-- {_NOTICE} -->
 # PDCluster reference
@@ -36,7 +38,8 @@ happens when a field changes, and which fields `pdcluster up` ignores.
 def generated_files() -> dict[str, str]:
     """Returns the text of each generated file, by its path."""
     crds = [pdcluster_crd(), pdpool_crd()]
-    files = {f"crds/{crd['spec']['names']['plural']}.yaml": _yaml(crd) for crd in crds}
+    texts = {crd["spec"]["names"]["plural"]: _yaml(crd) for crd in crds}
+    files = {f"{folder}/{name}.yaml": texts[name] for folder in _CRD_FOLDERS for name in texts}
     return files | {"docs/pdcluster.md": _reference(*map(_properties, crds))}
 
 

@@ -78,3 +78,13 @@ def manifest_in(language, block):
 @pytest.mark.parametrize("text", list(published_manifests()))
 def test_every_manifest_in_the_examples_and_the_manual_is_valid(text):
     assert parse_manifests(text.encode())
+
+
+def test_the_chart_has_no_symbolic_link_for_flux_to_drop():
+    assert [path for path in (ROOT / "charts").rglob("*") if path.is_symlink()] == []
+
+
+def test_keda_never_takes_a_missing_series_for_an_idle_pool():
+    objects = yaml.safe_load_all((ROOT / "examples/autoscaling/keda.yaml").read_text())
+    triggers = [trigger["metadata"] for each in objects for trigger in each["spec"]["triggers"]]
+    assert {trigger.get("ignoreNullValues") for trigger in triggers} == {"false"}
