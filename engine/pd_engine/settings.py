@@ -52,6 +52,12 @@ class CoordinatorSettings(Settings, frozen=True, kw_only=True):
     linger_seconds: float = 0
     """How long to keep accepting after SIGTERM, while a Service stops sending connections."""
     api_key: str = ""
+    tls_cert_file: str = ""
+    """If it is set, the API port speaks TLS. It and the key are read again when they change."""
+    tls_key_file: str = ""
+    keep_alive_seconds: float = 620
+    allowed_origins: str = ""
+    """Comma-separated. Web pages of these origins may call the API."""
     max_queued_requests: int = 1024
     disaggregation: Literal["Always", "Adaptive"] = "Always"
     max_retries: int = 0

@@ -41,6 +41,9 @@ EVERY_FIELD = {
     "coordinator": {
         "replicas": 3,
         "apiKeySecretRef": {"name": "api", "key": "key"},
+        "tlsSecretRef": {"name": "api-tls"},
+        "keepAliveSeconds": 90,
+        "allowedOrigins": ["https://chat.example.com", "http://[::1]:3000"],
         "maxQueuedRequests": 9,
         "resources": {"requests": {"cpu": "0.5"}},
         "template": {"metadata": {"labels": {"team": "a"}}},

@@ -150,7 +150,7 @@ class Up:
                 process.kill()
 
     def _address(self, label):
-        pattern = re.compile(rf"^  {label} +(http://\S+)\n", re.MULTILINE)
+        pattern = re.compile(rf"^  {label} +(https?://\S+)\n", re.MULTILINE)
         return self.wait_until(lambda: pattern.search(self.output), f"the {label} address")[1]
 
     def _save(self):

@@ -5,7 +5,7 @@ import asyncio
 from fastapi import FastAPI, Request, Response
 
 from pd_admin.assignments import ASSIGNMENTS_PATH, SignedAssignments
-from pd_engine.api.dialects import DIALECTS, encode_error
+from pd_engine.api.dialects import DIALECTS, error_encoder
 from pd_engine.api.dialects.body import parse
 from pd_engine.api.errors import excerpt, invalid
 from pd_engine.api.http.app import new_app
@@ -18,7 +18,7 @@ _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
 
 def admin_app(coordinator: CoordinatorInterface, stop: asyncio.Event) -> FastAPI:
-    app = new_app(stop, encode_error)
+    app = new_app(stop, error_encoder)
     uploads = Uploads()
 
     @app.get("/ready")
@@ -54,6 +54,6 @@ def admin_app(coordinator: CoordinatorInterface, stop: asyncio.Event) -> FastAPI
         if timeline := coordinator.timeline(request_id):
             return json_response(timeline.model_dump())
         message = f"this coordinator does not remember a request {excerpt(request_id)!r}"
-        return error_response(Failure(Code.INVALID_REQUEST, message), encode_error, 404)
+        return error_response(Failure(Code.INVALID_REQUEST, message), error_encoder("/admin"), 404)
 
     return app

@@ -8,6 +8,8 @@ from pd_engine.protocol.errors import Code, Failure, RequestError
 log = logging.getLogger(__name__)
 
 ErrorEncoder = Callable[[Failure], bytes]
+ErrorEncoders = Callable[[str], ErrorEncoder]
+"""Gives the encoder for a request's path, since each API has its own shape of error."""
 
 STATUS = {
     Code.INVALID_REQUEST: 400,

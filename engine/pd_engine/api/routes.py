@@ -11,7 +11,7 @@ from starlette.types import Scope
 
 from pd_engine.api import openapi
 from pd_engine.api.backend import Backend
-from pd_engine.api.dialects import DIALECTS, encode_error, models, tokenize
+from pd_engine.api.dialects import DIALECTS, error_encoder, models, tokenize
 from pd_engine.api.dialects.body import parse
 from pd_engine.api.dialects.interface import Dialect
 from pd_engine.api.errors import excerpt
@@ -29,11 +29,11 @@ def api_app(backend: Backend, api_key: str, stop: asyncio.Event) -> FastAPI:
     def require_key(scope: Scope) -> Response | None:
         if scope["path"] == "/health" or keys.has_key(scope, api_key):
             return None
-        if dialect := DIALECTS.get(scope["path"]):
+        if scope["path"] in DIALECTS:
             coordinator.answered(scope["state"]["request_id"], Code.INVALID_API_KEY)
-        return error_response(keys.WRONG_KEY, dialect.encode_error if dialect else encode_error)
+        return error_response(keys.WRONG_KEY, error_encoder(scope["path"]))
 
-    app = new_app(stop, encode_error, require_key if api_key else None)
+    app = new_app(stop, error_encoder, require_key if api_key else None)
 
     # Plain routes skip FastAPI's dependency injection, whose cost adds up under overload.
     for path, dialect in DIALECTS.items():

@@ -6,8 +6,10 @@ import os
 
 from pd_engine.api.admin import admin_app
 from pd_engine.api.backend import Backend
-from pd_engine.api.dialects import encode_error
+from pd_engine.api.dialects import error_encoder
+from pd_engine.api.http.cors import allow_origins
 from pd_engine.api.http.port import Port
+from pd_engine.api.http.tls import Certificate
 from pd_engine.api.interface import CoordinatorInterface
 from pd_engine.api.routes import api_app
 from pd_engine.protocol.errors import Code
@@ -22,11 +24,16 @@ async def serve(
     """Serves until `stop` is set, and returns once the requests in flight have ended."""
     # Requests are already tokenized side by side, so a thread for every core would only idle.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    tls, following = None, None
+    if settings.tls_cert_file:
+        certificate = Certificate(settings.tls_cert_file, settings.tls_key_file)
+        tls, following = certificate.context, asyncio.create_task(certificate.follow())
     backend = Backend(coordinator)
-    api = Port("API", api_app(backend, settings.api_key, stop), encode_error)
-    admin = Port("admin", admin_app(coordinator, stop), encode_error)
+    app = allow_origins(api_app(backend, settings.api_key, stop), settings.allowed_origins)
+    api = Port("API", app, error_encoder, settings.keep_alive_seconds)
+    admin = Port("admin", admin_app(coordinator, stop), error_encoder, settings.keep_alive_seconds)
     try:
-        await api.open(settings.listen_host, settings.port, settings.port_fd)
+        await api.open(settings.listen_host, settings.port, settings.port_fd, tls)
         await admin.open(settings.listen_host, settings.admin_port, settings.admin_port_fd)
         await stop.wait()
         await asyncio.sleep(settings.linger_seconds)
@@ -38,6 +45,8 @@ async def serve(
             log.warning("draining took over %g s; failing what is left", settings.drain_seconds)
             await api.fail_requests(Code.NO_CAPACITY, "the server is shutting down")
     finally:
+        if following:
+            following.cancel()
         await api.close()
         await admin.close()
         backend.close()

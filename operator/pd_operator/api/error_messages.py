@@ -75,6 +75,9 @@ def _message(detail: ErrorDetails) -> str:
         return f"{_show(value)} is not {_EXPECTED[kind]}{_type_hint(kind, value)}"
     if kind == "literal_error":
         return f"{_show(value)} is not allowed; use {context['expected']}".replace("'", "")
+    if kind == "string_pattern_mismatch" and "://" in context["pattern"]:
+        form = "in lower case and with no path, such as https://chat.example.com:8443"
+        return f'{_show(value)} must be "*" or an origin {form}'
     if kind == "string_pattern_mismatch":
         forbidden = "commas" if "," in context["pattern"] else "spaces"
         return f"{_show(value)} must have no {forbidden}" if value else "must not be empty"

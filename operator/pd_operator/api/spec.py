@@ -60,6 +60,9 @@ Replicas = Annotated[int, Field(ge=0, le=MAX_REPLICAS)]
 Seconds = Annotated[float, Field(gt=0, le=7 * 24 * 3600)]
 Word = Annotated[str, Field(pattern=r"^[^ \t\r\n]+$", max_length=1024)]
 ModelName = Annotated[str, Field(pattern=r"^[^,]+$", max_length=1024)]
+Origin = Annotated[
+    str, Field(pattern=r"^(\*|[a-z][a-z0-9+.-]*://[a-z0-9._:\[\]-]+)$", max_length=300)
+]
 Device = Literal["Cpu", "Cuda"]
 
 
@@ -228,6 +231,16 @@ class Coordinator(Section):
     api_key_secret_ref: KeyReference | None = None
     """The Secret that holds the API key which clients must present. On a local fleet, set the
     variable `PDCLUSTER_API_KEY` instead."""
+    tls_secret_ref: Reference | None = None
+    """A Secret of type `kubernetes.io/tls`, with which the API port speaks HTTPS. A renewed
+    certificate is served without a restart. On a local fleet, set the variables
+    `PDCLUSTER_TLS_CERT_FILE` and `PDCLUSTER_TLS_KEY_FILE` instead."""
+    keep_alive_seconds: Seconds = 620
+    """How long an idle HTTP connection stays open. Keep it above the idle time of any load balancer
+    in front, or the balancer may send a request on a connection that is just closing."""
+    allowed_origins: list[Origin] = Field(default=[], max_length=64)
+    """The origins whose web pages may call the API (CORS), such as `https://chat.example.com`. The
+    entry `*` allows every origin."""
     max_queued_requests: Count = 1024
     """The most requests that may wait in each coordinator's queue. Further requests are refused
     with the error `overloaded`."""
@@ -236,6 +249,11 @@ class Coordinator(Section):
     template: dict[str, Any] = {}
     """A pod template for settings such as node selectors, tolerations and variables. It is merged
     into the operator's pod as `kubectl patch` would merge it. The container is named `engine`."""
+
+    @property
+    def scheme(self) -> str:
+        """The API port's protocol. The admin port's is always `http`."""
+        return "https" if self.tls_secret_ref else "http"
 
 
 class KvCache(Section):

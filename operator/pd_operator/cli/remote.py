@@ -61,7 +61,8 @@ class RemoteCluster:
             if not any(map(_is_ready, self._coordinators())):
                 raise TargetError(self.no_answer_message({}))
             self._api = Tunnel(self._forward_to_api)
-        return self._api.url
+        tls = self.resource()["spec"].get("coordinator", {}).get("tlsSecretRef")
+        return self._api.url.replace("http:", "https:") if tls else self._api.url
 
     def no_answer_message(self, errors: dict[str, str]) -> str:
         where = f"PDCluster {self.name} in namespace {self.namespace}"

@@ -1,6 +1,6 @@
 """Finds the fleet that a command means: the local one by its ports, or a cluster by its name.
 
-Either way a command gets plain HTTP addresses, so it needs no code of its own for Kubernetes.
+Either way a command gets ordinary URLs, so it needs no code of its own for Kubernetes.
 """
 
 import json
@@ -16,6 +16,7 @@ import typer
 
 from pd_admin.fleet import FLEET_PATH, FleetView
 from pd_operator.cli.errors import TargetError, exit_with_error
+from pd_operator.local.ports import api_scheme
 
 if TYPE_CHECKING:
     from pd_operator.cli.remote import RemoteCluster
@@ -149,6 +150,6 @@ def connect(
             raise TargetError("--namespace, --context and --kubeconfig need a PDCluster's name")
         else:
             address = f"[{host}]" if ":" in host and not host.startswith("[") else host
-            yield Target(f"http://{address}:{port}", f"http://{address}:{admin_port}")
+            yield Target(f"{api_scheme()}://{address}:{port}", f"http://{address}:{admin_port}")
     except TargetError as error:
         exit_with_error(str(error))

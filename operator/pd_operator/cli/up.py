@@ -28,7 +28,8 @@ def up(
     """Run a PDCluster on this machine, in the foreground.
 
     It heals, scales and rolls as on Kubernetes, and applies FILE again whenever you save it.
-    Ctrl-C finishes the requests in flight and stops. Set PDCLUSTER_API_KEY to require a key.
+    Ctrl-C finishes the requests in flight and stops. Set PDCLUSTER_API_KEY to require a key,
+    and PDCLUSTER_TLS_CERT_FILE and PDCLUSTER_TLS_KEY_FILE to serve HTTPS.
 
     \b
     Examples:

@@ -50,10 +50,7 @@ class Children:
         self._client = client
         self._store = store
         self._owner = owner
-        self._fixed = [
-            *((kinds.SERVICE, service) for service in network.services(owner)),
-            (kinds.POLICY, network.network_policy(owner, operator_namespace)),
-        ]
+        self._policy = network.network_policy(owner, operator_namespace)
         self._written: dict[tuple[Kind, str], tuple[str, Object]] = {}
         self._failed: dict[tuple[Kind, str], tuple[float, Object, Problem]] = {}
         self.problem: Problem | None = None
@@ -103,7 +100,9 @@ class Children:
         self, spec: PDClusterSpec, status: PDClusterStatus, key_id: str
     ) -> Iterator[tuple[Kind, Object]]:
         owner = self._owner
-        yield from self._fixed
+        for service in network.services(owner, spec.coordinator.scheme):
+            yield kinds.SERVICE, service
+        yield kinds.POLICY, self._policy
         for role in names.ROLES:
             pool = pools.pool(owner, role, status.pool(role).desired_replicas)
             # The spec of an existing PDPool is left alone, because an autoscaler may own it.

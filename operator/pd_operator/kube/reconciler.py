@@ -172,7 +172,8 @@ class Reconciler:
             return await self._refuse(writer, cluster, status, reason, str(error))
 
         await self._executor.adopt_pods(writer, self._pods(), key_id)
-        observed = self._observe(cluster, status, self._coordinators(spec, key_id))
+        endpoint = self.owner.endpoint(spec.coordinator.scheme)
+        observed = self._observe(cluster, status, self._coordinators(spec, key_id), endpoint)
         plan = self._autoscaler.plan(spec, observed, time.time())
         await self._executor.carry_out(writer, plan, status, self._pods(), key_id)
         problem = self._children.problem
@@ -189,14 +190,14 @@ class Reconciler:
         self, writer: Writer, cluster: Object, status: PDClusterStatus, reason: str, message: str
     ) -> float:
         if self._context.leading():
-            plan = planner.refuse(
-                self._observe(cluster, status, Coordinators()), message, time.time(), reason
-            )
+            endpoint = status.endpoint or self.owner.endpoint("http")
+            observed = self._observe(cluster, status, Coordinators(), endpoint)
+            plan = planner.refuse(observed, message, time.time(), reason)
             await self._executor.carry_out(writer, plan, status, pods=[], key_id="")
         return MAX_BACKOFF_SECONDS
 
     def _observe(
-        self, cluster: Object, status: PDClusterStatus, coordinators: Coordinators
+        self, cluster: Object, status: PDClusterStatus, coordinators: Coordinators, endpoint: str
     ) -> Observed:
         ours = (pod for pod in self._pods() if controller_uid(pod) == self.owner.uid)
         pools = {role: self._children.pool(role) for role in names.ROLES}
@@ -205,7 +206,7 @@ class Reconciler:
             uid=self.owner.uid,
             generation=cluster["metadata"]["generation"],
             status=status,
-            endpoint=self.owner.endpoint,
+            endpoint=endpoint,
             pods=list(filter(None, (object_status.worker_pod(pod, time.time()) for pod in ours))),
             coordinators=coordinators,
             pool_replicas={role: pool["spec"]["replicas"] for role, pool in pools.items() if pool},

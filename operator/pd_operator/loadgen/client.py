@@ -9,6 +9,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
+from urllib.parse import urlsplit
 
 import aiohttp
 
@@ -87,10 +88,12 @@ class Client:
     def __init__(self, url: str, *, api_key: str = "", patience_seconds: float = 300) -> None:
         self.url = url.rstrip("/").removesuffix("/v1")
         self.model = ""
+        # No certificate names the loopback address of a tunnel, whose far end Kubernetes vouches for.
+        verify = urlsplit(url).hostname not in ("127.0.0.1", "::1")
         self._session = aiohttp.ClientSession(
             # Servers close an idle connection after a few seconds. Dropping it sooner keeps a
             # request from being sent on one just as it closes.
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=1),
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=1, ssl=verify),
             timeout=aiohttp.ClientTimeout(connect=patience_seconds, sock_read=patience_seconds),
             headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
         )

@@ -17,7 +17,7 @@ from pd_admin.assignments import ASSIGNMENTS_PATH, SignedAssignments
 from pd_admin.fleet import FLEET_PATH, FleetView
 from pd_operator.api.spec import PDClusterSpec
 from pd_operator.api.status import Problem
-from pd_operator.local.ports import LOOPBACK, free_port, url_of
+from pd_operator.local.ports import LOOPBACK, api_scheme, free_port, url_of
 from pd_operator.local.process import Launcher, Process
 from pd_operator.plan.actions import AssignRoles
 from pd_operator.plan.blueprint import EXIT_SECONDS
@@ -57,7 +57,7 @@ class LocalCoordinator:
         self._api, self._admin = api, admin
         self._coordinator_list = coordinator_list
         self._dashboard_port = dashboard_port
-        self.api_url, self.admin_url = url_of(api), url_of(admin)
+        self.api_url, self.admin_url = url_of(api, api_scheme()), url_of(admin)
         self._current: _Instance | None = None
         self._former: list[_Instance] = []
         self._environment: Mapping[str, str] = {}

@@ -37,13 +37,21 @@ def listen(host: str, port: int, option: str) -> socket.socket:
         raise port_error(host, port, option, error) from None
 
 
-def url(host: str, port: int) -> str:
+def api_scheme() -> str:
+    """A local coordinator inherits this variable, and commands read it as they do the API key."""
+    return "https" if os.environ.get("PDCLUSTER_TLS_CERT_FILE") else "http"
+
+
+def url(host: str, port: int, scheme: str = "http") -> str:
     reachable = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
-    return f"http://[{reachable}]:{port}" if ":" in reachable else f"http://{reachable}:{port}"
+    return (
+        f"{scheme}://[{reachable}]:{port}" if ":" in reachable else f"{scheme}://{reachable}:{port}"
+    )
 
 
-def url_of(listening: socket.socket) -> str:
-    return url(*listening.getsockname()[:2])
+def url_of(listening: socket.socket, scheme: str = "http") -> str:
+    host, port = listening.getsockname()[:2]
+    return url(host, port, scheme)
 
 
 def free_port() -> int:

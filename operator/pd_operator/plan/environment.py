@@ -56,6 +56,8 @@ def coordinator_environment(cluster: str, spec: PDClusterSpec) -> dict[str, str]
     shared = _shared(cluster, spec.timeouts) | sleep_environment(cluster, spec)
     return shared | variables(
         max_queued_requests=spec.coordinator.max_queued_requests,
+        keep_alive_seconds=spec.coordinator.keep_alive_seconds,
+        allowed_origins=",".join(spec.coordinator.allowed_origins) or None,
         disaggregation=spec.routing.disaggregation,
         max_retries=spec.routing.max_retries,
     )

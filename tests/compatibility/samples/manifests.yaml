@@ -38,6 +38,9 @@ spec:
   coordinator:
     replicas: 3
     apiKeySecretRef: {name: api, key: key}
+    tlsSecretRef: {name: api-tls}
+    keepAliveSeconds: 90
+    allowedOrigins: ["https://chat.example.com"]
     maxQueuedRequests: 512
     resources: *resources
     template: *template

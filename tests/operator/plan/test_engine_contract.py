@@ -69,6 +69,8 @@ def test_every_field_that_a_coordinator_depends_on_reaches_its_settings():
     assert read_back(CoordinatorSettings, environment) == {
         "cluster": "chat",
         "max_queued_requests": 9,
+        "keep_alive_seconds": 90,
+        "allowed_origins": "https://chat.example.com,http://[::1]:3000",
         "disaggregation": "Adaptive",
         "max_retries": 2,
         "peer_seconds": 0.5,

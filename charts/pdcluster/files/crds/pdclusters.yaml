@@ -497,6 +497,36 @@ spec:
                     required:
                     - name
                     - key
+                  tlsSecretRef:
+                    description: A Secret of type `kubernetes.io/tls`, with which the API port speaks HTTPS. A renewed certificate
+                      is served without a restart. On a local fleet, set the variables `PDCLUSTER_TLS_CERT_FILE` and `PDCLUSTER_TLS_KEY_FILE`
+                      instead.
+                    type: object
+                    properties:
+                      name:
+                        description: The name of a Secret in the PDCluster's namespace.
+                        type: string
+                        maxLength: 1024
+                        pattern: ^[^ \t\r\n]+$
+                    required:
+                    - name
+                  keepAliveSeconds:
+                    description: How long an idle HTTP connection stays open. Keep it above the idle time of any load balancer
+                      in front, or the balancer may send a request on a connection that is just closing.
+                    type: number
+                    maximum: 604800
+                    exclusiveMinimum: true
+                    default: 620
+                    minimum: 0
+                  allowedOrigins:
+                    description: The origins whose web pages may call the API (CORS), such as `https://chat.example.com`.
+                      The entry `*` allows every origin.
+                    type: array
+                    items:
+                      type: string
+                      maxLength: 300
+                      pattern: ^(\*|[a-z][a-z0-9+.-]*://[a-z0-9._:\[\]-]+)$
+                    maxItems: 64
                   maxQueuedRequests:
                     description: The most requests that may wait in each coordinator's queue. Further requests are refused
                       with the error `overloaded`.

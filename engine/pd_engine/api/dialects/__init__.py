@@ -7,12 +7,19 @@ from typing import Any
 
 from pd_engine.api.dialects import chat, completions, openai
 from pd_engine.api.dialects.interface import Dialect
+from pd_engine.api.errors import ErrorEncoder
 
 DIALECTS: dict[str, Dialect[Any]] = {
     "/v1/completions": completions.DIALECT,
     "/v1/chat/completions": chat.DIALECT,
 }
 
-# Every other route, and a request that matches none, reports errors as OpenAI's API does.
 ERROR_TYPE = openai.ErrorAnswer
-encode_error = openai.encode_error
+
+
+def error_encoder(path: str) -> ErrorEncoder:
+    """A dialect's errors hold on its own path and below. Everywhere else they are OpenAI's."""
+    for own, dialect in DIALECTS.items():
+        if path == own or path.startswith(own + "/"):
+            return dialect.encode_error
+    return openai.encode_error

@@ -9,7 +9,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from pd_engine.api.errors import ErrorEncoder, excerpt, failure_of
+from pd_engine.api.errors import ErrorEncoders, excerpt, failure_of
 from pd_engine.api.http.responses import error_response, new_request_id
 from pd_engine.protocol.errors import Code, Failure
 
@@ -17,36 +17,40 @@ Guard = Callable[[Scope], Response | None]
 """Sees each request before it is routed, and refuses it by returning a response."""
 
 
-def new_app(stop: asyncio.Event, encode_error: ErrorEncoder, guard: Guard | None = None) -> FastAPI:
+def new_app(
+    stop: asyncio.Event, error_encoder: ErrorEncoders, guard: Guard | None = None
+) -> FastAPI:
     async def no_route(http: Request, error: Exception) -> Response:
         assert isinstance(error, HTTPException)
         message = f"{error.detail}: {http.method} {excerpt(http.scope['path'])}"
         failure = Failure(Code.INVALID_REQUEST, message)
-        response = error_response(failure, encode_error, error.status_code)
+        response = error_response(failure, error_encoder(http.scope["path"]), error.status_code)
         response.headers.update(error.headers or {})
         return response
 
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    app.add_middleware(_Middleware, stop=stop, encode_error=encode_error, guard=guard)
+    app.add_middleware(_Middleware, stop=stop, error_encoder=error_encoder, guard=guard)
     app.add_exception_handler(HTTPException, no_route)
     return app
 
 
 class _Middleware:
     def __init__(
-        self, app: ASGIApp, stop: asyncio.Event, encode_error: ErrorEncoder, guard: Guard | None
+        self, app: ASGIApp, stop: asyncio.Event, error_encoder: ErrorEncoders, guard: Guard | None
     ) -> None:
         self._app = app
         self._stop = stop
-        self._encode_error = encode_error
+        self._error_encoder = error_encoder
         self._guard = guard
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request_id = scope["state"]["request_id"] = new_request_id()
+        # Anthropic's clients read the second name, and OpenAI's the first.
+        ids = (b"x-request-id", request_id.encode()), (b"request-id", request_id.encode())
 
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
-                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+                message["headers"] = [*message["headers"], *ids]
                 if self._stop.is_set():
                     message["headers"].append((b"connection", b"close"))
             await send(message)
@@ -57,5 +61,6 @@ class _Middleware:
         except ClientDisconnect:
             pass
         except Exception as error:
-            response = error_response(failure_of(error, request_id), self._encode_error)
+            encode = self._error_encoder(scope["path"])
+            response = error_response(failure_of(error, request_id), encode)
             await response(scope, receive, send_with_headers)

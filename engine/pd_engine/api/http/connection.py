@@ -14,7 +14,7 @@ from typing import Any, cast
 from starlette.requests import ClientDisconnect
 from starlette.types import Scope
 
-from pd_engine.api.errors import STATUS, ErrorEncoder
+from pd_engine.api.errors import STATUS, ErrorEncoders
 from pd_engine.api.http import limits
 from pd_engine.api.http.request_filter import RequestFilter
 from pd_engine.api.http.responses import new_request_id
@@ -33,13 +33,15 @@ class Connection(asyncio.Protocol):
         self,
         new_protocol: Callable[[dict[str, object]], asyncio.Protocol],
         open_connections: set["Connection"],
-        encode_error: ErrorEncoder,
+        error_encoder: ErrorEncoders,
+        keep_alive_seconds: float,
     ) -> None:
         """`new_protocol` is given what each request's scope should have as its `state`."""
         self._uvicorn = new_protocol({"connection": self})
         self._filter = RequestFilter(self._head_ended, self._uvicorn.data_received)
         self._open_connections = open_connections
-        self._encode_error = encode_error
+        self._error_encoder = error_encoder
+        self._keep_alive_seconds = keep_alive_seconds
         self._loop = asyncio.get_running_loop()
         self._close_timer: asyncio.TimerHandle | None = None
         self._unread_timer: asyncio.TimerHandle | None = None
@@ -93,7 +95,7 @@ class Connection(asyncio.Protocol):
         self._open_requests -= 1
         if not self._open_requests and self in self._open_connections:
             self._close_after(
-                limits.DRAINING_IDLE_SECONDS if self._draining else limits.IDLE_SECONDS
+                limits.DRAINING_IDLE_SECONDS if self._draining else self._keep_alive_seconds
             )
 
     def drain(self) -> None:
@@ -168,11 +170,12 @@ class Connection(asyncio.Protocol):
         if self._transport.is_closing():
             return
         if not self._responding:
-            status, body = HTTPStatus(STATUS[failure.code]), self._encode_error(failure)
+            status = HTTPStatus(STATUS[failure.code])
+            body = self._error_encoder(self._filter.path)(failure)
             self._transport.write(
                 b"HTTP/1.1 %d %b\r\n" % (status, status.phrase.encode())
                 + b"content-type: application/json\r\nconnection: close\r\n"
-                + b"x-request-id: %b\r\n" % new_request_id().encode()
+                + b"x-request-id: %b\r\nrequest-id: %b\r\n" % ((new_request_id().encode(),) * 2)
                 + b"content-length: %d\r\n\r\n%b" % (len(body), body)
             )
         self._close()

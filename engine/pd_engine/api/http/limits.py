@@ -50,8 +50,6 @@ HEAD_SECONDS = 20
 """The time to send the request line and headers."""
 BODY_SECONDS = 60
 """The time to send the body."""
-IDLE_SECONDS = 75
-"""The idle time of a kept-alive connection. Set a load balancer's own idle time below it."""
 DRAINING_IDLE_SECONDS = 1
 """The idle time of a kept-alive connection while the server drains."""
 UNREAD_BYTES = 1 * MIB

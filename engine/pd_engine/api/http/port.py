@@ -2,13 +2,15 @@
 
 import asyncio
 import logging
+import math
 import os
 import socket
+import ssl
 
 import uvicorn
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from pd_engine.api.errors import ErrorEncoder
+from pd_engine.api.errors import ErrorEncoders
 from pd_engine.api.http import limits
 from pd_engine.api.http.connection import Connection
 from pd_engine.protocol.errors import Cause, Code, FatalError, RequestError
@@ -26,10 +28,13 @@ class Port:
     shutdown closes idle connections at once, which resets a client that is about to reuse one.
     """
 
-    def __init__(self, name: str, app: ASGIApp, encode_error: ErrorEncoder) -> None:
+    def __init__(
+        self, name: str, app: ASGIApp, error_encoder: ErrorEncoders, keep_alive_seconds: float
+    ) -> None:
         self._name = name
         self._app = app
-        self._encode_error = encode_error
+        self._error_encoder = error_encoder
+        self._keep_alive_seconds = keep_alive_seconds
         self._config = uvicorn.Config(
             self._serve_request,
             interface="asgi3",
@@ -40,7 +45,7 @@ class Port:
             access_log=False,
             proxy_headers=False,
             # uvicorn sees a request only once its head is complete, so it must allow time for that.
-            timeout_keep_alive=limits.IDLE_SECONDS + limits.HEAD_SECONDS,
+            timeout_keep_alive=math.ceil(keep_alive_seconds) + limits.HEAD_SECONDS,
         )
         self._config.load()
         self._uvicorn_state = uvicorn.Server(self._config).server_state
@@ -48,14 +53,20 @@ class Port:
         self._connections: set[Connection] = set()
         self._tasks: set[asyncio.Task[None]] = set()
 
-    async def open(self, host: str, port: int, inherited_fd: int | None) -> None:
+    async def open(
+        self, host: str, port: int, inherited_fd: int | None, tls: ssl.SSLContext | None = None
+    ) -> None:
         listening = (
             self._listen(host, port) if inherited_fd is None else socket.socket(fileno=inherited_fd)
         )
         self._listener = await asyncio.get_running_loop().create_server(
-            lambda: Connection(self._new_protocol, self._connections, self._encode_error),
+            lambda: Connection(
+                self._new_protocol, self._connections, self._error_encoder, self._keep_alive_seconds
+            ),
             sock=listening,
             backlog=_BACKLOG,
+            ssl=tls,
+            ssl_handshake_timeout=limits.HEAD_SECONDS if tls else None,
         )
 
     def stop_accepting(self) -> None:

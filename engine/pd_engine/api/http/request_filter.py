@@ -29,6 +29,11 @@ class RequestFilter:
         self._buffered_bytes = 0
         """How much the parser was given since it last produced a head or part of a body."""
 
+    @property
+    def path(self) -> str:
+        """The latest request's path, as far as it has arrived."""
+        return self._url.partition(b"?")[0].decode("latin-1")
+
     def feed(self, data: bytes) -> None:
         """Raises `RequestError` if the connection cannot go on."""
         while data:

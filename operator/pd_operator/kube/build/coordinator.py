@@ -7,7 +7,7 @@ is written only when the revision changes. So a new operator restarts no coordin
 from collections.abc import Sequence
 
 from pd_operator.api import names
-from pd_operator.api.spec import PDClusterSpec
+from pd_operator.api.spec import PDClusterSpec, Reference
 from pd_operator.kube import labels
 from pd_operator.kube.build import pod
 from pd_operator.kube.build.owner import ADMIN_PORT, HTTP_PORT, LINK_PORT, Owner
@@ -20,6 +20,7 @@ LINGER_SECONDS = 5
 """How long a terminating coordinator keeps accepting, until every node's proxy has dropped it."""
 
 _HAS_REPLICA_SET = "deployment.kubernetes.io/revision"
+_TLS_PATH = "/etc/pdcluster/tls"
 
 
 def coordinator_revision(spec: PDClusterSpec, key_id: str) -> str:
@@ -29,7 +30,15 @@ def coordinator_revision(spec: PDClusterSpec, key_id: str) -> str:
             "image": True,
             "image_pull_secrets": True,
             "routing": True,
-            "coordinator": {"api_key_secret_ref", "max_queued_requests", "resources", "template"},
+            "coordinator": {
+                "api_key_secret_ref",
+                "tls_secret_ref",
+                "keep_alive_seconds",
+                "allowed_origins",
+                "max_queued_requests",
+                "resources",
+                "template",
+            },
             "timeouts": {"peer_seconds", "transfer_seconds", "queue_seconds", "drain_seconds"},
         },
     )
@@ -132,4 +141,15 @@ def _pod(owner: Owner, spec: PDClusterSpec, pinned_image: str | None) -> Object:
         "labelSelector": {"matchLabels": labels.matching(owner.name, labels.COORDINATOR)},
     }
     built = pod.extend(built, container, topologySpreadConstraints=[spread])
+    if coordinator.tls_secret_ref:
+        built = _with_certificate(built, coordinator.tls_secret_ref)
     return pod.customize(built, coordinator.template, coordinator.resources, "spec.coordinator")
+
+
+def _with_certificate(built: Object, secret: Reference) -> Object:
+    """The Secret is mounted whole, because the kubelet never updates a `subPath` or a variable."""
+    files = variables(tls_cert_file=f"{_TLS_PATH}/tls.crt", tls_key_file=f"{_TLS_PATH}/tls.key")
+    mount = {"name": "api-tls", "mountPath": _TLS_PATH, "readOnly": True}
+    volume = {"name": "api-tls", "secret": {"secretName": secret.name}}
+    container = {"env": pod.literals(files), "volumeMounts": [mount]}
+    return pod.extend(built, container, volumes=[volume])

@@ -5,14 +5,16 @@ from pd_operator.kube.build.owner import ADMIN_PORT, HTTP_PORT, LINK_PORT, Owner
 from pd_operator.kube.kinds import Object
 
 
-def services(owner: Owner) -> list[Object]:
+def services(owner: Owner, scheme: str) -> list[Object]:
     coordinators = labels.matching(owner.name, labels.COORDINATOR)
     # Pods become ready only after they have found each other, so DNS must list unready pods too.
     headless = {"clusterIP": "None", "publishNotReadyAddresses": True}
+    # A mesh or a gateway would otherwise go by the port's name, and speak plain HTTP to it.
+    api = _port("http", HTTP_PORT) | {"appProtocol": "https" if scheme == "https" else None}
     return [
         {
             "metadata": owner.metadata(owner.name),
-            "spec": {"selector": coordinators, "ports": [_port("http", HTTP_PORT)]},
+            "spec": {"selector": coordinators, "ports": [api]},
         },
         {
             "metadata": owner.metadata(owner.coordinator, labels.COORDINATOR),

@@ -40,9 +40,8 @@ class Owner:
     def secret(self) -> str:
         return f"{self.name}-link"
 
-    @property
-    def endpoint(self) -> str:
-        return f"http://{self.host(self.name)}:{HTTP_PORT}"
+    def endpoint(self, scheme: str) -> str:
+        return f"{scheme}://{self.host(self.name)}:{HTTP_PORT}"
 
     def host(self, service: str) -> str:
         """Returns a Service's DNS name. The pod's search path supplies the cluster's domain."""

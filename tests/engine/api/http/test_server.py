@@ -181,9 +181,8 @@ def test_bad_http_during_a_stream_closes_it_without_a_second_response(api):
     assert until(lambda: api.coordinator.codes) == ["cancelled"]
 
 
-def test_a_connection_that_stays_idle_after_an_answer_is_closed(api, monkeypatch):
-    monkeypatch.setattr(limits, "IDLE_SECONDS", 0.1)
-    with api.connect() as client:
+def test_a_connection_that_stays_idle_after_an_answer_is_closed():
+    with ScriptedApi(keep_alive_seconds=0.1) as api, api.connect() as client:
         client.sendall(b"GET /health HTTP/1.1\r\n\r\n")
         assert client.makefile("rb").read().endswith(b'{"status":"ok"}')
 
