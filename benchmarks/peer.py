@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from ctypes.util import find_library
 from enum import StrEnum
+from pathlib import Path
 
 import psutil
 
@@ -21,8 +22,8 @@ from benchmarks.server import (
     halves_of_the_cores,
 )
 
-KV_BYTES_PER_TOKEN = 30 * 3 * 2 * 64 * 2
-"""Layers × KV heads × (keys, values) × head size × bytes, for `MODEL` in bfloat16."""
+KV_VALUES_PER_TOKEN = 30 * 3 * 2 * 64
+"""Layers × KV heads × (keys, values) × head size, for `MODEL`."""
 SIDE_CHANNEL_PORTS = 5600, 5601
 """These are fixed because the port is part of the key of vLLM's compile cache."""
 
@@ -81,6 +82,12 @@ def pair(executor: Executor, *, pinned: bool, compiled: bool = True) -> Iterator
         yield server
 
 
+def _fastest_dtype() -> tuple[str, int]:
+    """Its name and size. Without bfloat16 instructions, vLLM is several times faster in float32."""
+    native = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+    return ("bfloat16", 2) if native else ("float32", 4)
+
+
 def _launch_engine(
     server: Server,
     port: int,
@@ -94,6 +101,7 @@ def _launch_engine(
         raise BenchmarkError(
             "vLLM is slow without tcmalloc; on Debian, install libtcmalloc-minimal4"
         )
+    dtype, value_bytes = _fastest_dtype()
     threads = {
         Executor.MP: {"VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, cores))},
         # With this executor vLLM leaves OpenMP to us. Idle threads spin for 1 ms instead of 200.
@@ -107,8 +115,8 @@ def _launch_engine(
         [
             *(VENV / "bin" / "vllm", "serve", MODEL),
             *("--host", "127.0.0.1", "--port", port),
-            *("--dtype", "bfloat16", "--max-model-len", CONTEXT_TOKENS),
-            *("--kv-cache-memory-bytes", KV_TOKENS * KV_BYTES_PER_TOKEN),
+            *("--dtype", dtype, "--max-model-len", CONTEXT_TOKENS),
+            *("--kv-cache-memory-bytes", KV_TOKENS * KV_VALUES_PER_TOKEN * value_bytes),
             *("--no-enable-prefix-caching", "--disable-uvicorn-access-log"),
             *options,
         ],
