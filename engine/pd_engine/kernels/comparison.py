@@ -1,6 +1,6 @@
 """Holds tuned kernels to torch, one call at a time, so that a fault names its operation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -8,8 +8,20 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pd_engine.kernels.interface import Batch, KernelError, Kernels, KVShape, Layers, Packed
+from pd_engine.kernels import portable_experts
+from pd_engine.kernels.expert_options import Gating, Routing
+from pd_engine.kernels.interface import (
+    Batch,
+    Choices,
+    Expert,
+    KernelError,
+    Kernels,
+    KVShape,
+    Layers,
+    Packed,
+)
 from pd_engine.kernels.portable import TorchKernels
+from pd_engine.kernels.portable_experts import ExpertList
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2.5e-2}
 """As a share of the largest number in a token's result. Rounding alone stays well below it."""
@@ -39,6 +51,12 @@ class _ComparedWeight(NamedTuple):
     rows: Tensor
     exact: Tensor
     """Those rows in float32."""
+
+
+class _ComparedExperts(NamedTuple):
+    packed: Packed
+    given: ExpertList
+    """As they came, since all of a layer's experts in float32 might not fit in memory."""
 
 
 class ComparedKernels:
@@ -107,6 +125,35 @@ class ComparedKernels:
         expected = _TORCH.attend(queries.float(), cache.float(), batch, scale)
         out = self._tuned.attend(queries, cache, batch, scale)
         return self._compare("attend", queries, out, expected)
+
+    def router_logits(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        out, expected = (each.router_logits(x, weight, bias) for each in (self._tuned, _TORCH))
+        return self._compare("router_logits", x, out, expected)
+
+    def route(self, logits: Tensor, routing: Routing, selection_bias: Tensor | None) -> Choices:
+        out, expected = (k.route(logits, routing, selection_bias) for k in (self._tuned, _TORCH))
+        # Two chosen experts whose ranks differ only by rounding may come in either order.
+        (ours, our_order), (theirs, their_order) = out.experts.sort(1), expected.experts.sort(1)
+        if (wrong := (ours != theirs).any(1)).any():
+            fault = f"it chooses {ours[wrong][0].tolist()}, not {theirs[wrong][0].tolist()}"
+            raise self._error("route", logits, fault)
+        weights = out.weights.gather(1, our_order), expected.weights.gather(1, their_order)
+        self._compare("route", logits, *weights)
+        return out
+
+    def pack_experts(
+        self, experts: Iterable[Expert], held: range, gating: Gating
+    ) -> _ComparedExperts:
+        given = ExpertList(list(experts), held, gating)
+        return _ComparedExperts(self._tuned.pack_experts(*given), given)
+
+    def experts(self, x: Tensor, choices: Choices, weights: _ComparedExperts) -> Tensor:
+        def exact(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
+            return _TORCH.linear(x, weight.float(), None if bias is None else bias.float())
+
+        expected = portable_experts.mix(x.float(), choices, weights.given, exact)
+        out = self._tuned.experts(x, choices, weights.packed)
+        return self._compare("experts", x, out, expected)
 
     def noise(self, keys: NDArray[np.int64], count: int, device: torch.device) -> Tensor:
         out, expected = (kernels.noise(keys, count, device) for kernels in (self._tuned, _TORCH))

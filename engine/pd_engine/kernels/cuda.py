@@ -14,6 +14,7 @@ from triton import cdiv, next_power_of_2
 
 from pd_engine.kernels import attention_tuning, triton_pointwise, triton_sampling
 from pd_engine.kernels.cases import AttentionShape
+from pd_engine.kernels.cuda_experts import TritonExperts
 from pd_engine.kernels.interface import Batch, KVShape, Layers
 from pd_engine.kernels.streams import upload
 
@@ -22,7 +23,7 @@ _HEADS_TILE = 8
 _VOCABULARY_TILE = 4096
 
 
-class TritonKernels:
+class TritonKernels(TritonExperts):
     name = "triton"
 
     def __init__(self, multiprocessors: int, autotune: bool = True) -> None:

@@ -1,6 +1,6 @@
 """The operations that a model is written in. Activations are `[tokens, features]`, one flat batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from pd_engine.kernels.expert_options import Gating, Routing
 
 Packed = Any
 """A weight in whatever form its kernels multiply fastest."""
@@ -62,6 +64,28 @@ class KVShape(NamedTuple):
     head_size: int
 
 
+class Expert(NamedTuple):
+    """One gated MLP of a mixture. Its matrices are whatever `pack` takes."""
+
+    gate_up: Packed
+    """The gate's rows, and then as many of the up projection's."""
+    down: Packed
+    gate_up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
+
+    def packed(self, pack: Callable[[Packed], Packed]) -> "Expert":
+        return self._replace(gate_up=pack(self.gate_up), down=pack(self.down))
+
+
+class Choices(NamedTuple):
+    """The experts that each token chose, best first. Both are `[tokens, chosen]`."""
+
+    experts: Tensor
+    """int32"""
+    weights: Tensor
+    """float32"""
+
+
 AllReduce = Callable[[Tensor], Tensor]
 """Sums `[tokens, width]` in place across the ranks of a pipeline stage, and returns it."""
 
@@ -88,7 +112,21 @@ class SamplingKernels(Protocol):
         """
 
 
-class Kernels(SamplingKernels, Protocol):
+class ExpertKernels(Protocol):
+    def router_logits(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """`x @ weight.T + bias` in float32, since rounding it would make many experts tie."""
+
+    def route(self, logits: Tensor, routing: Routing, selection_bias: Tensor | None) -> Choices:
+        """`logits` and `selection_bias` are float32."""
+
+    def pack_experts(self, experts: Iterable[Expert], held: range, gating: Gating) -> Packed:
+        """Prepares the experts that have the numbers in `held`, one at a time."""
+
+    def experts(self, x: Tensor, choices: Choices, weights: Packed) -> Tensor:
+        """Each token's weighted sum over those of its experts that are held. It reads no others."""
+
+
+class Kernels(SamplingKernels, ExpertKernels, Protocol):
     """Tensors are contiguous and of the model's dtype unless said otherwise.
 
     Queries, keys, values and `heads` are `[tokens, heads, head size]`. They may have any stride

@@ -2,14 +2,16 @@
 
 import copy
 import functools
+from collections.abc import Iterable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pd_engine.kernels import _native
+from pd_engine.kernels import _native, native_experts
+from pd_engine.kernels.expert_options import Gating, Routing
 from pd_engine.kernels.huge_pages import HugePages
-from pd_engine.kernels.interface import Batch, KVShape, Layers, Replay
+from pd_engine.kernels.interface import Batch, Choices, Expert, KVShape, Layers, Replay
 from pd_engine.kernels.native_calls import (
     BatchFields,
     Call,
@@ -21,6 +23,7 @@ from pd_engine.kernels.native_calls import (
     dense,
     token_stride,
 )
+from pd_engine.kernels.native_experts import ExpertPanels
 from pd_engine.kernels.native_replay import Recording
 from pd_engine.kernels.portable_sampling import TorchSampling
 
@@ -113,6 +116,27 @@ class NativeKernels(TorchSampling):
         sizes = heads, token_stride(queries, self._dtype, shape)
         out = self._empty((tokens, heads * size), self._dtype)
         self._run(Call(Operation.ATTEND, tokens, (queries, out), (), sizes, (scale,), *fields))
+        return out
+
+    def router_logits(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        call, logits = native_experts.router_call(x, weight, bias, self._dtype, self._empty)
+        self._run(call)
+        return logits
+
+    def route(self, logits: Tensor, routing: Routing, selection_bias: Tensor | None) -> Choices:
+        call, choices = native_experts.route_call(logits, routing, selection_bias, self._empty)
+        self._run(call)
+        return choices
+
+    def pack_experts(self, experts: Iterable[Expert], held: range, gating: Gating) -> ExpertPanels:
+        packed = [expert.packed(self.pack) for expert in experts]
+        return native_experts.expert_panels(packed, held, gating, self._dtype)
+
+    def experts(self, x: Tensor, choices: Choices, weights: ExpertPanels) -> Tensor:
+        if weights.layout != self._layout:
+            raise ValueError(f"experts packed for {weights.layout} were given to {self._layout}")
+        call, out = native_experts.experts_call(x, choices, weights, self._dtype, self._empty)
+        self._run(call)
         return out
 
     def record(self, layers: Layers, hidden_size: int, kv_shape: KVShape) -> Replay | None:

@@ -25,6 +25,9 @@ class Operation(IntEnum):
     ROTATE = 3
     STORE = 4
     ATTEND = 5
+    ROUTER = 6
+    ROUTE = 7
+    EXPERTS = 8
 
 
 class Call(NamedTuple):

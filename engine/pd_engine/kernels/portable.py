@@ -1,10 +1,15 @@
 """The kernels in plain torch: they run anywhere, and the tuned ones are tested against them."""
 
+from collections.abc import Iterable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pd_engine.kernels.interface import Batch, KVShape, Layers
+from pd_engine.kernels import portable_experts
+from pd_engine.kernels.expert_options import Gating, Routing
+from pd_engine.kernels.interface import Batch, Choices, Expert, KVShape, Layers
+from pd_engine.kernels.portable_experts import ExpertList
 from pd_engine.kernels.portable_sampling import TorchSampling
 
 GATHERED_TOKENS = 16384
@@ -15,7 +20,7 @@ SCORES_AT_ONCE = 2**22
 
 
 class TorchKernels(TorchSampling):
-    """No operation here reads a tensor's value on the host, so all of them fit in a CUDA graph."""
+    """Only `experts` reads a tensor's value on the host, which no CUDA graph could hold."""
 
     name = "torch"
 
@@ -81,6 +86,18 @@ class TorchKernels(TorchSampling):
                 for tokens, visible in zip(*parts, strict=True):
                     out[tokens] = _attend(queries[tokens], context, visible, scale)
         return out[:-1].flatten(1)
+
+    def router_logits(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return F.linear(x.float(), weight.float(), None if bias is None else bias.float())
+
+    def route(self, logits: Tensor, routing: Routing, selection_bias: Tensor | None) -> Choices:
+        return portable_experts.route(logits, routing, selection_bias)
+
+    def pack_experts(self, experts: Iterable[Expert], held: range, gating: Gating) -> ExpertList:
+        return ExpertList([expert.packed(self.pack) for expert in experts], held, gating)
+
+    def experts(self, x: Tensor, choices: Choices, weights: ExpertList) -> Tensor:
+        return portable_experts.mix(x, choices, weights, self.linear)
 
     def record(self, layers: Layers, hidden_size: int, kv_shape: KVShape) -> None:
         return None

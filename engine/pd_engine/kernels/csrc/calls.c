@@ -27,6 +27,9 @@ union job {
     struct rotate_job rotate;
     struct store_job store;
     struct attend_job attend;
+    struct router_job router;
+    struct route_job route;
+    struct experts_job experts;
 };
 
 static union job job_of(const struct kernels *kernels, const struct call *call,
@@ -83,6 +86,39 @@ static union job job_of(const struct kernels *kernels, const struct call *call,
                                           .scale = 1 / (float)(1 / SCALAR(0)),
                                           .cache = layer_cache(kernels, call, step),
                                           .batch = step->batch}};
+        case ROUTER:
+            return (union job){.router = {.x = TENSOR(0),
+                                          .logits = TENSOR(1),
+                                          .weight = TENSOR(2),
+                                          .bias = TENSOR(3),
+                                          .tokens = tokens,
+                                          .experts = SIZE(0),
+                                          .width = SIZE(1)}};
+        case ROUTE:
+            return (union job){.route = {.logits = TENSOR(0),
+                                         .numbers = TENSOR(1),
+                                         .weights = TENSOR(2),
+                                         .selection_bias = TENSOR(3),
+                                         .tokens = tokens,
+                                         .experts = SIZE(0),
+                                         .chosen = SIZE(1),
+                                         .groups = SIZE(2),
+                                         .chosen_groups = SIZE(3),
+                                         .group_leaders = SIZE(4),
+                                         .sigmoid = SIZE(5),
+                                         .normalized = SIZE(6),
+                                         .scale = call->scalars[0]}};
+        case EXPERTS:
+            return (union job){.experts = {.x = TENSOR(0),
+                                           .numbers = TENSOR(1),
+                                           .weights = TENSOR(2),
+                                           .out = TENSOR(3),
+                                           .rows = TENSOR(4),
+                                           .inputs = TENSOR(5),
+                                           .outputs = TENSOR(6),
+                                           .layer = TENSOR(7),
+                                           .tokens = tokens,
+                                           .chosen = SIZE(0)}};
     }
     __builtin_unreachable();
 }
@@ -96,6 +132,9 @@ void run_call(const struct kernels *kernels, const struct call *call, const stru
         case ROTATE: kernels->rotate(&job.rotate); break;
         case STORE: kernels->store(&job.store); break;
         case ATTEND: kernels->attend(&job.attend); break;
+        case ROUTER: kernels->router_logits(&job.router); break;
+        case ROUTE: kernels->route(&job.route); break;
+        case EXPERTS: kernels->experts(&job.experts); break;
     }
 }
 

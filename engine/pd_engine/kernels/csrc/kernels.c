@@ -2,9 +2,23 @@
 #include "kernels.h"
 
 #include "attention.h"
+#include "experts.h"
 #include "linear.h"
 #include "norm.h"
 #include "rotate.h"
+#include "route.h"
 
-const struct kernels VARIANT = {PANEL, sizeof(element), pack,     linear,   norm,
-                                add,   rotate,          store_kv, attention};
+const struct kernels VARIANT = {
+    .panel = PANEL,
+    .element_bytes = sizeof(element),
+    .pack = pack,
+    .linear = linear,
+    .norm = norm,
+    .add = add,
+    .rotate = rotate,
+    .store = store_kv,
+    .attend = attention,
+    .router_logits = router_logits,
+    .route = route,
+    .experts = experts,
+};

@@ -7,6 +7,8 @@
 
 // Attention keeps its scratch space on the stack.
 enum { MAX_HEAD_SIZE = 512 };
+// So do routing and the experts. expert_options.py has the same figure.
+enum { MAX_EXPERTS = 1024 };
 
 struct pack_job {
     const void *weight;  // [outputs, inputs]
@@ -77,6 +79,46 @@ struct attend_job {
     struct batch batch;
 };
 
+struct router_job {
+    const void *x;       // [tokens, width]
+    const void *weight;  // [experts, width]
+    const void *bias;    // or NULL
+    float *logits;       // [tokens, experts]
+    long tokens, experts, width;
+};
+
+// expert_options.py's `Routing` explains the options.
+struct route_job {
+    const float *logits;          // [tokens, experts]
+    const float *selection_bias;  // or NULL
+    int32_t *numbers;             // [tokens, chosen]
+    float *weights;               // the same
+    long tokens, experts, chosen, groups, chosen_groups, group_leaders;
+    bool sigmoid, normalized;
+    float scale;
+};
+
+// The experts that a rank holds of one layer. native_experts.py lays it out.
+struct expert_layer {
+    long first, count, hidden, width;
+    long weighs_inputs;  // and the rest of expert_options.py's `Gating`
+    float sharpness, offset, limit;
+    struct {
+        const void *packed, *bias;
+    } matrices[][2];  // each expert's gate above its up, and its down
+};
+
+struct experts_job {
+    const void *x;           // [tokens, hidden]
+    const int32_t *numbers;  // [tokens, chosen]
+    const float *weights;    // the same
+    const struct expert_layer *layer;
+    void *out;  // as `x`
+    // Scratch, for each choice: an index, and a row of any matrix's inputs and of its outputs.
+    void *rows, *inputs, *outputs;
+    long tokens, chosen;
+};
+
 struct kernels {
     int panel;  // rows of a weight that are packed together
     int element_bytes;
@@ -87,6 +129,9 @@ struct kernels {
     void (*rotate)(const struct rotate_job *);
     void (*store)(const struct store_job *);
     void (*attend)(const struct attend_job *);
+    void (*router_logits)(const struct router_job *);
+    void (*route)(const struct route_job *);
+    void (*experts)(const struct experts_job *);
 };
 
 extern const struct kernels avx512_bfloat16, avx512_float32, avx2_bfloat16, avx2_float32;

@@ -88,16 +88,23 @@ static void linear_task(const void *argument, long task) {
     }
 }
 
+// `x` holds the job's tokens, of which there is at least one, as operands.
+static struct linear_plan plan_linear(const struct linear_job *job, const operand *x) {
+    long fitting = max(BAND_BYTES / (max(job->inputs, 1) * sizeof(operand)), 4 * TILE);
+    long even = ceil_div(job->tokens, ceil_div(job->tokens, fitting));
+    return (struct linear_plan){*job, x, ceil_div(job->outputs, panel_outputs(job->gated)),
+                                ceil_div(even, TILE) * TILE};
+}
+
+INLINE long linear_tasks(const struct linear_plan *plan) {
+    return plan->panels * ceil_div(plan->job.tokens, plan->band_tokens);
+}
+
 static void linear(const struct linear_job *job) {
     if (!job->tokens) return;
     if (PASSES > 1)
         pool_run(widen_task, job, ceil_div(job->tokens * job->inputs, WIDEN_TASK_ELEMENTS), true);
-    long fitting = max(BAND_BYTES / (max(job->inputs, 1) * sizeof(operand)), 4 * TILE);
-    long even = ceil_div(job->tokens, ceil_div(job->tokens, fitting));
-    struct linear_plan plan = {*job, PASSES > 1 ? job->scratch : job->x,
-                               ceil_div(job->outputs, panel_outputs(job->gated)),
-                               ceil_div(even, TILE) * TILE};
-    long tasks = plan.panels * ceil_div(job->tokens, plan.band_tokens);
-    pool_run(linear_task, &plan, tasks,
+    struct linear_plan plan = plan_linear(job, PASSES > 1 ? job->scratch : job->x);
+    pool_run(linear_task, &plan, linear_tasks(&plan),
              job->tokens * job->outputs * job->inputs >= SHARED_PRODUCTS);
 }
