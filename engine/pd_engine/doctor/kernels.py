@@ -14,12 +14,17 @@ from pd_engine.doctor.check import REPORT_A_BUG, Check, CheckError, Context, gua
 from pd_engine.kernels import timing
 from pd_engine.kernels.cases import PADDING, AttentionShape, attention_case, random_attention_case
 from pd_engine.kernels.comparison import ComparedKernels, disagreement
+from pd_engine.kernels.expert_cases import AWKWARD_MIXTURES, Mixture, MixtureShape
+from pd_engine.kernels.expert_options import Routing
 from pd_engine.kernels.interface import KernelError, Kernels
 from pd_engine.kernels.portable_sampling import TorchSampling
 from pd_engine.kernels.select import tuned_kernels
 
 _LLAMA_8B = AttentionShape(heads=32, kv_heads=8, head_size=128, block_size=16)
 _SMALL = AttentionShape(heads=9, kv_heads=3, head_size=64, block_size=16)
+_QWEN3_30B = MixtureShape(Routing(experts=128, chosen=8, normalized=True), range(32, 64), 2048, 768)
+"""The second of four tensor ranks."""
+_SMALL_MIXTURE = MixtureShape(Routing(experts=16, chosen=4, normalized=True), range(8), 256, 128)
 _SLOWER = "workers will serve right tokens with torch's kernels, but several times more slowly"
 _FALLS_BACK = f"a worker's self-check falls back to torch on these shapes; {REPORT_A_BUG}"
 _SLOW_ATTENTION = 1.25
@@ -40,6 +45,7 @@ def checks(context: Context) -> Iterator[Check]:
     yield from sweep.checks()
     if context.cuda:
         yield from guarded("Attention in a CUDA graph", sweep.graph)
+        yield from guarded("Experts in a CUDA graph", sweep.experts_graph)
     if context.full:
         yield from sweep.speed_checks()
         if context.cuda:
@@ -70,6 +76,7 @@ class _Sweep:
 
     def checks(self) -> Iterator[Check]:
         groups = {"Linear layers": self._linear, "Norms": self._norms, "Attention": self._attention}
+        groups["Experts"] = self._experts
         # Sampling is in float32 for any model, and on a CPU it has no kernels of its own.
         if self._dtype == torch.bfloat16 and not isinstance(self._kernels, TorchSampling):
             groups["Sampling"] = self._sampling
@@ -93,6 +100,16 @@ class _Sweep:
             getattr(static, name).copy_(getattr(case.batch, name))
         replay()
         return _agreement("Attention in a CUDA graph", out, expected)
+
+    def experts_graph(self) -> Check:
+        """A graph is captured with some experts chosen, and must then serve any others."""
+        mixture = Mixture(_QWEN3_30B, self._dtype, self._device)
+        x, packed = mixture.tokens(16).zero_(), mixture.pack(self._kernels)
+        run, out = functools.partial(mixture.run, self._kernels, x, packed), torch.empty_like(x)
+        replay = timing.recorder(self._device)(lambda: out.copy_(run()))
+        x.normal_()
+        replay()
+        return _agreement("Experts in a CUDA graph", out, run())
 
     def far_blocks(self) -> Check:
         """Offsets that overflow 32 bits would read and write other blocks."""
@@ -157,6 +174,18 @@ class _Sweep:
         for seed in seeds:
             random_attention_case(seed, dtype, device=device).run(untuned)
         return len(batches) + len(seeds)
+
+    def _experts(self) -> int:
+        """Each shape costs a GPU several compilations, so a quick run takes only one."""
+        shapes = [_QWEN3_30B if self._cuda else _SMALL_MIXTURE]
+        if self._wide:
+            shapes += AWKWARD_MIXTURES.values()
+        for shape in shapes:
+            mixture = Mixture(shape, self._dtype, self._device)
+            packed = mixture.pack(self._compared)
+            for tokens in 1, 33, 300:
+                mixture.run(self._compared, mixture.tokens(tokens), packed)
+        return len(shapes)
 
     def _sampling(self) -> int:
         sizes = [128_256, *[50, 151_936] * self._wide]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pd_engine.kernels.expert_options import Gating, Routing, Scoring
+from pd_engine.kernels.expert_options import SWIGLU, Gating, Routing, Scoring
 from pd_engine.kernels.interface import Expert, ExpertKernels, Packed
 
 _CPU = torch.device("cpu")
@@ -17,7 +17,7 @@ class MixtureShape:
     held: range
     hidden: int
     width: int
-    gating: Gating = Gating()  # noqa: RUF009  It is frozen.
+    gating: Gating = SWIGLU
     biases: bool = False
     selection_bias: bool = False
 

@@ -46,10 +46,7 @@ class Routing:
 
 @dataclass(frozen=True, kw_only=True)
 class Gating:
-    """An expert computes `down(gate * sigmoid(sharpness * gate) * (up + offset))`.
-
-    The defaults make that SwiGLU.
-    """
+    """An expert computes `down(gate * sigmoid(sharpness * gate) * (up + offset))`."""
 
     sharpness: float = 1
     offset: float = 0
@@ -57,3 +54,6 @@ class Gating:
     """First, `gate` is clamped to this from above, and `up` from both sides."""
     weighs_inputs: bool = False
     """The router's weight multiplies `gate` and `up` before all that, and not the expert's result."""
+
+
+SWIGLU = Gating()

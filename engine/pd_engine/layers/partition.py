@@ -33,6 +33,17 @@ class Partition:
         """This rank's part of an MLP's width or of the vocabulary."""
         return aligned_part(width, self.tensor_size, self.tensor_rank)
 
+    def split_experts(self, experts: int, width: int) -> tuple[range, range]:
+        """This rank's experts, and its part of their width.
+
+        They stay whole unless the ranks outnumber them. Then several ranks divide each one.
+        """
+        held = kv_heads_of(experts, self.tensor_size, self.tensor_rank)
+        if self.tensor_size <= experts:
+            return held, range(width)
+        holders = part(self.tensor_size, experts, held.start)
+        return held, aligned_part(width, len(holders), holders.index(self.tensor_rank))
+
     def split_heads(self, heads: int, kv_heads: int) -> tuple[Heads, Heads]:
         """This rank's query heads and KV heads. A query head is always beside its KV head.
 

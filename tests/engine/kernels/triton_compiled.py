@@ -12,6 +12,8 @@ from pd_engine.kernels import attention_tuning
 from pd_engine.kernels.cases import PADDING, AttentionShape, attention_case
 from pd_engine.kernels.cuda import TritonKernels
 from pd_engine.kernels.cuda_attention import GpuAttention
+from pd_engine.kernels.expert_cases import AWKWARD_MIXTURES, Mixture, MixtureShape
+from pd_engine.kernels.expert_options import Routing, Scoring
 
 # The least that a block may use on any GPU since Ampere.
 SHARED_MEMORY = 99 << 10
@@ -66,6 +68,35 @@ def test_each_kernel_compiles_once_for_all_batches(compiled, dtype, heads, kv_he
         "cutoffs": 1,
         "merge": 1,
     }
+    assert_fit_sm_90(compiled)
+
+
+DEEPSEEK_V3 = Routing(
+    experts=256, chosen=8, scoring=Scoring.SIGMOID, groups=8, chosen_groups=4, group_leaders=2
+)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        (MixtureShape(DEEPSEEK_V3, range(3), 512, 512, selection_bias=True), torch.bfloat16),
+        *[
+            pytest.param(shape, torch.float32, marks=pytest.mark.soak)
+            for shape in AWKWARD_MIXTURES.values()
+        ],
+    ],
+)
+def test_the_experts_compile_once_for_few_tokens_and_once_for_many(compiled, shape, dtype):
+    kernels, mixture = TritonKernels(multiprocessors=132, autotune=False), Mixture(shape, dtype)
+    for tokens in 1, 16, 35, 256, 1001:
+        mixture.run(kernels, mixture.tokens(tokens), mixture.pack(kernels))
+
+    once = dict.fromkeys(["router_logits", "route", "sort_pairs", "expert_gating", "combine"], 1)
+    assert {name: len(each) for name, each in compiled.items()} == once | {"grouped_linear": 4}
+    assert_fit_sm_90(compiled)
+
+
+def assert_fit_sm_90(compiled):
     for name, binaries in compiled.items():
         for binary in binaries.values():
             assert binary.asm["cubin"].startswith(b"\x7fELF")

@@ -10,12 +10,15 @@ import numpy as np
 import pytest
 import torch
 
-from pd_engine.kernels import attention_tuning, cuda_attention, triton_attention
+from pd_engine.kernels import attention_tuning, cuda_attention, cuda_experts, triton_attention
 from pd_engine.kernels.cases import PADDING, AttentionShape, attention_case, random_attention_case
+from pd_engine.kernels.comparison import ComparedKernels
 from pd_engine.kernels.cuda import TritonKernels
 from pd_engine.kernels.cuda_attention import Tiling
+from pd_engine.kernels.expert_cases import AWKWARD_MIXTURES, Mixture
 from pd_engine.rank.batch import SequenceTokens, lay_out
 from tests.support.cutoff_cases import check_cutoffs
+from tests.support.expert_checks import check_ties_and_nans, check_unchosen_experts_are_not_read
 from tests.support.kernel_checks import (
     TORCH,
     assert_close,
@@ -193,6 +196,32 @@ def test_tuning_gives_torch_the_prompt_lengths_at_which_it_is_faster(monkeypatch
     monkeypatch.setattr(attention_tuning.timing, "seconds", lambda *_: next(times))
     ours = attention(torch.float32)
     assert attention_tuning._fused_from(ours, SHAPE, torch.float32, CPU) == {24: 12, 16: 12}
+
+
+def check_mixture(shape, dtype, tokens):
+    torch.manual_seed(0)
+    mixture, compared = Mixture(shape, dtype), ComparedKernels(KERNELS)
+    assert mixture.run(compared, mixture.tokens(tokens), mixture.pack(compared)).any()
+
+
+@pytest.mark.parametrize("name", AWKWARD_MIXTURES)
+def test_experts(name):
+    check_mixture(AWKWARD_MIXTURES[name], torch.float32, tokens=6)
+
+
+def test_experts_across_tiles(monkeypatch):
+    """An expert has several tiles of pairs, and there are more pairs than a sort takes at once."""
+    monkeypatch.setattr(cuda_experts, "_ROW_TILE", 32)
+    monkeypatch.setattr(cuda_experts, "_FEW_TOKENS", cuda_experts._Tiling(16, 32, 64, 4))
+    shape = AWKWARD_MIXTURES["clamped"]
+    routing = replace(shape.routing, experts=3)
+    check_mixture(replace(shape, routing=routing, held=range(1, 3)), torch.float16, tokens=28)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_experts_with_ties_and_nans():
+    check_ties_and_nans(KERNELS)
+    check_unchosen_experts_are_not_read(KERNELS, torch.float32)
 
 
 def test_the_noise_has_the_bits_of_the_hosts():
