@@ -29,15 +29,14 @@ class Linear(Layer):
             for matrix in matrices
             if bias
         ]
-        weights = [piece for matrix in matrices for piece in weight_format.slices(matrix)]
-        self.slices = weights + self._biases
+        self.slices = weight_format.slices(*matrices) + self._biases
 
     def load(self, loader: Loader) -> None:
-        self._weight = self._format.load(loader, self._matrices)
+        self._weight = loader.kernels.pack(self._format.read(loader, *self._matrices))
         self._bias = loader.read(*self._biases) if self._biases else None
 
     def __call__(self, step: StepContext, x: Tensor) -> Tensor:
-        return self._format.linear(step.kernels, x, self._weight, self._bias)
+        return step.kernels.linear(x, self._weight, self._bias)
 
 
 class RowParallelLinear(Linear):
@@ -60,10 +59,11 @@ class GatedLinear(Layer):
 
     def __init__(self, weight_format: WeightFormat, gate: Matrix, up: Matrix) -> None:
         self._format, self._gate, self._up = weight_format, gate, up
-        self.slices = weight_format.slices(gate) + weight_format.slices(up)
+        self.slices = weight_format.slices(gate, up)
 
     def load(self, loader: Loader) -> None:
-        self._weight = self._format.load_gated(loader, self._gate, self._up)
+        gate, up = self._format.read_each(loader, self._gate, self._up)
+        self._weight = loader.kernels.pack_gated(gate, up)
 
     def __call__(self, step: StepContext, x: Tensor) -> Tensor:
-        return self._format.gated_linear(step.kernels, x, self._weight)
+        return step.kernels.gated_linear(x, self._weight)

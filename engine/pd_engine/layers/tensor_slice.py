@@ -2,7 +2,15 @@
 
 import math
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
+
+
+class Held(NamedTuple):
+    """An amount of a rank's memory."""
+
+    elements: int = 0
+    """In the model's dtype."""
+    bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -14,6 +22,8 @@ class TensorSlice:
     """Of the whole tensor."""
     ranges: tuple[range, ...]
     """One for each dimension."""
+    becomes: Held | None = None
+    """What the rank keeps of it, unless that is each of its elements."""
 
     @classmethod
     def whole(cls, name: str, *shape: int) -> Self:
@@ -22,3 +32,7 @@ class TensorSlice:
     @property
     def elements(self) -> int:
         return math.prod(map(len, self.ranges))
+
+    def nbytes(self, item_bytes: int) -> int:
+        held = self.becomes or Held(self.elements)
+        return held.elements * item_bytes + held.bytes

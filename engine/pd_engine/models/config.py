@@ -123,8 +123,8 @@ def even_tensor_sizes(config: ModelConfig) -> list[int]:
 
 def weight_bytes(config: ModelConfig, partition: Partition) -> int:
     layers = Decoder(config.family, config, partition).walk()
-    elements = sum(piece.elements for layer in layers for piece in layer.slices)
-    return elements * ITEM_BYTES[config.dtype]
+    item_bytes = ITEM_BYTES[config.dtype]
+    return sum(piece.nbytes(item_bytes) for layer in layers for piece in layer.slices)
 
 
 def refuse_unused(names: Iterable[str], config: ModelConfig) -> None:

@@ -1,18 +1,32 @@
-"""What a linear layer asks of a weight format."""
+"""How a layer names a matrix, and what it asks of a weight format."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Protocol
 
-from pd_engine.layers.tensor_slice import TensorSlice
+from pd_engine.checkpoint.options import load_failed
+from pd_engine.kernels.scheme import Scheme
+from pd_engine.layers.tensor_slice import Held, TensorSlice
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from pd_engine.kernels.interface import Kernels, Packed
+    from pd_engine.kernels.quantized import Weight
     from pd_engine.layers.loader import Loader
+
+
+@dataclass(frozen=True)
+class Stack:
+    """A matrix's place in a tensor that holds one for each expert."""
+
+    index: int
+    count: int
+    transposed: bool = False
+    """The tensor is `[count, inputs, outputs]`."""
+    bare: bool = False
+    """The tensor has the matrix's name, without `.weight`."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +38,9 @@ class Matrix:
     outputs: int
     inputs: int
     rows: range
+    """They may have a step, where a checkpoint interleaves two matrices."""
     columns: range
+    stack: Stack | None = None
 
     @classmethod
     def by_rows(cls, name: str, outputs: int, inputs: int, rows: range) -> Matrix:
@@ -40,27 +56,64 @@ class Matrix:
         outputs, start, parts = sum(matrix.outputs for matrix in matrices), 0, []
         for matrix in matrices:
             rows = range(start + matrix.rows.start, start + matrix.rows.stop)
-            parts.append(cls(name, outputs, matrix.inputs, rows, matrix.columns))
+            parts.append(cls(name, outputs, matrix.inputs, rows, matrix.columns, matrix.stack))
             start += matrix.outputs
         return parts
 
 
-class WeightFormat(Protocol):
+class Storage(Protocol):
+    """One way in which a checkpoint stores a matrix."""
+
     @property
-    def name(self) -> str:
-        """What `pd-engine inspect` calls the format."""
+    def scheme(self) -> Scheme | None:
+        """How the matrix is quantized in memory, if it is."""
 
     def slices(self, matrix: Matrix) -> list[TensorSlice]:
-        """All that a rank must read of the checkpoint for its part of `matrix`."""
+        """All that a rank may read of the checkpoint for its part of `matrix`."""
 
-    def load(self, loader: Loader, matrices: Sequence[Matrix]) -> Packed:
-        """Returns one weight for `linear`, whose outputs are those of `matrices` in turn."""
+    def read(self, loader: Loader, matrix: Matrix) -> Weight:
+        """Returns the rank's part."""
 
-    def load_gated(self, loader: Loader, gate: Matrix, up: Matrix) -> Packed:
-        """Returns one weight for `gated_linear`."""
 
-    def linear(self, kernels: Kernels, x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
-        """`x @ weight.T + bias`"""
+@dataclass(frozen=True)
+class WeightFormat:
+    """How a checkpoint stores each of its matrices. It only reads them, and the kernels do the rest."""
 
-    def gated_linear(self, kernels: Kernels, x: Tensor, weight: Packed) -> Tensor:
-        """`silu(x @ gate.T) * (x @ up.T)`"""
+    name: str
+    """What `pd-engine inspect` calls the format."""
+    storage_of: Callable[[Matrix], Storage] = field(compare=False)
+
+    def slices(self, *matrices: Matrix, plain: bool = False) -> list[TensorSlice]:
+        """For `read`, or with `plain` for `read_plain`. Refuses matrices that cannot be joined."""
+        storages = [self.storage_of(matrix) for matrix in matrices]
+        slices = []
+        for storage, matrix in zip(storages, matrices, strict=True):
+            if storage.scheme != storages[0].scheme:
+                raise load_failed(
+                    f"{matrices[0].name} is {storages[0].scheme or 'plain'} but {matrix.name} is "
+                    f"{storage.scheme or 'plain'}; they are multiplied as one, so they must be alike"
+                )
+            first, *others = storage.slices(matrix)
+            if storage.scheme:
+                # The tensors are packed into one weight, so the first stands for all of its size.
+                rows, columns = len(matrix.rows), matrix.columns
+                packed = storage.scheme.nbytes(rows, matrix.inputs, columns)
+                held = Held(elements=rows * len(columns)) if plain else Held(bytes=packed)
+                first = replace(first, becomes=held)
+                others = [replace(other, becomes=Held()) for other in others]
+            slices += [first, *others]
+        return slices
+
+    def read(self, loader: Loader, *matrices: Matrix) -> Weight:
+        """Returns one weight for the kernels to pack, whose rows are those of `matrices` in turn."""
+        return loader.join(self.read_each(loader, *matrices))
+
+    def read_each(self, loader: Loader, *matrices: Matrix) -> list[Weight]:
+        """For matrices that will be multiplied as one, such as a gate and its up projection."""
+        weights = [self.storage_of(matrix).read(loader, matrix) for matrix in matrices]
+        loader.require_same_groups([matrix.name for matrix in matrices], weights)
+        return weights
+
+    def read_plain(self, loader: Loader, *matrices: Matrix) -> Tensor:
+        """The same values in the model's dtype, for a layer that rearranges its weight."""
+        return loader.dequantized(self.read(loader, *matrices))

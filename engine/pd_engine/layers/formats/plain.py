@@ -2,40 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from pd_engine.layers.formats.interface import Matrix
+from pd_engine.layers.formats.interface import Matrix, WeightFormat
 from pd_engine.layers.tensor_slice import TensorSlice
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
-    from pd_engine.kernels.interface import Kernels, Packed
     from pd_engine.layers.loader import Loader
 
 
 @dataclass(frozen=True)
 class Plain:
-    name = "plain"
+    scheme = None
 
     def slices(self, matrix: Matrix) -> list[TensorSlice]:
-        return [_weight(matrix)]
+        name, stack = f"{matrix.name}.weight", matrix.stack
+        shape, ranges = (matrix.outputs, matrix.inputs), (matrix.rows, matrix.columns)
+        if stack is None:
+            return [TensorSlice(name, shape, ranges)]
+        if stack.transposed:
+            shape, ranges = shape[::-1], ranges[::-1]
+        name, expert = matrix.name if stack.bare else name, range(stack.index, stack.index + 1)
+        return [TensorSlice(name, (stack.count, *shape), (expert, *ranges))]
 
-    def load(self, loader: Loader, matrices: Sequence[Matrix]) -> Packed:
-        return loader.kernels.pack(loader.read(*map(_weight, matrices)))
-
-    def load_gated(self, loader: Loader, gate: Matrix, up: Matrix) -> Packed:
-        return loader.kernels.pack_gated(loader.read(_weight(gate)), loader.read(_weight(up)))
-
-    def linear(self, kernels: Kernels, x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
-        return kernels.linear(x, weight, bias)
-
-    def gated_linear(self, kernels: Kernels, x: Tensor, weight: Packed) -> Tensor:
-        return kernels.gated_linear(x, weight)
+    def read(self, loader: Loader, matrix: Matrix, dtype: torch.dtype | None = None) -> Tensor:
+        weight = loader.read(*self.slices(matrix), dtype=dtype)
+        if matrix.stack is None:
+            return weight
+        return weight[0].T.contiguous() if matrix.stack.transposed else weight[0]
 
 
-def _weight(matrix: Matrix) -> TensorSlice:
-    shape = matrix.outputs, matrix.inputs
-    return TensorSlice(f"{matrix.name}.weight", shape, (matrix.rows, matrix.columns))
+PLAIN = WeightFormat("plain", lambda matrix: Plain())
+"""Also for the matrices that no format quantizes, such as a router's."""
