@@ -11,9 +11,9 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from pd_engine.checkpoint.tensors import Checkpoint
+from pd_engine.checkpoint.tensors import Checkpoint, Entry
 
 _HASHING_THREADS, _PIECE_BYTES, _SAMPLE_BYTES = 8, 2**18, 2**12
 _HUB_BLOB = re.compile(r"(.*/)?blobs/(?P<sha256>[0-9a-f]{64})")
@@ -88,16 +88,9 @@ def _file_jobs(checkpoint: Checkpoint) -> Iterator[tuple[str, _Job]]:
 
 def _tensor_jobs(checkpoint: Checkpoint, most_bytes: int | None) -> Iterator[tuple[str, _Job]]:
     """By tensor, so that the split into files does not matter."""
-    for path in checkpoint.files:
-        with checkpoint.unchanged(path), path.open("rb") as file:
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            data_start = file.tell()
-        header.pop("__metadata__", None)
-        for name, entry in header.items():
-            start, end = entry["data_offsets"]
-            size = min(end - start, most_bytes or end)
-            work = functools.partial(_tensor_hash, path, entry, data_start + start, size)
-            yield name, _Job(size, path, work)
+    for name, entry in checkpoint.entries.items():
+        size = min(entry.size, most_bytes or entry.size)
+        yield name, _Job(size, entry.path, functools.partial(_tensor_hash, entry, size))
 
 
 def _file_hash(path: Path) -> str:
@@ -108,11 +101,11 @@ def _file_hash(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _tensor_hash(path: Path, entry: dict[str, Any], start: int, size: int) -> str:
+def _tensor_hash(entry: Entry, size: int) -> str:
     """Plain reads keep memory flat."""
-    digest = hashlib.sha256(f"{entry['dtype']} {entry['shape']}".encode())
-    with path.open("rb") as file:
-        file.seek(start)
+    digest = hashlib.sha256(f"{entry.dtype} {entry.shape}".encode())
+    with entry.path.open("rb") as file:
+        file.seek(entry.start)
         for offset in range(0, size, _PIECE_BYTES):
             digest.update(file.read(min(_PIECE_BYTES, size - offset)))
     return digest.hexdigest()

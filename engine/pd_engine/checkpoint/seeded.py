@@ -19,6 +19,9 @@ class SeededTensors:
     def __contains__(self, name: str) -> bool:
         return True
 
+    def dtype_of(self, name: str) -> None:
+        return None
+
     def read(
         self, name: str, shape: tuple[int, ...], index: tuple[slice, ...], out: Tensor
     ) -> None:

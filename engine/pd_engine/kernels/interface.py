@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pd_engine.kernels.expert_options import Gating, Routing
+from pd_engine.kernels.quantized import Weight
 
 Packed = Any
 """A weight in whatever form its kernels multiply fastest."""
@@ -139,10 +140,10 @@ class Kernels(SamplingKernels, ExpertKernels, Protocol):
 
     name: str
 
-    def pack(self, weight: Tensor) -> Packed:
-        """Prepares an `[outputs, inputs]` weight. The caller keeps only the result."""
+    def pack(self, weight: Weight) -> Packed:
+        """Prepares a weight. A quantized one stays so. The caller keeps only the result."""
 
-    def pack_gated(self, gate: Tensor, up: Tensor) -> Packed:
+    def pack_gated(self, gate: Weight, up: Weight) -> Packed:
         """Prepares the two weights of `gated_linear`."""
 
     def linear(self, x: Tensor, weight: Packed, bias: Tensor | None = None) -> Tensor: ...

@@ -11,6 +11,7 @@ from pd_engine.kernels.expert_options import Gating, Routing
 from pd_engine.kernels.interface import Batch, Choices, Expert, KVShape, Layers
 from pd_engine.kernels.portable_experts import ExpertList
 from pd_engine.kernels.portable_sampling import TorchSampling
+from pd_engine.kernels.quantized import Quantized, Weight, concatenated, dequantized
 
 GATHERED_TOKENS = 16384
 """Attention copies contexts out of the cache, each padded to the longest. It holds this many tokens
@@ -24,16 +25,20 @@ class TorchKernels(TorchSampling):
 
     name = "torch"
 
-    def pack(self, weight: Tensor) -> Tensor:
+    def pack(self, weight: Weight) -> Weight:
+        if isinstance(weight, Quantized):
+            return weight.compact()
         if not _suits_onednn(weight):
             return weight.contiguous()
         packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous())
         return packed
 
-    def pack_gated(self, gate: Tensor, up: Tensor) -> Tensor:
-        return self.pack(torch.cat([gate, up]))
+    def pack_gated(self, gate: Weight, up: Weight) -> Weight:
+        return self.pack(concatenated([gate, up]))
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
+        if isinstance(weight, Quantized):
+            return F.linear(x, dequantized(weight, x.dtype), bias)
         if not weight.is_mkldnn:
             return F.linear(x, weight, bias)
         if len(x) == 0:
@@ -41,7 +46,7 @@ class TorchKernels(TorchSampling):
         out: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
         return out
 
-    def gated_linear(self, x: Tensor, weight: Tensor) -> Tensor:
+    def gated_linear(self, x: Tensor, weight: Weight) -> Tensor:
         gate, up = self.linear(x, weight).chunk(2, dim=-1)
         return F.silu(gate) * up
 

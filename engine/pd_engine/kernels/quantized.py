@@ -12,6 +12,8 @@ from pd_engine.kernels.scheme import Code
 
 ELEMENTS_AT_ONCE = 2**18
 """Work that widens a matrix takes this much of it at a time, to keep the peak of memory low."""
+_MOST_CHUNKS = 32
+"""A large matrix is taken in larger parts, since on a GPU each of them costs several launches."""
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,8 @@ def concatenated(weights: Sequence[Weight]) -> Weight:
 
 
 def row_chunks(rows: int, inputs: int, multiple: int = 1) -> list[slice]:
-    step = max(1, ELEMENTS_AT_ONCE // max(1, inputs * multiple)) * multiple
+    step = max(1, ELEMENTS_AT_ONCE // max(1, inputs), rows // _MOST_CHUNKS)
+    step += -step % multiple
     return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
 
 

@@ -80,7 +80,7 @@ def test_rank_zero_reports_the_assets_that_the_model_has(folder):
         (lambda f: edit_tensors(f, {DOWN: None}), f"has no tensor {DOWN}"),
         (lambda f: edit_tensors(f, {"lm_head.weight": None}), "has no tensor lm_head.weight"),
         (lambda f: edit_tensors(f, {DOWN: torch.ones(96, 8)}), "calls for [96, 160]"),
-        (lambda f: edit_tensors(f, {DOWN: torch.ones(96, 160).char()}), "quantization is not"),
+        (lambda f: edit_tensors(f, {DOWN: torch.ones(96, 160).char()}), "for unquantized floats"),
         (lambda f: edit_tensors(f, {f"{DOWN}_scale": torch.ones(())}), "weight_scale has no place"),
         (lambda f: edit_tensors(f, {DOWN.replace("1", "3"): torch.ones(())}), "has no place"),
         (lambda f: edit_tensors(f, {DOWN.replace("weight", "bias"): torch.ones(())}), "no place"),
