@@ -225,7 +225,7 @@ def combine(
     for choice in tl.static_range(CHOSEN):
         pair = token * CHOSEN + choice
         own = tl.load(numbers + pair) - FIRST
-        inside = (columns < WIDTH) & (own >= 0) & (own < HELD)
+        inside = columns < tl.where((own >= 0) & (own < HELD), WIDTH, 0)
         result = tl.load(results + pair * WIDTH + columns, inside, 0.0).to(tl.float32)
         if weights is not None:
             result *= tl.load(weights + pair)
