@@ -15,6 +15,7 @@ from benchmarks import (
     coordinator,
     detection,
     disaggregation,
+    experts,
     handoff,
     host_overhead,
     interference,
@@ -41,6 +42,7 @@ COMPARISONS = {
     "detection": detection,
     "host-overhead": host_overhead,
     "load-memory": load_memory,
+    "experts": experts,
 }
 """The ones that run when none is named."""
 _MODULES = COMPARISONS | {"regression": regression}
@@ -68,7 +70,8 @@ def main() -> int:
             status = 1
             continue
         print(markdown(figures), flush=True)
-        report = {"model": MODEL, "cores": cores, "figures": [one.to_json() for one in figures]}
+        model = getattr(_MODULES.get(name), "MODEL", MODEL)
+        report = {"model": model, "cores": cores, "figures": [one.to_json() for one in figures]}
         path = OUTPUT / f"{name}.json"
         path.write_text(json.dumps(report, indent=2))
         print(f"took {time.monotonic() - start:.0f} s; every round is in {path}", file=sys.stderr)

@@ -28,8 +28,8 @@ from pd_admin.fleet import FLEET_PATH, FleetView, WorkerView
 
 
 class Fleet(Server):
-    def __init__(self, name: str) -> None:
-        super().__init__(name)
+    def __init__(self, name: str, model: str = MODEL) -> None:
+        super().__init__(name, model)
         self.admin_port = free_port()
         self.admin_url = f"http://127.0.0.1:{self.admin_port}"
 
@@ -67,7 +67,7 @@ def up(
 ) -> Iterator[Fleet]:
     """With no prefill worker, the fleet is aggregated. `pool` and `sections` go into the spec."""
     shared = {"device": "Cpu", "kvCacheTokens": KV_TOKENS, **pool}
-    spec = {
+    spec: dict[str, Any] = {
         "model": {"name": MODEL, "dtype": "bfloat16", "maxContextTokens": CONTEXT_TOKENS},
         "prefill": {"replicas": prefill, **shared},
         "decode": {"replicas": decode, **shared},
@@ -77,7 +77,7 @@ def up(
     }
     kind = {"apiVersion": "pdcluster.dev/v1alpha1", "kind": "PDCluster"}
     scripts = Path(sys.executable).parent
-    with Fleet(name) as fleet:
+    with Fleet(name, spec["model"]["name"]) as fleet:
         manifest = OUTPUT / f"{name}.yaml"
         manifest.write_text(
             json.dumps({**kind, "metadata": {"name": name}, "spec": spec}, indent=2)

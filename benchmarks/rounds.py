@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import TypeVar
 
-from benchmarks.server import MODEL, BenchmarkError, Server
+from benchmarks.server import BenchmarkError, Server
 from pd_operator.bench.summary import Summary
 from pd_operator.loadgen.arrivals import concurrently
 from pd_operator.loadgen.client import Answer, Client
@@ -49,7 +49,7 @@ WARM_UP = Work("Warm-up", 128, 8, requests=16, streams=16)
 def with_client(server: Server, load: Callable[[Client], Awaitable[T]]) -> T:
     async def run() -> T:
         async with Client(server.url) as client:
-            await client.choose_model(MODEL)
+            await client.choose_model(server.model)
             return await load(client)
 
     return asyncio.run(run())

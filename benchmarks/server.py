@@ -52,8 +52,8 @@ def bind(processes: Iterable[psutil.Process], cores: Iterable[int]) -> None:
 class Server:
     """Some programs that together answer at `url`. Leaving the `with` block ends them all."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, model: str = MODEL) -> None:
+        self.name, self.model = name, model
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.log = OUTPUT / f"{name}.log"
@@ -108,7 +108,7 @@ class Server:
 
     def wait_for_first_answer(self) -> None:
         self.wait_for(f"{self.url}/health")
-        question = {"model": MODEL, "prompt": "The capital of France is", "max_tokens": 2}
+        question = {"model": self.model, "prompt": "The capital of France is", "max_tokens": 2}
         self.wait_for(f"{self.url}/v1/completions", question)
         self.startup_seconds = time.monotonic() - self._started_at
 

@@ -2,6 +2,7 @@
 
 from pd_engine.models.decoder import Family
 from pd_engine.models.granite import Granite
+from pd_engine.models.granite_moe import GraniteMoe
 from pd_engine.models.llama import Llama
 from pd_engine.models.mistral import Mistral
 from pd_engine.models.olmo2 import Olmo2
@@ -12,6 +13,7 @@ from pd_engine.models.smollm3 import SmolLM3
 
 FAMILIES: dict[str, type[Family]] = {
     "granite": Granite,
+    "granitemoe": GraniteMoe,
     "llama": Llama,
     "mistral": Mistral,
     "olmo2": Olmo2,

@@ -1,0 +1,115 @@
+"""Granite 3.1 1B-A400M, a mixture of experts: decoding against memory's speed and `transformers`."""
+
+import functools
+import json
+import multiprocessing
+import time
+from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+
+from benchmarks import fleet
+from benchmarks.figure import Figure, best_for_the_peer
+from benchmarks.rounds import Work, alternate, require_complete, with_client
+from benchmarks.server import CONTEXT_TOKENS, BenchmarkError, Server
+from pd_operator.loadgen.arrivals import concurrently
+
+MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+_ONE_STREAM = Work("One stream", 16, 64, requests=1, streams=1)
+_MANY_STREAMS = Work("16 streams", 16, 24, requests=16, streams=16)
+_PEER_DTYPES = "bfloat16", "float32"
+"""Torch is faster in float32 on a CPU that has no instructions for bfloat16."""
+_PEER_STEPS = 6
+_UNCACHED_BYTES = 1 << 30
+
+
+def run(rounds: int) -> list[Figure]:
+    folder = Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"]))
+    active = _active_bytes(json.loads((folder / "config.json").read_text()))
+    model = {"name": MODEL, "dtype": "bfloat16", "maxContextTokens": CONTEXT_TOKENS}
+    ours, theirs, limits = defaultdict(list), defaultdict(list), []
+    other_process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    with fleet.up("experts", prefill=0, decode=1, model=model) as worker, other_process:
+        worker.pause()
+        for number, contender in alternate([worker, other_process], rounds):
+            if contender is worker:
+                limits.append(other_process.submit(_memory_bandwidth).result() / active)
+                with worker.resumed():
+                    for work in _ONE_STREAM, _MANY_STREAMS:
+                        ours[work].append(_decode_rate(worker, work, number))
+            else:
+                for dtype in _PEER_DTYPES:
+                    theirs[dtype].append(other_process.submit(_peer_rate, dtype, number).result())
+    one, many = ours[_ONE_STREAM], ours[_MANY_STREAMS]
+    memory = f"{active / 1e6:.0f} MB at memory's speed"
+    peers = [
+        Figure("Decoding 16 streams", "tokens/s", many, f"transformers, {dtype}", rates, at_least=2)
+        for dtype, rates in theirs.items()
+    ]
+    return [
+        Figure("Decoding one stream", "tokens/s", one, memory, limits, at_least=0.7),
+        best_for_the_peer(peers),
+    ]
+
+
+def _active_bytes(config: dict[str, int]) -> int:
+    """Of the matrices that one token is multiplied by, in bfloat16."""
+    hidden, heads = config["hidden_size"], config["num_attention_heads"]
+    attention = 2 * (heads + config["num_key_value_heads"]) * (hidden // heads)
+    experts = config["num_experts_per_tok"] * 3 * config["intermediate_size"]
+    layer = attention + config["num_local_experts"] + experts
+    return 2 * hidden * (config["num_hidden_layers"] * layer + config["vocab_size"])
+
+
+def _decode_rate(server: Server, work: Work, seed: int) -> float:
+    """Tokens a second that reach the client while all the streams are decoding."""
+    bodies = [{**body, "return_token_ids": True} for body in work.bodies(seed)]
+    answers = with_client(server, lambda client: concurrently(client.stream, bodies, work.streams))
+    streams = [answer.arrivals for answer in require_complete(server, answers)]
+    start, end = max(times[0] for times in streams), min(times[-1] for times in streams)
+    shared = [[at for at in times if start <= at <= end] for times in streams]
+    if min(map(len, shared)) < work.output_tokens // 2:
+        raise BenchmarkError(f"the streams of {server.name} did not decode together")
+    return sum((len(times) - 1) / (times[-1] - times[0]) for times in shared)
+
+
+def _memory_bandwidth() -> float:
+    """Bytes a second that all the cores read, at best. The pages are as large as the weights' own."""
+    import torch
+
+    from pd_engine.kernels.huge_pages import HugePages
+
+    block = HugePages().empty(1, _UNCACHED_BYTES // 4, torch.float32).fill_(1)
+    fastest = float("inf")
+    for _ in range(10):
+        start = time.perf_counter()
+        block.sum()
+        fastest = min(fastest, time.perf_counter() - start)
+    return _UNCACHED_BYTES / fastest
+
+
+def _peer_rate(dtype: str, seed: int) -> float:
+    """The best case for `transformers`: its fastest step, with no padding, `generate` or HTTP."""
+    import torch
+
+    tokens = torch.tensor([body["prompt"] for body in _MANY_STREAMS.bodies(seed)])
+    model, cache, seconds = _peer(dtype), None, []
+    with torch.inference_mode():
+        for _ in range(1 + _PEER_STEPS):
+            start = time.monotonic()
+            out = model(tokens, past_key_values=cache, logits_to_keep=1)
+            tokens, cache = out.logits.argmax(-1), out.past_key_values
+            seconds.append(time.monotonic() - start)
+    return len(tokens) / min(seconds[1:])
+
+
+@functools.cache
+def _peer(dtype: str) -> Any:
+    import transformers
+
+    transformers.utils.logging.disable_progress_bar()
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    return load(MODEL, dtype=dtype, local_files_only=True)
