@@ -4,8 +4,10 @@ Each audit keeps its own record of the messages that enter and leave a core, and
 with the core's state, so that it does not depend on the code that it checks.
 """
 
+from pd_engine.coordinator.effects import End, Event, Note
 from pd_engine.leader.sequence import SequenceKind
 from pd_engine.protocol import commands, messages
+from pd_engine.protocol.errors import Code
 from pd_engine.protocol.messages import ReplyOutcome
 from tests.sim.world import require
 
@@ -162,6 +164,48 @@ class WorkerAudit:
             self._owes_transfer_ended.remove(key)
             out = any(owner == key for owner, _, _ in self._reads.values())
             require(not out, "TransferEnded for {} before its last read", key)
+
+
+class QueueAudit:
+    """Follows who waits, from the events in the requests' timelines."""
+
+    def __init__(self, core):
+        self._core = core
+        self._waiting = set()
+        self._started = set()
+        """The ids of the requests of which a choice has started."""
+
+    def advanced(self, effects):
+        for effect in effects:
+            match effect:
+                case Note(request, Event.QUEUED | Event.REQUEUED | Event.RETRIED):
+                    self._waiting.add(request)
+                case Note(request, Event.RESERVING | Event.GENERATING):
+                    self._waiting.discard(request)
+                    passed = [p for p in self._rivals(request) if p < request.caller.priority]
+                    if request.request_id not in self._started:
+                        require(not passed, "{} passed priorities {}", request.key, passed)
+                    self._started.add(request.request_id)
+                case Note(request, Event.CANCELLED):
+                    self._waiting.discard(request)
+                case End(request, ending):
+                    self._waiting.discard(request)
+                    if getattr(ending, "code", None) is Code.OVERLOADED:
+                        kept = [p for p in self._rivals(request) if p > request.caller.priority]
+                        require(not kept, "{} was shed before priorities {}", request.key, kept)
+        if not self._core.requests.live:
+            for cohort in self._core.membership.cohorts.values():
+                queue = cohort.queue
+                left = len(queue), queue.requests, queue.bytes, queue._flows, queue._clocks
+                require(not any(left), "an empty queue still records {}", left)
+
+    def _rivals(self, request):
+        """The priorities of the requests that wait for the same workers, and have never started."""
+        return [
+            other.caller.priority
+            for other in self._waiting
+            if other.fingerprint == request.fingerprint and other.request_id not in self._started
+        ]
 
 
 class CoordinatorAudit:

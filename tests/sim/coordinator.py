@@ -6,8 +6,9 @@ from pd_engine.coordinator.core import Coordinator as Core
 from pd_engine.protocol import messages
 from pd_engine.protocol.errors import Failure
 from pd_engine.protocol.request import EngineRequest
+from pd_engine.protocol.tenant import Caller
 from tests.sim import model
-from tests.sim.audit import CoordinatorAudit
+from tests.sim.audit import CoordinatorAudit, QueueAudit
 from tests.sim.worker import TICK_SECONDS
 from tests.sim.world import Process, require
 
@@ -15,8 +16,11 @@ _NOT_LOGGED = (messages.Status, messages.Totals, messages.CacheUpdate)
 
 
 class Client:
-    def __init__(self, name, prompt, sampling, on_end=None):
+    def __init__(self, name, prompt, sampling, on_end=None, caller=None, key=None):
+        """Clients whose `key`s start with the same request id are the choices of one request."""
         self.name = name
+        self.key = key or (name, 0)
+        self.caller = caller or Caller()
         self.prompt = prompt
         self.sampling = sampling
         self.on_end = on_end
@@ -45,16 +49,18 @@ class Coordinator(Process):
         self.fleet = fleet
         self.core = Core(settings)
         self.audit = CoordinatorAudit(self.core)
+        self.queue_audit = QueueAudit(self.core)
         self.ends = {}
         self.clients = {}
         self._started = self.world.now
         self.every(TICK_SECONDS, self.tick)
 
-    def submit(self, client):
+    def submit(self, *clients):
         """Stands in for the API, which waits for a cohort and then submits the request to it."""
-        client.coordinator = self
-        self.clients[client.name] = client
-        self.run(self._submit, client)
+        for client in clients:
+            client.coordinator = self
+            self.clients[client.key] = client
+        self.run(self._submit, *clients)
 
     def cancel(self, client):
         if client.ending is None:
@@ -110,24 +116,29 @@ class Coordinator(Process):
             uptime_seconds=now - self._started, can_serve=self.core.can_serve(now), workers=workers
         )
 
-    def _submit(self, client):
-        if client.ending is not None:
+    def _submit(self, *clients):
+        if not (clients := [client for client in clients if client.ending is None]):
             return
         if not self.core.open_cohorts():
-            self.world.after(0.1, self, self._submit, client)
+            self.world.after(0.1, self, self._submit, *clients)
             return
         fingerprint = self.core.choose_cohort(None).fingerprint
-        client.request = EngineRequest(client.name, 0, fingerprint, client.prompt, client.sampling)
-        client.expected = model.answer(
-            self.fleet.weights(fingerprint), client.prompt, client.sampling
-        )
-        self.log(client.name, "asks:", client.prompt, client.sampling.max_tokens)
-        self.core.submit(client.request, self.world.now)
+        for client in clients:
+            client.request = EngineRequest(
+                *client.key, fingerprint, client.prompt, client.sampling, caller=client.caller
+            )
+            client.expected = model.answer(
+                self.fleet.weights(fingerprint), client.prompt, client.sampling
+            )
+            self.log(client.name, "asks:", client.prompt, client.sampling.max_tokens)
+            self.core.submit(client.request, self.world.now)
         self._advance()
 
     def _advance(self):
         packets, expelled = {}, []
-        for effect in self.core.advance(self.world.now):
+        advanced = self.core.advance(self.world.now)
+        self.queue_audit.advanced(advanced)
+        for effect in advanced:
             match effect:
                 case effects.Send(session, message):
                     self.audit.sending(session, message)
@@ -136,10 +147,10 @@ class Coordinator(Process):
                     self.audit.closed(session)
                     expelled.append(effect)
                 case effects.Deliver(request, sample):
-                    self.clients[request.request_id].take(sample.token)
-                    self.clients[request.request_id].cached_tokens = request.cached_tokens
+                    self.clients[request.key].take(sample.token)
+                    self.clients[request.key].cached_tokens = request.cached_tokens
                 case effects.End(request, ending):
-                    self._end(self.clients[request.request_id], ending)
+                    self._end(self.clients[request.key], ending)
                 case effects.Note(_, event, _, detail):
                     self.world.reached["handed back by a switch"] += "switched" in (detail or "")
                     self.world.reached[f"event {event}"] += 1

@@ -2,6 +2,7 @@
 
 from pd_engine.protocol.errors import Code, Failure
 from pd_engine.protocol.sampling import Sampling
+from pd_engine.protocol.tenant import Caller, Tenant
 from tests.sim import model
 from tests.sim.coordinator import Client
 from tests.sim.faults import FAULTS, NoTarget
@@ -12,6 +13,7 @@ BUSY_SECONDS = 1.5
 ANSWER_SECONDS = 60
 """Counted from the last fault. Each of three attempts may wait `queueSeconds` in three queues."""
 SHAPES = [(1, 1), (1, 1), (1, 1), (2, 1), (1, 2), (4, 1), (2, 2)]
+CALLERS = [Caller(), Caller(Tenant("heavy", 3)), Caller(Tenant("batch", 1, 10), 10)]
 
 
 def random_spec(random):
@@ -115,7 +117,8 @@ class Run:
             stop_tokens=tuple(random.sample(range(model.VOCABULARY), random.choice([0, 4]))),
             seed=random.randrange(4),
         )
-        client = Client(f"client-{len(self.clients)}", prompt, sampling)
+        caller = CALLERS[sum(prompt) % len(CALLERS)]
+        client = Client(f"client-{len(self.clients)}", prompt, sampling, caller=caller)
         coordinator = random.choice(self.fleet.coordinators)
         if coordinator.alive:
             self.clients.append(client)

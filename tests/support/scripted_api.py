@@ -77,7 +77,10 @@ class ScriptedCoordinator:
     def model_names(self):
         return ["tiny", "org/tiny"]
 
-    def require_room(self):
+    def admit(self, request_id, tenant):
+        pass
+
+    def require_room(self, tenant, priority):
         pass
 
     async def model(self, name):

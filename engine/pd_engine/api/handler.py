@@ -18,6 +18,7 @@ from pd_engine.api.http.responses import error_response
 from pd_engine.api.prepare import PreparedRequest, prepare
 from pd_engine.api.stream import EventStream, Superseded, Update
 from pd_engine.protocol.errors import Code, RequestError
+from pd_engine.protocol.tenant import ANYONE, Caller
 
 _MOST_STARTS = 3
 """A request starts again when a rollout replaces its model, but not without end."""
@@ -64,10 +65,14 @@ class GenerationHandler(Response, Generic[BodyT]):
     async def _answer(self, http: Request, request_id: str, send: Send) -> bytes:
         """Returns what is left to send: a whole answer, or the end of a stream."""
         backend = self._backend
-        backend.coordinator.require_room()
+        backend.coordinator.admit(request_id, ANYONE)
         body = await backend.read_body(http, partial(parse, self._dialect.body_type))
+        caller = Caller(ANYONE, ANYONE.priority_of(body.priority))
+        backend.coordinator.require_room(caller.tenant, caller.priority)
         for _ in range(_MOST_STARTS):
             request, encoder = await self._prepare(body, request_id)
+            for choice in request.choices:
+                choice.caller = caller
             with suppress(Superseded):
                 if request.output.stream:
                     return await self._streamed(request, encoder, Connection.of(http.scope), send)

@@ -9,6 +9,7 @@ from pd_admin.timeline import TimelineView
 from pd_engine.protocol.assets import Assets
 from pd_engine.protocol.request import Ending, EngineRequest
 from pd_engine.protocol.sampling import Sample
+from pd_engine.protocol.tenant import Tenant
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,14 +35,20 @@ class TokenSink(Protocol):
 class CoordinatorInterface(Protocol):
     def model_names(self) -> list[str]: ...
 
-    def require_room(self) -> None:
-        """Raises `overloaded` if the queue is full. It comes first, so that a refusal costs little."""
+    def admit(self, request_id: str, tenant: Tenant) -> None:
+        """Raises `overloaded` if the tenant is at its limit, or if the queue has no place for it.
+
+        It comes before the body is read, so that a refusal costs little.
+        """
+
+    def require_room(self, tenant: Tenant, priority: int) -> None:
+        """Checks the queue again, once the request's priority is known."""
 
     async def model(self, name: str | None) -> ServedModel:
         """Raises `model_not_found`, or `no_capacity` if no worker became ready in time."""
 
     def submit(self, request: EngineRequest, sink: TokenSink) -> None:
-        """Never raises. A refusal goes to the sink, perhaps before this returns."""
+        """Never raises: a refusal goes to the sink. Submit a request's choices in one go."""
 
     def cancel(self, request: EngineRequest) -> None:
         """The sink is not called again. It is harmless if the request has already ended."""

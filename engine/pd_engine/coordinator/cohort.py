@@ -7,9 +7,9 @@ usually one cohort, and there are two during a rollout that changes the model.
 from dataclasses import dataclass, field
 
 from pd_engine.coordinator.pool import Pool
+from pd_engine.coordinator.queue import FairQueue
 from pd_engine.coordinator.worker import Worker
 from pd_engine.protocol.assets import Assets
-from pd_engine.protocol.request import EngineRequest
 from pd_engine.protocol.topology import Role
 
 
@@ -24,14 +24,20 @@ class Cohort:
     asked_for_assets: Worker | None = None
     prefill: Pool = field(default_factory=Pool)
     decode: Pool = field(default_factory=Pool)
-    queue: list[EngineRequest] = field(default_factory=list)
-    """In order of arrival."""
+    queue: FairQueue = field(default_factory=FairQueue)
+    credit: int = 0
+    """How far it is behind its share of new requests, while there are several cohorts."""
     bottleneck: Role = "decode"
     """The pool that last had no room for the first request in the queue."""
 
     @property
     def workers(self) -> list[Worker]:
         return self.prefill.workers + self.decode.workers
+
+    @property
+    def sequences(self) -> int:
+        """How many sequences its decode workers can run at once."""
+        return sum(worker.serves.max_sequences for worker in self.decode.workers)
 
     def pool(self, worker: Worker) -> Pool:
         return self.prefill if worker.hello.role == "prefill" else self.decode
@@ -55,11 +61,12 @@ class Cohort:
         return self.assets is not None and self.is_complete(adaptive) and reachable
 
     def load(self) -> float:
-        """Running and queued sequences for each decode worker."""
-        sequences = len(self.queue) + sum(worker.occupancy for worker in self.decode.workers)
-        return sequences / max(1, len(self.decode.workers))
+        """Queued sequences for each one that it can run."""
+        return len(self.queue) / max(1, self.sequences)
 
     def _update_names_and_limit(self) -> None:
+        # One request leaves an eighth of the batch to others, however many choices it has.
+        self.queue.most_running = max(1, self.sequences * 7 // 8)
         if workers := self.workers:
             self.names = list(dict.fromkeys(name for w in workers for name in w.serves.names))
             # Take the smallest, so that a request still fits whichever worker a rollout leaves.

@@ -7,11 +7,13 @@ also calls `tick` a few times a second, for the timeouts.
 import math
 
 from pd_engine.coordinator import routing
+from pd_engine.coordinator.admission import Admission
 from pd_engine.coordinator.cohort import Cohort
 from pd_engine.coordinator.effects import Close, Effect, End, Send
 from pd_engine.coordinator.handoff import Handoffs
 from pd_engine.coordinator.load import LoadMeter
 from pd_engine.coordinator.membership import Membership
+from pd_engine.coordinator.queue import Entry
 from pd_engine.coordinator.request_table import RequestTable
 from pd_engine.coordinator.worker import Worker, WorkerState
 from pd_engine.protocol import messages
@@ -29,6 +31,17 @@ _MAY_MAKE_ROOM = (
 )
 
 
+def _take_turns(cohorts: list[Cohort]) -> Cohort:
+    """Smooth weighted round-robin among the cohorts with the shortest queue."""
+    least = min(cohort.load() for cohort in cohorts)
+    shares = {cohort: max(1, cohort.sequences) for cohort in cohorts if cohort.load() == least}
+    for cohort, share in shares.items():
+        cohort.credit += share
+    chosen = max(shares, key=lambda cohort: cohort.credit)
+    chosen.credit -= sum(shares.values())
+    return chosen
+
+
 class Coordinator:
     def __init__(self, settings: CoordinatorSettings) -> None:
         self._effects: list[Effect] = []
@@ -37,10 +50,12 @@ class Coordinator:
         self.handoffs = Handoffs(
             self._effects, self.membership, self.requests, settings.transfer_seconds
         )
+        self.admission = Admission(self.membership, settings.max_queued_requests)
         self.load = LoadMeter()
         self._settings = settings
         self._adaptive = settings.disaggregation == "Adaptive"
         self._room_changed = False
+        self._has_arrivals = False
         self._names_while_asleep = list(filter(None, settings.served_names.split(",")))
         self._at_zero_until = -math.inf
 
@@ -86,44 +101,36 @@ class Coordinator:
         return list(dict.fromkeys(name for cohort in self.open_cohorts() for name in cohort.names))
 
     def choose_cohort(self, model: str | None) -> Cohort:
-        """The least loaded open cohort that serves `model`, or any model if that is None.
+        """An open cohort that serves `model`, or any model if that is None.
 
-        There is a choice only during a rollout, and then the newest cohort wins a tie.
+        There is a choice only during a rollout. Cohorts then take turns in proportion to their
+        decode capacity, except that one is passed over while its queue is longer than another's.
         """
         cohorts = [c for c in reversed(self.open_cohorts()) if model is None or model in c.names]
         if cohorts:
-            return cohorts[0] if len(cohorts) == 1 else min(cohorts, key=Cohort.load)
+            return cohorts[0] if len(cohorts) == 1 else _take_turns(cohorts)
         if any(model in cohort.names for cohort in self.membership.cohorts.values()):
             raise RequestError(Code.NO_CAPACITY, f"the model {model!r} has no ready workers")
         known = ", ".join(self.model_names())
         message = f"the model {model!r} is not served here; use one of: {known}"
         raise RequestError(Code.MODEL_NOT_FOUND, message, "model")
 
-    def overload(self) -> Failure:
-        limit = self._settings.max_queued_requests
-        return Failure(Code.OVERLOADED, f"the queue is full ({limit} requests); try again later")
-
     def submit(self, request: EngineRequest, now: float) -> None:
+        """Only queues it, so that `advance` finds all the choices of a request together."""
         cohort = self.membership.cohorts.get(request.fingerprint)
         if cohort is None:
             self._effects.append(End(request, "superseded"))
             return
         self.requests.accept(request, cohort, now)
+        self._room_changed = self._has_arrivals = True
         if refusal := routing.never_fits(cohort, request, self._adaptive):
-            self._end_queued(request, refusal)
-            return
-        self._dispatch(cohort, now)
-        is_waiting = bool(cohort.queue) and cohort.queue[-1] is request
-        if is_waiting and self.requests.queued > self._settings.max_queued_requests:
-            self._end_queued(request, self.overload())
+            self.requests.end(request, refusal)
 
     def cancel(self, request: EngineRequest, now: float) -> None:
         if self.requests.live.get(request.key) is not request:
             return
         if request.attempt is not None:
             self.handoffs.end(self.handoffs.attempts[request.attempt], "aborted", now)
-        else:
-            self.requests.cohort(request).queue.remove(request)
         self.requests.drop(request)
         self._room_changed = True
 
@@ -186,22 +193,28 @@ class Coordinator:
         for cohort in list(self.membership.cohorts.values()):
             self._dispatch(cohort, now)
             superseded = another_can_serve and not cohort.is_complete(self._adaptive)
-            for request in list(cohort.queue):
-                if superseded and not request.generated and not request.retries:
-                    self._end_queued(request, "superseded")
-                    continue
-                # Once the fleet has woken, those that waited for it get `queueSeconds` from then.
-                since = (
-                    request.queued_at if at_zero else max(request.queued_at, self._at_zero_until)
-                )
-                if now - since >= limit:
-                    self._end_queued(request, self._no_capacity(cohort))
+            for entry in cohort.queue.entries():
+                if superseded:
+                    for request in [r for r in entry.waiting if not r.generated and not r.retries]:
+                        self.requests.end(request, "superseded")
+                if entry.running:
+                    entry.ran_at = (
+                        now  # Choices that wait behind their own request do not time out.
+                    )
+                elif entry.waiting:
+                    # Once the fleet has woken, those that waited for it get `queueSeconds` from then.
+                    woke_at = -math.inf if at_zero else self._at_zero_until
+                    if now - max(entry.waiting[0].queued_at, entry.ran_at, woke_at) >= limit:
+                        self._end_waiting(entry, self._no_capacity(cohort))
 
     def advance(self, now: float) -> list[Effect]:
         if self._room_changed:
             self._room_changed = False
             for cohort in self.membership.cohorts.values():
                 self._dispatch(cohort, now)
+        while self._has_arrivals and (entry := self.admission.surplus()):
+            self._end_waiting(entry, self.admission.overload())
+        self._has_arrivals = False
         effects = self._effects.copy()
         self._effects.clear()
         self.load.record(effects, now)
@@ -225,21 +238,21 @@ class Coordinator:
             self._room_changed = True
 
     def _dispatch(self, cohort: Cohort, now: float) -> None:
-        """Places queued requests in order of arrival, so that short prompts never starve a long one."""
-        while cohort.queue:
-            request = cohort.queue[0]
+        """Nothing passes the request whose turn it is, so short prompts never starve a long one."""
+        while request := cohort.queue.first():
             placement = routing.place(cohort, request, self._adaptive, now)
             if isinstance(placement, routing.Placement):
-                self.handoffs.begin(cohort.queue.pop(0), placement)
+                cohort.queue.start(request)
+                self.handoffs.begin(request, placement)
             elif refusal := routing.never_fits(cohort, request, self._adaptive):
-                self._end_queued(request, refusal)
+                self.requests.end(request, refusal)
             else:
                 cohort.bottleneck = placement
                 return
 
-    def _end_queued(self, request: EngineRequest, ending: Ending) -> None:
-        self.requests.cohort(request).queue.remove(request)
-        self.requests.end(request, ending)
+    def _end_waiting(self, entry: Entry, ending: Ending) -> None:
+        for request in list(entry.waiting):
+            self.requests.end(request, ending)
 
     def _no_capacity(self, cohort: Cohort) -> Failure:
         pool = cohort.prefill if cohort.bottleneck == "prefill" else cohort.decode

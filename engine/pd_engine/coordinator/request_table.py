@@ -1,7 +1,5 @@
 """The requests that a coordinator has yet to answer. It queues them, and ends each exactly once."""
 
-from bisect import insort
-
 from pd_engine.coordinator.cohort import Cohort
 from pd_engine.coordinator.effects import Deliver, Effect, End, Event, Note
 from pd_engine.coordinator.membership import Membership
@@ -44,13 +42,14 @@ class RequestTable:
         request.arrival, request.queued_at = self._arrivals, now
         request.prefixes = self._prefixes(request, cohort.block_size)
         self.live[request.key] = request
-        cohort.queue.append(request)
+        cohort.queue.add(request)
         self.note(request, Event.QUEUED)
 
     def deliver(self, request: EngineRequest, sample: Sample, worker: str) -> FinishReason | None:
         if not request.generated:
             self.note(request, Event.FIRST_TOKEN, worker)
         request.generated.append(sample.token)
+        self.cohort(request).queue.charge_token(request)
         self._effects.append(Deliver(request, sample))
         return request.sampling.finish_reason(sample.token, len(request.generated))
 
@@ -75,9 +74,9 @@ class RequestTable:
         self._enqueue(request)
 
     def end(self, request: EngineRequest, ending: Ending) -> None:
-        """The caller must first end the request's attempt, or take it out of the queue."""
+        """The caller must first end the request's attempt, if it has one."""
         assert request.attempt is None
-        del self.live[request.key]
+        self._forget(request)
         if isinstance(ending, Failure):
             ending = request.first_failure or ending
             self.note(request, Event.FAILED, detail=f"{ending.code}: {ending.message}")
@@ -89,7 +88,7 @@ class RequestTable:
 
     def drop(self, request: EngineRequest) -> None:
         """Forgets a cancelled request. It gets no ending, because nobody is waiting for one."""
-        del self.live[request.key]
+        self._forget(request)
         self.note(request, Event.CANCELLED)
 
     def note(
@@ -110,4 +109,8 @@ class RequestTable:
         return list(map(hashing.short, hashes))
 
     def _enqueue(self, request: EngineRequest) -> None:
-        insort(self.cohort(request).queue, request, key=lambda queued: queued.arrival)
+        self.cohort(request).queue.put_back(request)
+
+    def _forget(self, request: EngineRequest) -> None:
+        del self.live[request.key]
+        self.cohort(request).queue.remove(request)

@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NoReturn
 
 from pd_admin.assignments import SignedAssignments
 from pd_admin.fleet import FleetView, RequestCounts, WaitingCounts
@@ -21,6 +22,7 @@ from pd_engine.link.interface import Peer
 from pd_engine.protocol.errors import Code, RequestError
 from pd_engine.protocol.messages import Assign, Hello, Offer, ToCoordinator
 from pd_engine.protocol.request import EngineRequest
+from pd_engine.protocol.tenant import Tenant
 from pd_engine.settings import CoordinatorSettings
 
 log = logging.getLogger(__name__)
@@ -53,6 +55,7 @@ class CoordinatorShell:
         self._clients: dict[tuple[str, int], tuple[TokenSink, RequestObserver]] = {}
         self._started = time.monotonic()
         self._has_served = False
+        self._flush_is_due = False
 
     async def tick_forever(self) -> None:
         while True:
@@ -97,10 +100,14 @@ class CoordinatorShell:
     def model_names(self) -> list[str]:
         return self._core.model_names()
 
-    def require_room(self) -> None:
-        if self._queued() >= max(1, self._settings.max_queued_requests):
-            self._core.load.refused(time.monotonic())
-            raise RequestError(Code.OVERLOADED, self._core.overload().message)
+    def admit(self, request_id: str, tenant: Tenant) -> None:
+        if refusal := self._core.admission.open(request_id, tenant):
+            raise RequestError(refusal.code, refusal.message)
+        self.require_room(tenant, tenant.priority)
+
+    def require_room(self, tenant: Tenant, priority: int | None) -> None:
+        if not self._core.admission.has_room(tenant, priority):
+            self._refuse()
 
     async def model(self, name: str | None) -> ServedModel:
         await self._await_tokenizer(name)
@@ -114,7 +121,7 @@ class CoordinatorShell:
         self._clients[request.key] = sink, RequestObserver(self._metrics, timeline, now)
         with _fatal_on_error():
             self._core.submit(request, now)
-            self._flush()
+        self._flush_soon()
 
     def cancel(self, request: EngineRequest) -> None:
         with _fatal_on_error():
@@ -122,6 +129,7 @@ class CoordinatorShell:
             self._flush()
 
     def answered(self, request_id: str, code: str) -> None:
+        self._core.admission.close(request_id)
         self._metrics.requests[code].inc()
         self._timelines.end(request_id, code, time.monotonic())
 
@@ -178,12 +186,18 @@ class CoordinatorShell:
     def _queued(self) -> int:
         return self._core.requests.queued + self._core.membership.awaiting_model
 
+    def _refuse(self) -> NoReturn:
+        self._core.load.refused(time.monotonic())
+        raise RequestError(Code.OVERLOADED, self._core.admission.overload().message)
+
     async def _await_tokenizer(self, name: str | None) -> None:
         """Waits for a worker to send its tokenizer, since no request can be tokenized before that."""
         if not self._core.awaits_tokenizer(name):
             return
-        self.require_room()
         membership, seconds = self._core.membership, self._core.wait_limit()
+        # Tenants' shares can come to as much again as the queue, and `/tokenize` waits here too.
+        if membership.awaiting_model >= 2 * max(1, self._settings.max_queued_requests):
+            self._refuse()
         deadline = time.monotonic() + seconds
         membership.awaiting_model += 1
         try:
@@ -197,7 +211,13 @@ class CoordinatorShell:
         finally:
             membership.awaiting_model -= 1
 
+    def _flush_soon(self) -> None:
+        if not self._flush_is_due:
+            self._flush_is_due = True
+            asyncio.get_running_loop().call_soon(self._flush)
+
     def _flush(self) -> None:
+        self._flush_is_due = False
         now = time.monotonic()
         for effect in self._core.advance(now):
             self._perform(effect, now)

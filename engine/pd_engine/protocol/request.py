@@ -5,6 +5,7 @@ from typing import Literal
 
 from pd_engine.protocol.errors import Failure
 from pd_engine.protocol.sampling import FinishReason, Sampling, SequenceData
+from pd_engine.protocol.tenant import Caller
 
 
 @dataclass(slots=True, eq=False)
@@ -22,6 +23,7 @@ class EngineRequest:
     prompt: list[int]
     sampling: Sampling
     cache_salt: str = ""
+    caller: Caller = field(default_factory=Caller)
 
     generated: list[int] = field(init=False, default_factory=list)
     """The tokens delivered so far. A later attempt resumes after them."""
@@ -30,7 +32,7 @@ class EngineRequest:
     prefixes: list[int] = field(init=False, default_factory=list)
     """The short hashes of the prompt's blocks, for cache-aware routing."""
     arrival: int = field(init=False, default=0)
-    """Its place in the queue. It gets the same place if it has to queue again."""
+    """Counts up in the order in which requests reach the coordinator."""
     queued_at: float = field(init=False, default=0)
     """When its current wait began. The wait is limited to `queueSeconds`."""
     attempt: int | None = field(init=False, default=None)

@@ -43,6 +43,17 @@ class ModelBody(Body):
     )
 
 
+class QueuedBody(ModelBody):
+    """A request that waits for its turn at the workers."""
+
+    priority: int | None = Field(
+        None,
+        ge=-limits.PRIORITY,
+        le=limits.PRIORITY,
+        description="Lower goes first. If unset, the tenant's, or 0. It cannot be below the tenant's.",
+    )
+
+
 B = TypeVar("B", bound=BaseModel)
 
 

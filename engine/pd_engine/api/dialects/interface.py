@@ -4,14 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
-from pd_engine.api.dialects.body import ModelBody
+from pd_engine.api.dialects.body import QueuedBody
 from pd_engine.api.errors import ErrorEncoder
 from pd_engine.api.events import Event, UsageEvent
 from pd_engine.api.request import GenerationRequest
 from pd_engine.api.text.tokenizer import Tokenizer
 from pd_engine.protocol.errors import Failure
 
-BodyT = TypeVar("BodyT", bound=ModelBody)
+BodyT = TypeVar("BodyT", bound=QueuedBody)
 
 
 class Encoder(Protocol):

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 from pydantic import BeforeValidator, Field
 
-from pd_engine.api.dialects.body import Body, ModelBody, at_most
+from pd_engine.api.dialects.body import Body, QueuedBody, at_most
 from pd_engine.api.errors import STATUS, invalid
 from pd_engine.api.events import Event, UsageEvent
 from pd_engine.api.http import limits
@@ -56,7 +56,7 @@ class ResponseFormat(Body):
     json_schema: JsonSchema | None = None
 
 
-class GenerationBody(ModelBody):
+class GenerationBody(QueuedBody):
     """The parameters that completions and chat share."""
 
     REFUSED = {

@@ -12,6 +12,10 @@ BODY_BYTES = 8 * MIB
 """A request's body."""
 ARRIVING_BYTES = 256 * MIB
 """All the bodies that are arriving at one time. Beyond this, large ones get `overloaded`."""
+WAITING_BYTES = 256 * MIB
+"""The estimated memory of all queued requests. Beyond this, the queue counts as full."""
+PRIORITY = 2**31 - 1
+"""How far `priority` may be from 0."""
 NESTING = 64
 """Levels of nested arrays and objects in a body."""
 JSON_VALUES = 1_100_000
