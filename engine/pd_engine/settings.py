@@ -49,6 +49,9 @@ class CoordinatorSettings(Settings, frozen=True, kw_only=True):
     admin_port_fd: int | None = None
     dashboard_port: int | None = None
     """Where `pdcluster up` serves its dashboard, on the same address. `/admin/fleet` shows it."""
+    siblings: str = ""
+    """The `host:port` of all coordinators' admin ports. This one is not ready while only others can
+    serve."""
     linger_seconds: float = 0
     """How long to keep accepting after SIGTERM, while a Service stops sending connections."""
     api_key: str = ""

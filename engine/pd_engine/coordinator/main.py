@@ -3,6 +3,8 @@
 import asyncio
 import gc
 
+import msgspec
+
 from pd_engine.api.server import serve
 from pd_engine.coordinator.shell import CoordinatorShell
 from pd_engine.lifetime import on_termination, spawn
@@ -12,6 +14,9 @@ from pd_engine.settings import CoordinatorSettings
 
 
 async def run(settings: CoordinatorSettings) -> None:
+    if settings.listen_host == "0.0.0.0" and ":" in settings.host:
+        # The operator means every address, and cannot know that the pod will get one of IPv6.
+        settings = msgspec.structs.replace(settings, listen_host="::")
     stop = asyncio.Event()
     on_termination(stop.set)
     shell = CoordinatorShell(settings, stop)
@@ -24,6 +29,7 @@ async def run(settings: CoordinatorSettings) -> None:
         peer_seconds=settings.peer_seconds,
     )
     spawn(shell.tick_forever())
+    spawn(shell.readiness.join_unless_another_serves(settings.siblings))
     # Without this, every full collection would walk the imported libraries and pause all streams.
     gc.freeze()
     # One step of a thousand streams makes more short-lived objects than the default threshold allows.

@@ -17,6 +17,7 @@ from pd_engine.coordinator.core import Coordinator
 from pd_engine.coordinator.effects import Close, Deliver, Effect, End, Event, Note, Send
 from pd_engine.coordinator.metrics import Metrics
 from pd_engine.coordinator.observer import RequestObserver
+from pd_engine.coordinator.readiness import Readiness
 from pd_engine.coordinator.timelines import Timelines
 from pd_engine.link.interface import Peer
 from pd_engine.protocol.errors import Code, RequestError
@@ -28,7 +29,6 @@ from pd_engine.settings import CoordinatorSettings
 log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.1
-READY_ANYWAY_SECONDS = 10
 
 
 @contextmanager
@@ -54,8 +54,8 @@ class CoordinatorShell:
         self._peers: dict[int, Peer] = {}
         self._clients: dict[tuple[str, int], tuple[TokenSink, RequestObserver]] = {}
         self._started = time.monotonic()
-        self._has_served = False
         self._flush_is_due = False
+        self.readiness = Readiness()
 
     async def tick_forever(self) -> None:
         while True:
@@ -147,12 +147,7 @@ class CoordinatorShell:
         return self._core.can_serve(time.monotonic()) or self._core.is_asleep()
 
     def is_ready(self) -> bool:
-        """Stays true when the workers are gone, so that clients wait or get an error that says why.
-
-        A pod that is not ready leaves the Service, and clients would only see refused connections.
-        """
-        self._has_served = self._has_served or self._core.can_serve(time.monotonic())
-        return self._has_served or time.monotonic() - self._started >= READY_ANYWAY_SECONDS
+        return self.readiness.check(self._core.can_serve(time.monotonic()))
 
     def fleet(self) -> FleetView:
         now, membership, requests = time.monotonic(), self._core.membership, self._core.requests

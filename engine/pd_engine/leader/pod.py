@@ -10,6 +10,9 @@ import sys
 from pd_engine.protocol.errors import Cause, FatalError
 from pd_engine.settings import WorkerSettings
 
+_PROBE_SECONDS = 5
+_READY = b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
+
 
 class RankProcess:
     """A rank's process. It shares a socket pair with this one, so each notices when the other dies."""
@@ -42,6 +45,15 @@ class RankProcess:
         return await asyncio.to_thread(self._process.wait)
 
 
+async def _answer_probe(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    """A TCP probe just hangs up. An HTTP probe is for a mesh, whose proxy accepts any connection."""
+    failures = (OSError, asyncio.IncompleteReadError, asyncio.LimitOverrunError)
+    with contextlib.closing(writer), contextlib.suppress(*failures):
+        async with asyncio.timeout(_PROBE_SECONDS):
+            await reader.readuntil(b"\r\n\r\n")
+        writer.write(_READY)
+
+
 class Pod:
     def __init__(self, settings: WorkerSettings, leader: str) -> None:
         self.ranks = {rank: RankProcess(rank, leader) for rank in settings.local_ranks}
@@ -58,9 +70,7 @@ class Pod:
         if port is None:
             return
         try:
-            self._ready_port = await asyncio.start_server(
-                lambda _, writer: writer.close(), host, port
-            )
+            self._ready_port = await asyncio.start_server(_answer_probe, host, port)
         except OSError as error:
             message = f"cannot listen on {host}:{port}: {error.strerror}"
             raise FatalError(Cause.PORT_TAKEN, message) from None

@@ -10,7 +10,7 @@ import zmq
 
 from pd_engine.lifetime import spawn
 from pd_engine.link import curve, framing, sockets
-from pd_engine.link.address import Address
+from pd_engine.link.address import Address, Resolver
 from pd_engine.link.channel import Channel
 from pd_engine.link.interface import Handler
 
@@ -152,8 +152,9 @@ class Dialer(Generic[M]):
 
     async def _dial(self) -> None:
         delay, refusals = _FIRST_RETRY_SECONDS, 0
+        resolver = Resolver(self._address)
         for turn in itertools.count():
-            if found := await self._address.resolve():
+            if found := await resolver.resolve():
                 self._connection = connection = self._connect(found[turn % len(found)])
                 await connection.closed.wait()
                 if connection.channel is not None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from pd_engine.lifetime import spawn
-from pd_engine.link.address import Address
+from pd_engine.link.address import Address, Resolver
 from pd_engine.link.dialer import Dialer
 from pd_engine.link.interface import Handler
 from pd_engine.protocol.errors import FatalError
@@ -45,6 +45,7 @@ class Discovery(Generic[M]):
             secret=secret,
             peer_seconds=peer_seconds,
         )
+        self._resolvers: dict[Address, Resolver] = {}
         self._resolved: dict[Address, list[Address]] = {}
         self._dialers: dict[Address, Dialer[M]] = {}
         self._following = spawn(self._follow())
@@ -76,7 +77,8 @@ class Discovery(Generic[M]):
                 self._names = [Address.parse(line) for line in text.split()]
             except (OSError, UnicodeError, FatalError) as error:
                 log.debug("cannot read the coordinators from %s: %s", self._file, error)
-        answers = await asyncio.gather(*(name.resolve() for name in self._names))
+        self._resolvers = {n: self._resolvers.get(n) or Resolver(n) for n in self._names}
+        answers = await asyncio.gather(*(self._resolvers[name].resolve() for name in self._names))
         self._resolved = {
             name: found or self._resolved.get(name, [])
             for name, found in zip(self._names, answers, strict=True)

@@ -18,6 +18,9 @@ def defaults(settings: WorkerSettings, on_gpu: bool) -> dict[str, str]:
         # Otherwise adding an unreachable peer blocks the agent, and so every other peer's reads.
         "UCX_TCP_CONN_NB": "y",
     }
+    if ":" in settings.host:
+        # UCX would prefer an interface's IPv4 address, which peers may have no route to.
+        variables["UCX_TCP_AF_PRIO"] = "inet6,inet"
     if on_gpu:
         # Left to itself, UCX reads by CUDA IPC only on GPUs that have NVLink, and otherwise by TCP.
         variables["UCX_CUDA_IPC_ENABLE_GET_ZCOPY"] = "on"
