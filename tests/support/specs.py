@@ -56,6 +56,7 @@ EVERY_FIELD = {
         "verifyChecksums": True,
     },
     "routing": {"disaggregation": "Adaptive", "maxRetries": 2},
+    "scheduling": {"gang": "Kueue", "queue": "team-a"},
     "roleSwitching": True,
     "timeouts": {
         "peerSeconds": 0.5,
@@ -120,6 +121,8 @@ ACCEPTED = {
 
 REFUSED = {
     "no model": _refused("spec.model", None),
+    "an unknown gang scheduler": _refused("spec.scheduling.gang", "kueue"),
+    "a queue that no label can name": _refused("spec.scheduling.queue", "Team A"),
     "no model name": _refused("spec.model.name", None),
     "an empty model name": _refused("spec.model.name", ""),
     "a misspelt field": _refused("spec.decode.replica", 2),

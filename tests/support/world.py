@@ -19,6 +19,7 @@ from tests.support.up import merged
 LOAD_SECONDS = 3
 DRAIN_SECONDS = 2
 IMAGES = {"Cpu": "engine:1-cpu", "Cuda": "engine:1-cuda"}
+NO_GPU = "0/3 nodes are available: 3 Insufficient nvidia.com/gpu."
 
 
 @dataclass
@@ -73,6 +74,9 @@ class World:
         self.answering = True
         self.refusal = None
         self.refusals = {}
+        self.retries = {}
+        self.rejection = None
+        """The scheduler's message for every pod, however many slots are free."""
         self.created, self.deleted, self.events = [], [], []
         self.writes = 0
 
@@ -86,6 +90,9 @@ class World:
         self._change(pod, terminating=True)
         engine = self.engines[pod.incarnation]
         engine.draining_at = engine.draining_at or self.now
+
+    def cordon(self, pod, cordoned=True):
+        self._change(pod, cordoned=cordoned)
 
     def vanish(self, pod):
         self.pods.pop(pod.name)
@@ -142,6 +149,7 @@ class World:
             pool_replicas=dict(self.pool_replicas),
             engine_images=self.images,
             refusals=self.refusals,
+            retries=self.retries,
         )
 
     # The shell.
@@ -203,11 +211,12 @@ class World:
                 self.vanish(pod)
             elif pod.exit:
                 continue
-            elif not pod.scheduled and free > 0:
+            elif not pod.scheduled and free > 0 and not self.rejection:
                 free -= 1
                 self._change(pod, scheduled=True, waiting=None)
             elif not pod.scheduled:
-                self._change(pod, waiting=Problem(reason="Unschedulable", message="no free GPU"))
+                why = self.rejection or NO_GPU
+                self._change(pod, waiting=Problem(reason="Unschedulable", message=why))
             else:
                 self._run(pod, engine)
 

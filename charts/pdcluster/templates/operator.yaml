@@ -42,7 +42,7 @@ spec:
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args:
             - operator
-            - --host=0.0.0.0
+            - --host= # every address, of IPv4 and IPv6
             - --lease={{ .Release.Namespace }}/{{ $name }}
             - --cpu-image={{ .Values.engineImage.cpu | default (printf "%s-cpu" $engine) }}
             - --cuda-image={{ .Values.engineImage.cuda | default (printf "%s-cuda" $engine) }}

@@ -48,6 +48,11 @@ rules:
   - {apiGroups: [apps], resources: [deployments], verbs: [get, list, watch, create, update]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [get, list, watch, create, update]}
   - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [get, list, watch, create, update]}
+  - {apiGroups: [scheduling.volcano.sh, scheduling.x-k8s.io], resources: [podgroups], verbs: [list, create, delete]}
+  {{- if not $namespace }}
+  # A cordon is the only notice of a drain, before which a pool's only worker must be replaced.
+  - {apiGroups: [""], resources: [nodes], verbs: [list]}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $kind }}Binding

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, PlainValidator, WithJsonSchema, model_validator
 
 from pd_operator.api.names import ROLES, Role
+from pd_operator.api.scheduling import Scheduling
 from pd_operator.api.schema import Rule, RuleError, Section
 
 MAX_REPLICAS = 1000
@@ -180,7 +181,7 @@ class Pool(Section):
     is unset, it is 256 on a GPU and 64 on a CPU."""
     rollout: PoolRollout = Field(default_factory=PoolRollout)
     """The limits of this pool's rolling updates. If they are unset, the pool surges by one worker.
-    If that worker stays unschedulable for a minute, workers are replaced in place, one at a time,
+    If other pods leave it no room for a minute, workers are replaced in place, one at a time,
     but the last serving pair of prefill and decode workers is kept."""
     resources: Resources = Field(default_factory=Resources)
     """The resources of each pod's engine container. They override those in `template`."""
@@ -402,6 +403,8 @@ class PDClusterSpec(Section):
     """How the KV cache is stored, reused and transferred."""
     routing: Routing = Field(default_factory=Routing)
     """How requests are assigned to workers."""
+    scheduling: Scheduling = Field(default_factory=Scheduling)
+    """Gang scheduling of each worker's pods, with Kueue, Volcano or Coscheduling."""
     role_switching: bool = False
     """Whether a running worker moves to the other pool when one pool shrinks as the other grows, or
     when a pool has lost its last worker. It keeps its process, its weights and its prefix cache. The

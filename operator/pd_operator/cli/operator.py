@@ -30,7 +30,9 @@ def operator(
             metavar="NAMESPACE/NAME", help="The Lease that elects one of several replicas."
         ),
     ] = None,
-    host: Annotated[str, typer.Option(help="Where the dashboard listens.")] = "127.0.0.1",
+    host: Annotated[
+        str, typer.Option(help="Where the dashboard listens. If it is empty, on every address.")
+    ] = "127.0.0.1",
     port: Annotated[
         int,
         typer.Option(min=0, max=65535, help="The port of the dashboard, /metrics and /healthz."),

@@ -1,6 +1,7 @@
 """`pdcluster validate`: checks a manifest with no cluster, and says what it would run."""
 
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,6 +10,7 @@ import typer
 from pd_operator.cli.errors import exit_with_manifest_errors
 
 if TYPE_CHECKING:
+    from pd_operator.api.manifest import Manifest
     from pd_operator.api.spec import PDClusterSpec, Pool
 
 
@@ -33,10 +35,22 @@ def validate(
             manifests = parse_manifests(sys.stdin.buffer.read(MAX_BYTES + 1))
         else:
             manifests = read_manifests(file)
+        if faults := list(_template_faults(manifests)):
+            raise ManifestError(*faults)
     except ManifestError as error:
         exit_with_manifest_errors("standard input" if piped else str(file), error)
     for manifest in manifests:
         typer.echo(f"PDCluster {manifest.name} is valid\n{_summary(manifest.spec)}")
+
+
+def _template_faults(manifests: "list[Manifest]") -> Iterator[str]:
+    for number, manifest in enumerate(manifests, 1):
+        spec, which = manifest.spec, f"PDCluster {number}: " if len(manifests) > 1 else ""
+        if spec.prefill.template or spec.decode.template or spec.coordinator.template:
+            # The Kubernetes client is slow to import, so only a manifest that needs it waits.
+            from pd_operator.kube.build.template_check import template_faults
+
+            yield from (which + fault for fault in template_faults(spec))
 
 
 def _summary(spec: "PDClusterSpec") -> str:

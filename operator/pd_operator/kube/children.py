@@ -81,12 +81,17 @@ class Children:
             await writer.replace(kinds.POOL, {**live, "spec": {"replicas": replicas}})
 
     async def sync(
-        self, writer: Writer, spec: PDClusterSpec, status: PDClusterStatus, key_id: str
+        self,
+        writer: Writer,
+        spec: PDClusterSpec,
+        status: PDClusterStatus,
+        key_id: str,
+        sees_cordons: bool,
     ) -> None:
         """Brings every object up to date. One that cannot be written does not block the others."""
         problems = []
         try:
-            for kind, wanted in self._wanted(spec, status, key_id):
+            for kind, wanted in self._wanted(spec, status, key_id, sees_cordons):
                 problems.append(await self._attempt(writer, kind, wanted))
         except TemplateError as error:
             problems.append(Problem(reason="InvalidTemplate", message=str(error)))
@@ -97,7 +102,7 @@ class Children:
                 await writer.replace(kinds.POOL, {**live, "status": shown}, "status")
 
     def _wanted(
-        self, spec: PDClusterSpec, status: PDClusterStatus, key_id: str
+        self, spec: PDClusterSpec, status: PDClusterStatus, key_id: str, sees_cordons: bool
     ) -> Iterator[tuple[Kind, Object]]:
         owner = self._owner
         for service in network.services(owner, spec.coordinator.scheme):
@@ -107,7 +112,8 @@ class Children:
             pool = pools.pool(owner, role, status.pool(role).desired_replicas)
             # The spec of an existing PDPool is left alone, because an autoscaler may own it.
             yield kinds.POOL, {**pool, "spec": {}} if self.pool(role) else pool
-            yield kinds.BUDGET, pools.pool_budget(owner, role, spec, status, time.time())
+            budget = pools.pool_budget(owner, role, spec, status, time.time(), sees_cordons)
+            yield kinds.BUDGET, budget
         live = self.get(kinds.DEPLOYMENT, owner.coordinator)
         image, pods = status.engine_images.get("Cpu"), self.coordinator_pods()
         yield kinds.BUDGET, pools.coordinator_budget(owner, pods, time.time())

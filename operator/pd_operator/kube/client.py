@@ -4,6 +4,7 @@ The kubernetes client supplies credentials and connections. Its generated models
 would drop the fields of a user's template that are newer than the library.
 """
 
+import asyncio
 import json
 import os
 from collections.abc import AsyncIterator
@@ -16,21 +17,29 @@ from kubernetes.aio import config
 from kubernetes.aio.client import ApiClient, Configuration
 
 from pd_operator.errors import StartError
+from pd_operator.kube import kinds
 from pd_operator.kube.kinds import Kind, Object
 
 FIELD_OWNER = "pdcluster"
 REQUEST_SECONDS = 20
 PAGE_OBJECTS = 250
 CONNECTIONS = 32
+MAX_RETRY_AFTER_SECONDS = 120
 NAMESPACE_FILE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
 class ApiError(Exception):
     """A call failed. If `status` is None, it is unknown whether the call took effect."""
 
-    def __init__(self, status: int | None, message: str) -> None:
+    def __init__(
+        self, status: int | None, message: str, reason: str = "", retry_seconds: float = 0
+    ) -> None:
         super().__init__(message)
         self.status = status
+        self.reason = reason
+        """The server's word for the cause, such as `AlreadyExists`."""
+        self.retry_seconds = retry_seconds
+        """How long the server asked to be left alone."""
 
     @property
     def refused(self) -> bool:
@@ -49,6 +58,29 @@ def own_namespace() -> str | None:
 class KubeClient:
     def __init__(self, api: ApiClient) -> None:
         self._api = api
+        self._former: ApiClient | None = None
+        """The one before the last login. It stays open for the calls that it had begun."""
+        self._logging_in = asyncio.Lock()
+
+    async def close(self) -> None:
+        for api in filter(None, (self._api, self._former)):
+            await api.close()
+
+    async def serves(self, kind: Kind) -> bool:
+        """Whether the API server has this kind, in any version. Every user may ask that."""
+        groups = (await self._call("GET", "/apis"))["groups"]
+        versions = (v for group in groups if group["name"] == kind.group for v in group["versions"])
+        for version in versions:
+            resources = (await self._call("GET", f"/apis/{version['groupVersion']}"))["resources"]
+            if any(resource["name"] == kind.plural for resource in resources):
+                return True
+        return False
+
+    async def cordoned_nodes(self) -> frozenset[str]:
+        # Version 0 is answered from the API server's cache, however many nodes there are.
+        query = {"fieldSelector": "spec.unschedulable=true", "resourceVersion": "0"}
+        nodes = await self._call("GET", kinds.NODE.path(None), query=query)
+        return frozenset(node["metadata"]["name"] for node in nodes["items"])
 
     async def get(self, kind: Kind, namespace: str, name: str) -> Object | None:
         try:
@@ -104,32 +136,75 @@ class KubeClient:
         body: Object | None = None,
         query: dict[str, str] | None = None,
     ) -> Object:
-        _, url, headers, _, _ = await self._api.param_serialize(
-            method,
-            path,
-            query_params=list((query or {}).items()),
-            header_params={"Accept": "application/json"},
-            auth_settings=["BearerToken"],
+        api = self._api
+        try:
+            return await _request(api, method, path, body, query)
+        except ApiError as error:
+            if error.status != HTTPStatus.UNAUTHORIZED:
+                raise
+        await self._log_in_again(api)
+        return await _request(self._api, method, path, body, query)
+
+    async def _log_in_again(self, refused: ApiClient) -> None:
+        """The library runs a kubeconfig's credential plugin only when it loads the file."""
+        async with self._logging_in:
+            if self._api is not refused:
+                return
+            try:
+                async with asyncio.timeout(REQUEST_SECONDS):
+                    fresh = await _log_in()
+            except (StartError, TimeoutError) as error:
+                message = f"cannot renew the credentials: {str(error) or 'timed out'}"
+                raise ApiError(HTTPStatus.UNAUTHORIZED, message) from None
+            stale, self._former, self._api = self._former, refused, fresh
+            if stale:
+                await stale.close()
+
+
+async def _request(
+    api: ApiClient, method: str, path: str, body: Object | None, query: dict[str, str] | None
+) -> Object:
+    _, url, headers, _, _ = await api.param_serialize(
+        method,
+        path,
+        query_params=list((query or {}).items()),
+        header_params={"Accept": "application/json"},
+        auth_settings=["BearerToken"],
+    )
+    try:
+        response = await api.call_api(
+            method, url, headers, body, _request_timeout=aiohttp.ClientTimeout(REQUEST_SECONDS)
         )
-        try:
-            response = await self._api.call_api(
-                method, url, headers, body, _request_timeout=aiohttp.ClientTimeout(REQUEST_SECONDS)
-            )
-            data = await response.read()
-        except (aiohttp.ClientError, OSError) as error:
-            raise ApiError(None, f"{method} {path}: {str(error) or 'timed out'}") from None
-        try:
-            answer: Object = json.loads(data)
-        except ValueError:  # A proxy in front of the API server may answer with HTML.
-            raise ApiError(None, f"{method} {path}: HTTP {response.status}, not JSON") from None
-        if response.status >= HTTPStatus.BAD_REQUEST:
-            raise ApiError(response.status, answer.get("message") or f"HTTP {response.status}")
-        return answer
+        data = await response.read()
+    except (aiohttp.ClientError, OSError) as error:
+        raise ApiError(None, f"{method} {path}: {str(error) or 'timed out'}") from None
+    status = response.status
+    try:
+        answer: Object = json.loads(data)
+    except ValueError:
+        # The API server throttles in plain text, and a proxy in front of it may answer with HTML.
+        if status not in (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.UNAUTHORIZED):
+            raise ApiError(None, f"{method} {path}: HTTP {status}, not JSON") from None
+        answer = {"message": f"HTTP {status}, {HTTPStatus(status).phrase}"}
+    if status >= HTTPStatus.BAD_REQUEST:
+        after = response.getheader("Retry-After", "")
+        seconds = min(float(after), MAX_RETRY_AFTER_SECONDS) if after.isdecimal() else 0
+        message = answer.get("message") or f"HTTP {status}"
+        raise ApiError(status, message, answer.get("reason", ""), seconds)
+    return answer
 
 
 @asynccontextmanager
 async def connect() -> AsyncIterator[KubeClient]:
-    """Connects as the pod's service account, or else with the kubeconfig's current context."""
+    client = KubeClient(await _log_in())
+    try:
+        yield client
+    finally:
+        await client.close()
+
+
+async def _log_in() -> ApiClient:
+    """Logs in as the pod's service account, or else with the kubeconfig's current context."""
     configuration = Configuration()
     try:
         if in_cluster():
@@ -143,5 +218,4 @@ async def connect() -> AsyncIterator[KubeClient]:
             f"no Kubernetes to talk to ({cause}); set KUBECONFIG, or install the Helm chart"
         ) from None
     configuration.connection_pool_maxsize = CONNECTIONS
-    async with ApiClient(configuration) as api:
-        yield KubeClient(api)
+    return ApiClient(configuration)

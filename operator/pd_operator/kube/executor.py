@@ -5,14 +5,13 @@ import time
 from collections.abc import Callable
 
 from pd_operator.api import names
-from pd_operator.api.status import PDClusterStatus
+from pd_operator.api.status import PDClusterStatus, WorkerState
 from pd_operator.kube import kinds, labels
-from pd_operator.kube.build.merge import TemplateError
 from pd_operator.kube.build.owner import Owner, controller_uid
 from pd_operator.kube.build.pod import has_key
-from pd_operator.kube.build.worker import worker_pods
 from pd_operator.kube.children import Children
 from pd_operator.kube.client import ApiError
+from pd_operator.kube.creator import Creator
 from pd_operator.kube.kinds import Object
 from pd_operator.kube.object_status import is_overdue, is_terminating
 from pd_operator.kube.writer import Writer
@@ -37,17 +36,15 @@ class Executor:
         owner: Owner,
         children: Children,
         metrics: Metrics,
-        refused: Callable[[], None],
+        creator: Creator,
         assign: Callable[[AssignRoles], None],
     ) -> None:
         self._owner = owner
         self._children = children
         self._metrics = metrics
-        self._refused = refused
+        self._creator = creator
         self._assign = assign
         self._log_fields = {"namespace": owner.namespace, "cluster": owner.name}
-        self.refusals: dict[str, str] = {}
-        """Why a worker's pod could not be created, by the worker's incarnation."""
 
     async def adopt_pods(self, writer: Writer, pods: list[Object], key_id: str) -> None:
         """Adopts worker pods that have no owner, and deletes those that use an old key of the
@@ -76,29 +73,32 @@ class Executor:
     async def carry_out(
         self, writer: Writer, plan: Plan, before: PDClusterStatus, pods: list[Object], key_id: str
     ) -> None:
-        """A failed action does not block the others, because the planner asks for each only once."""
+        """A failed action does not block the others. The planner repeats all but creations, which
+        the creator remembers before anything can fail."""
         if plan.status != before:
             await writer.write_status(plan.status.to_json())
-        known = {w.incarnation for role in names.ROLES for w in plan.status.pool(role).workers}
-        self.refusals = {key: why for key, why in self.refusals.items() if key in known}
+        workers = (worker for role in names.ROLES for worker in plan.status.pool(role).workers)
+        self._creator.keep({w.incarnation for w in workers if w.state is WorkerState.CREATING})
+        for action in plan.actions:
+            if isinstance(action, CreateWorker):
+                self._request(action, pods, key_id)
         errors = []
         for action in plan.actions:
             try:
-                await self._act(writer, action, pods, key_id)
+                await self._act(writer, action, pods)
             except ApiError as error:
                 errors.append(error)
                 # The API server is unreachable, so every further action would time out too.
                 if error.status is None:
                     raise
+        await self._creator.create(writer)
         for event in plan.events:
             await self._record(writer, event)
         if errors:
             raise errors[0]
 
-    async def _act(self, writer: Writer, action: Action, pods: list[Object], key_id: str) -> None:
+    async def _act(self, writer: Writer, action: Action, pods: list[Object]) -> None:
         match action:
-            case CreateWorker():
-                await self._create(writer, action, _suspect_nodes(action, pods), key_id)
             case DeletePod():
                 await writer.delete_pod(action.name, action.uid, force=action.force)
             case ScalePool():
@@ -115,22 +115,13 @@ class Executor:
                 labelled = {**metadata, "labels": metadata["labels"] | ours}
                 await writer.replace(kinds.POD, {**pod, "metadata": labelled})
 
-    async def _create(
-        self, writer: Writer, worker: CreateWorker, suspect_nodes: set[str], key_id: str
-    ) -> None:
+    def _request(self, worker: CreateWorker, pods: list[Object], key_id: str) -> None:
         owner = self._owner
         if worker.replaces:
             self._metrics.replaced(
                 owner.namespace, owner.name, worker.blueprint.role, worker.replaces
             )
-        try:
-            for pod in worker_pods(owner, worker, key_id, suspect_nodes):
-                await writer.create(kinds.POD, pod)
-        except (TemplateError, ApiError) as error:
-            if isinstance(error, ApiError) and not error.refused:
-                raise
-            self.refusals[worker.incarnation] = str(error)
-            self._refused()
+        self._creator.add(worker, key_id, _suspect_nodes(worker, pods))
 
     async def _record(self, writer: Writer, event: Event) -> None:
         level = logging.WARNING if event.type == "Warning" else logging.INFO

@@ -40,6 +40,17 @@ DEPLOYMENT = Kind("apps/v1", "Deployment", "deployments")
 BUDGET = Kind("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets")
 POLICY = Kind("networking.k8s.io/v1", "NetworkPolicy", "networkpolicies")
 LEASE = Kind("coordination.k8s.io/v1", "Lease", "leases")
+NODE = Kind("v1", "Node", "nodes")
+
+# These exist only where their projects are installed.
+VOLCANO_GROUP = Kind("scheduling.volcano.sh/v1beta1", "PodGroup", "podgroups")
+COSCHEDULING_GROUP = Kind("scheduling.x-k8s.io/v1alpha1", "PodGroup", "podgroups")
+KUEUE_WORKLOAD = Kind("kueue.x-k8s.io/v1beta2", "Workload", "workloads")
+OPENSHIFT_CONSTRAINTS = Kind(
+    "security.openshift.io/v1", "SecurityContextConstraints", "securitycontextconstraints"
+)
+
+POD_GROUPS = (VOLCANO_GROUP, COSCHEDULING_GROUP)
 
 CHILDREN = (POOL, POD, SERVICE, DEPLOYMENT, BUDGET, POLICY)
 """The kinds that are watched besides PDClusters. Secrets are left out, so that the operator needs

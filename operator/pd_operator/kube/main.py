@@ -19,6 +19,8 @@ from pd_operator.errors import StartError
 from pd_operator.kube import kinds
 from pd_operator.kube.build.owner import Owner
 from pd_operator.kube.client import ApiError, KubeClient, connect, own_namespace
+from pd_operator.kube.cordons import Cordons
+from pd_operator.kube.groups import release_from_kueue
 from pd_operator.kube.kinds import Object
 from pd_operator.kube.lease import Lease
 from pd_operator.kube.reconciler import OperatorContext, Reconciler
@@ -65,6 +67,7 @@ class Operator:
         self._registry = registry
         self._store = Store(self._changed)
         self._watcher = Watcher(client, self._store, options.namespaces, self._show_event)
+        self._cordons = Cordons(client, self._wake_all)
         identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
         self._lease = Lease(client, *options.lease, identity) if options.lease else None
         self._active = False
@@ -73,6 +76,7 @@ class Operator:
             client=client,
             store=self._store,
             watcher=self._watcher,
+            cordons=self._cordons,
             http=http,
             registry=registry,
             engine_images=options.engine_images,
@@ -89,10 +93,13 @@ class Operator:
             hints = {403: "; check the RBAC rules and --namespace", 404: "; install the CRDs first"}
             hint = hints.get(error.status or 0, "")
             raise StartError(f"cannot list what the operator manages: {error}{hint}") from None
+        await self._cordons.read()
 
     async def run(self) -> None:
+        releasing = release_from_kueue(self._context.client, self._store, self._context.leading)
+        chores = (self._watcher.relist(), self._cordons.follow(), releasing, self._lead())
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(self._watcher.relist()), group.create_task(self._lead())]
+            tasks = [group.create_task(chore) for chore in chores]
             try:
                 await self._watcher.watch(stopping=lambda: self._stop(tasks))
             finally:
@@ -127,6 +134,9 @@ class Operator:
     def _activate(self) -> None:
         log.info("Active, with %d PDClusters", len(self._reconcilers))
         self._active = True
+        self._wake_all()
+
+    def _wake_all(self) -> None:
         for reconciler, _ in self._reconcilers.values():
             reconciler.wake()
 

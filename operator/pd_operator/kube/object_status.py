@@ -1,7 +1,7 @@
 """Translates the status of pods and Deployments into the planner's types."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from datetime import datetime
 
 from pd_operator.api import names
@@ -17,7 +17,7 @@ _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff")
 _BACK_OFF = re.compile(r'^Back-off pulling image "[^"]*": (ErrImagePull: )?')
 
 
-def worker_pod(body: Object, now: float) -> Pod | None:
+def worker_pod(body: Object, now: float, cordoned_nodes: Collection[str] = ()) -> Pod | None:
     """Returns None for a pod that is not a worker's, or whose labels are missing or invalid."""
     metadata = body["metadata"]
     labels = metadata["labels"]
@@ -36,6 +36,7 @@ def worker_pod(body: Object, now: float) -> Pod | None:
             index=int(labels[names.POD_INDEX_LABEL]),
             count=int(labels[names.POD_COUNT_LABEL]),
             scheduled=bool(body["spec"].get("nodeName")),
+            cordoned=body["spec"].get("nodeName") in cordoned_nodes,
             started_at=datetime.fromisoformat(started).timestamp() if started else None,
             ready=is_ready(body),
             terminating=is_terminating(body),
@@ -130,6 +131,9 @@ def _engine_status(pod: Object) -> Object:
 
 
 def _waiting(pod: Object) -> Problem | None:
+    if gates := [gate["name"] for gate in pod["spec"].get("schedulingGates", [])]:
+        message = f"held by the scheduling gate {', '.join(gates)}"
+        return Problem(reason="SchedulingGated", message=message)
     scheduling = _condition(pod, "PodScheduled")
     if scheduling.get("status") == "False" and scheduling.get("reason") == "Unschedulable":
         return Problem(reason="Unschedulable", message=scheduling.get("message", ""))

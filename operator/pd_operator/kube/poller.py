@@ -24,7 +24,10 @@ ANSWER_SECONDS = 3
 
 
 def admin_url(pod: Object) -> str:
-    return f"http://{pod['status']['podIP']}:{ADMIN_PORT}"
+    address = pod["status"]["podIP"]
+    return (
+        f"http://[{address}]:{ADMIN_PORT}" if ":" in address else f"http://{address}:{ADMIN_PORT}"
+    )
 
 
 class CoordinatorPoller:

@@ -27,6 +27,8 @@ from pd_operator.kube.build.coordinator import coordinator_revision
 from pd_operator.kube.build.owner import Owner, controller_uid
 from pd_operator.kube.children import ChildError, Children
 from pd_operator.kube.client import ApiError, KubeClient, in_cluster
+from pd_operator.kube.cordons import Cordons
+from pd_operator.kube.creator import Creator
 from pd_operator.kube.executor import Executor
 from pd_operator.kube.kinds import Object
 from pd_operator.kube.poller import CoordinatorPoller, admin_url
@@ -56,6 +58,7 @@ class OperatorContext:
     client: KubeClient
     store: Store
     watcher: Watcher
+    cordons: Cordons
     http: aiohttp.ClientSession
     registry: ClusterRegistry
     engine_images: Mapping[str, str]
@@ -74,8 +77,9 @@ class Reconciler:
         self._secret = LinkSecret(context.client, owner)
         self._children = Children(context.client, context.store, owner, context.operator_namespace)
         self._autoscaler = Autoscaler()
+        self._creator = Creator(context.client, owner, self.wake)
         self._executor = Executor(
-            owner, self._children, context.registry.metrics, self.wake, self._assign
+            owner, self._children, context.registry.metrics, self._creator, self._assign
         )
         self._spec_parsed_at = time.monotonic()
         self._needs_relist = False
@@ -128,6 +132,7 @@ class Reconciler:
                     raise
         except ApiError as error:
             log.warning("Reconciliation failed: %s", error, extra=self._log_fields)
+            await asyncio.sleep(error.retry_seconds)
         except Exception:  # An error in one cluster must not stop the others.
             self._needs_relist = True
             log.exception("Reconciliation failed", extra=self._log_fields)
@@ -135,7 +140,7 @@ class Reconciler:
 
     async def _round(self) -> float:
         context = self._context
-        if self._needs_relist:
+        if self._needs_relist or self.owner.namespace in context.watcher.forbidden:
             await context.watcher.list_one(self._key)
             self._needs_relist = False
         if context.leading() and self._poller.age() > IDLE_SECONDS * 2:
@@ -177,10 +182,12 @@ class Reconciler:
         plan = self._autoscaler.plan(spec, observed, time.time())
         await self._executor.carry_out(writer, plan, status, self._pods(), key_id)
         problem = self._children.problem
-        await self._children.sync(writer, spec, plan.status, key_id)
+        sees_cordons = context.cordons.nodes is not None
+        await self._children.sync(writer, spec, plan.status, key_id, sees_cordons)
         if self._children.problem != problem:
             self.wake()
         await self._executor.delete_overdue_coordinators(writer, self._pods())
+        await self._creator.sync_groups(writer, self._pods())
         # Frequent events keep the timer in `run` from firing, so the poll is started here too.
         if self._poller.age() >= plan.wake_seconds:
             self._ask_coordinators()
@@ -200,6 +207,8 @@ class Reconciler:
         self, cluster: Object, status: PDClusterStatus, coordinators: Coordinators, endpoint: str
     ) -> Observed:
         ours = (pod for pod in self._pods() if controller_uid(pod) == self.owner.uid)
+        cordoned = self._context.cordons.nodes or ()
+        pods = (object_status.worker_pod(pod, time.time(), cordoned) for pod in ours)
         pools = {role: self._children.pool(role) for role in names.ROLES}
         return Observed(
             name=self.owner.name,
@@ -207,11 +216,12 @@ class Reconciler:
             generation=cluster["metadata"]["generation"],
             status=status,
             endpoint=endpoint,
-            pods=list(filter(None, (object_status.worker_pod(pod, time.time()) for pod in ours))),
+            pods=list(filter(None, pods)),
             coordinators=coordinators,
             pool_replicas={role: pool["spec"]["replicas"] for role, pool in pools.items() if pool},
             engine_images=self._context.engine_images,
-            refusals=dict(self._executor.refusals),
+            refusals=dict(self._creator.refusals),
+            retries=self._creator.retries,
         )
 
     def _coordinators(self, spec: PDClusterSpec, key_id: str) -> Coordinators:

@@ -15,6 +15,7 @@ import logging
 import signal
 import threading
 from collections.abc import Awaitable, Callable, Sequence
+from http import HTTPStatus
 from typing import Any
 
 import kopf
@@ -30,7 +31,8 @@ log = logging.getLogger(__name__)
 RELIST_SECONDS = 30
 RETRY_SECONDS = 2
 WATCH_SECONDS = 60
-WATCHED = (kinds.CLUSTER, *kinds.CHILDREN)
+WATCHED = (*kinds.CHILDREN, kinds.CLUSTER)
+"""PDClusters are listed last, so that a status is never judged against a listing of older pods."""
 
 Deliver = Callable[[Kind, str | None, Object], None]
 """A function that passes an event's kind, type and object from kopf's thread to the main loop."""
@@ -38,6 +40,10 @@ Deliver = Callable[[Kind, str | None, Object], None]
 # kopf warns that it gets no signals in a thread. That is harmless, as `Watcher.watch` handles them.
 logging.getLogger("kopf._core.reactor.running").addFilter(
     lambda record: not record.getMessage().startswith("OS signals are ignored")
+)
+# kopf retries a forbidden watch for ever, and would log it every time. The listings log it once.
+logging.getLogger("kopf._cogs.clients.watching").addFilter(
+    lambda record: "APIForbiddenError" not in record.getMessage()
 )
 
 
@@ -61,6 +67,12 @@ class Watcher:
         self._client = client
         self._store = store
         self._namespaces = namespaces
+        self._newest: dict[Kind, int] = {}
+        """The highest version that a watch or a listing has reported."""
+        self._restart_watches: Callable[[], object] = lambda: None
+        self.forbidden: set[str] = set()
+        """The namespaces that could not be listed, and that the store may know only in part. A
+        namespace is forbidden once it has been deleted, because the operator's Role goes with it."""
 
     async def watch(self, stopping: Callable[[], Awaitable[None]]) -> None:
         """Watches until SIGINT or SIGTERM. It then awaits `stopping` first, as kopf is slow to end."""
@@ -68,13 +80,15 @@ class Watcher:
         for number in (signal.SIGINT, signal.SIGTERM):
             ours.add_signal_handler(number, signalled.set)
         theirs, stop = asyncio.new_event_loop(), asyncio.Event()
+        finished = threading.Event()
+        self._restart_watches = lambda: theirs.call_soon_threadsafe(stop.set)
 
         def deliver(kind: Kind, change: str | None, body: Object) -> None:
             ours.call_soon_threadsafe(self._record, kind, change, body)
 
         def run() -> None:
             with asyncio.Runner(loop_factory=lambda: theirs) as runner:
-                runner.run(_keep_watching(self._namespaces, deliver, stop))
+                runner.run(_keep_watching(self._namespaces, deliver, stop, finished))
 
         thread = threading.Thread(target=run, name="kopf")
         thread.start()
@@ -82,10 +96,12 @@ class Watcher:
             await signalled.wait()
             await stopping()
         finally:
+            finished.set()
             theirs.call_soon_threadsafe(stop.set)
             await asyncio.to_thread(thread.join)
 
     def _record(self, kind: Kind, change: str | None, body: Object) -> None:
+        self._newest[kind] = max(version(body), self._newest.get(kind, 0))
         if kind is kinds.EVENT:
             if change == "ADDED":
                 self._recorded(body)
@@ -95,14 +111,32 @@ class Watcher:
             self._store.put(kind, body)
 
     async def list_all(self) -> None:
+        """Passes over a forbidden namespace, unless no other is left."""
         scopes: list[str | None] = [*self._namespaces] or [None]
-        for namespace, kind in itertools.product(scopes, WATCHED):
-            await self._list(kind, namespace)
+        refusals = []
+        for namespace in scopes:
+            try:
+                for kind in WATCHED:
+                    await self._list(kind, namespace)
+            except ApiError as error:
+                if namespace is None or error.status != HTTPStatus.FORBIDDEN:
+                    raise
+                if namespace not in self.forbidden:
+                    log.warning("Cannot serve the namespace %s for now: %s", namespace, error)
+                self.forbidden.add(namespace)
+                refusals.append(error)
+            else:
+                if namespace in self.forbidden:
+                    log.info("Serving the namespace %s again", namespace)
+                    self.forbidden.remove(namespace)
+        if len(refusals) == len(scopes):
+            raise refusals[0]
 
     async def list_one(self, key: Key) -> None:
         namespace, cluster = key
+        asked_at = self._store.moment
         if body := await self._client.get(kinds.CLUSTER, namespace, cluster):
-            self._store.put(kinds.CLUSTER, body)
+            self._store.put(kinds.CLUSTER, body, asked_at)
         for kind in kinds.CHILDREN:
             await self._list(kind, namespace, cluster)
 
@@ -122,18 +156,31 @@ class Watcher:
     async def _list(self, kind: Kind, namespace: str | None, cluster: str | None = None) -> None:
         selector = _selector(kind) + (f",{CLUSTER_LABEL}={cluster}" if cluster else "")
         uids: set[str] = set()
+        asked_at, newest = self._store.moment, self._newest.get(kind, 0)
         async for page in self._client.pages(kind, namespace, selector):
             as_of = version(page)
             for body in page["items"]:
                 uids.add(body["metadata"]["uid"])
-                self._store.put(kind, body)
-        self._store.retain(
-            kind, uids, as_of, lambda key: namespace in (None, key[0]) and cluster in (None, key[1])
-        )
+                self._store.put(kind, body, asked_at)
+
+        def covers(key: Key) -> bool:
+            return namespace in (None, key[0]) and cluster in (None, key[1])
+
+        self._store.retain(kind, uids, as_of, covers, asked_at)
+        if as_of < newest:
+            # A watch that resumes from a version in the future would stay silent until it comes.
+            log.warning("Versions went back from %d to %d: was etcd restored?", newest, as_of)
+            self._newest.clear()
+            self._restart_watches()
+        self._newest[kind] = max(as_of, self._newest.get(kind, 0))
 
 
-async def _keep_watching(namespaces: Sequence[str], deliver: Deliver, stop: asyncio.Event) -> None:
-    while not stop.is_set():
+async def _keep_watching(
+    namespaces: Sequence[str], deliver: Deliver, stop: asyncio.Event, finished: threading.Event
+) -> None:
+    """Setting `stop` ends the watches, which then start afresh unless `finished` is set too."""
+    while not finished.is_set():
+        stop.clear()
         try:
             await kopf.operator(
                 registry=_registry(deliver),

@@ -49,6 +49,22 @@ class Writer:
             self._store.put(kind, created)
         return created
 
+    async def create_unless_present(self, kind: Kind, body: Object) -> None:
+        """For a name that is never reused, where an earlier call may have taken effect after all."""
+        try:
+            await self.create(kind, body)
+        except ApiError as error:
+            if error.reason != "AlreadyExists":
+                raise
+
+    async def delete(self, kind: Kind, body: Object) -> None:
+        """For a kind that the store does not hold."""
+        await self._confirm()
+        metadata = body["metadata"]
+        await self._client.delete(
+            kind, metadata["namespace"], metadata["name"], metadata["uid"], None
+        )
+
     async def replace(self, kind: Kind, body: Object, subresource: str = "") -> Object:
         await self._confirm()
         replaced = await self._client.replace(kind, body, subresource)

@@ -17,7 +17,7 @@ S = TypeVar("S", bound=Section)
 _POLL_SECONDS = 0.4
 _POOL_FIELDS = ("workerTopologyKey", "gpuResourceName", "resources", "template")
 _KUBERNETES_ONLY = {
-    "spec": ("image", "imagePullSecrets"),
+    "spec": ("image", "imagePullSecrets", "scheduling"),
     "spec.model": ("tokenSecretRef", "cacheClaimName", "volume"),
     "spec.prefill": _POOL_FIELDS,
     "spec.decode": _POOL_FIELDS,

@@ -15,6 +15,7 @@ from pydantic import ValidationError
 
 from pd_admin.document import Document
 from pd_operator.api.names import Role
+from pd_operator.api.scheduling import Scheduling
 from pd_operator.api.spec import (
     KvCache,
     Model,
@@ -50,6 +51,7 @@ class Blueprint(Document):
     timeouts: Timeouts
     image_pull_secrets: list[Reference] = []
     chosen_image: str | None = None
+    scheduling: Scheduling = Scheduling()
 
     pinned_image: str | None = None
     pinned_model_revision: str | None = None
@@ -65,6 +67,7 @@ class Blueprint(Document):
             timeouts=spec.timeouts,
             image_pull_secrets=spec.image_pull_secrets,
             chosen_image=spec.image,
+            scheduling=spec.scheduling.in_effect(),
             pinned_image=pins.engine_images.get(pool.kubernetes_device),
             pinned_model_revision=pins.model_revision,
         )

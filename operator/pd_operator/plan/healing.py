@@ -40,6 +40,7 @@ class Healer:
         self._now = pool.now
         self._spec = spec
         self._refusals = observed.refusals
+        self._retries = observed.retries
         self._views = views
 
     def heal(self) -> None:
@@ -87,7 +88,8 @@ class Healer:
             if refusal := self._refusals.get(worker.incarnation):
                 return Problem(reason="CreateFailed", message=refusal)
             if age >= CREATE_SECONDS and self._views.state(worker) != "Ready":
-                return Problem(reason="CreateFailed", message="its pods never appeared")
+                message = self._retries.get(worker.incarnation, "its pods never appeared")
+                return Problem(reason="CreateFailed", message=message)
         placed = sum(pod.scheduled for pod in pods)
         if worker.state is not WorkerState.STARTING or placed > worker.scheduled_pods:
             return None
@@ -132,6 +134,8 @@ class Healer:
             self._warn("WorkerLost", f"{worker.name}: no coordinator hears from it")
 
         problem = next((pod.waiting for pod in pods if pod.waiting), None)
+        if state is WorkerState.CREATING and (cause := self._retries.get(worker.incarnation)):
+            problem = Problem(reason="CreateFailed", message=f"{cause}; trying again")
         if problem and (worker.problem is None or worker.problem.reason != problem.reason):
             self._warn(problem.reason, f"{worker.name}: {problem.message}")
         if state is WorkerState.READY and not worker.ready:

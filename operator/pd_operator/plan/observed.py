@@ -33,6 +33,8 @@ class Pod:
     index: int = 0
     count: int = 1
     scheduled: bool = True
+    cordoned: bool = False
+    """Whether its node is marked unschedulable, as it is before a drain."""
     started_at: float | None = None
     """When the engine began to run."""
     ready: bool = False
@@ -72,3 +74,5 @@ class Observed:
     """The chart's images for Cpu and Cuda. A local fleet has none."""
     refusals: Mapping[str, str] = field(default_factory=dict)
     """Why a worker's pod could not be created, such as a quota, by the worker's incarnation."""
+    retries: Mapping[str, str] = field(default_factory=dict)
+    """The same for a failure that may pass, after which the shell tries again by itself."""

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pd_operator.api.names import ROLES
 from pd_operator.api.spec import PDClusterSpec
 from pd_operator.api.status import ConditionType, PDClusterStatus, WorkerState
-from pd_operator.plan import capacity, conditions, report, rollout, scaling, switching
+from pd_operator.plan import capacity, conditions, evacuation, report, rollout, scaling, switching
 from pd_operator.plan.actions import Event, Plan, ScalePool
 from pd_operator.plan.blueprint import Blueprint, model_source
 from pd_operator.plan.budget import RolloutBudget
@@ -99,7 +99,7 @@ def _roll_and_resize(
     }
     # Decode goes first, because the last old prefill worker may go only after the old decode
     # workers.
-    decode_first = pools[::-1]
+    decode_first = [pool for pool in pools[::-1] if not evacuation.evacuate(pool, spec, views)]
     if spec.rollout.paused:
         for pool in decode_first:
             scaling.resize_paused(pool, pairing, budgets)

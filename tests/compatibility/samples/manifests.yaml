@@ -13,6 +13,7 @@ spec:
     cacheClaimName: downloads
   image: registry.example.com/engine:1
   imagePullSecrets: [{name: pull}]
+  scheduling: {gang: Volcano, queue: inference}
   prefill: &pool
     replicas: 2
     tensorParallel: 4

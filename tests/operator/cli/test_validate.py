@@ -30,6 +30,13 @@ def test_an_invalid_file_exits_2_with_a_line_for_each_fault():
     ]
 
 
+def test_a_typo_in_a_pod_template_is_named():
+    spec = {"decode": {"template": {"spec": {"tolerattions": []}}}}
+    result = pdcluster("validate", "-", input=json.dumps(manifest(spec)))
+    assert result.returncode == 2
+    assert "spec.decode.template.spec.tolerattions: unknown field" in result.stderr
+
+
 def test_the_version_is_the_distributions():
     assert pdcluster("--version").stdout == f"pdcluster {version('pdcluster')}\n"
 

@@ -51,3 +51,30 @@ def test_a_coordinator_that_cannot_run_holds_the_drain_up_only_for_a_while():
         return budget["spec"]["maxUnavailable"]
 
     assert [may_go(BLOCK_DRAIN_SECONDS + more) for more in (0, 1, 61)] == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("replacement", "seconds", "rollout", "expected"),
+    [
+        (None, 0, {}, 1),
+        ({}, 3600, {}, 2),
+        ({"problem": NO_ROOM}, BLOCK_DRAIN_SECONDS, {}, 2),
+        ({"problem": NO_ROOM}, BLOCK_DRAIN_SECONDS + 1, {}, 0),
+        ({"failures": 1}, BLOCK_DRAIN_SECONDS + 1, {}, 0),
+        (None, 0, {"maxSurge": 0}, 0),
+    ],
+)
+def test_the_only_worker_is_held_while_a_replacement_may_come(
+    replacement, seconds, rollout, expected
+):
+    common = {"name": "w", "incarnation": "i", "revision": "r", "since": 0}
+    workers = [Worker(state="Ready", **common)]
+    workers += [] if replacement is None else [Worker(state="Starting", **common, **replacement)]
+    status = PDClusterStatus(
+        decode=PoolStatus(workers=workers),
+        conditions=[Condition(type="Ready", status="False", reason="", last_transition_time=0)],
+    )
+    spec = parse_spec({"model": {"name": "m"}, "decode": {"rollout": rollout}})
+    owner = Owner("team", "chat", "1")
+    budget = pool_budget(owner, "decode", spec, status, seconds, sees_cordons=True)
+    assert budget["spec"]["minAvailable"] == expected

@@ -78,3 +78,10 @@ def test_a_pod_that_its_node_never_takes_up_is_given_up():
 )
 def test_other_pods_are_no_workers(spoilt):
     assert read({}, labels=LABELS | spoilt) is None
+
+
+def test_a_pod_that_a_scheduling_gate_holds_names_the_gate():
+    metadata = {"name": "pod", "uid": "1", "labels": LABELS}
+    spec = {"schedulingGates": [{"name": "kueue.x-k8s.io/admission"}]}
+    waiting = worker_pod({"metadata": metadata, "spec": spec, "status": {}}, THEN).waiting
+    assert waiting.reason == "SchedulingGated" and "kueue.x-k8s.io/admission" in waiting.message

@@ -56,3 +56,17 @@ def test_a_relabelled_object_moves_and_wakes_both_clusters():
     store.put(kinds.POD, pod(1))
     store.put(kinds.POD, pod(2, cluster="other"))
     assert store.all(KEY, kinds.POD) == [] and woken == [KEY, KEY, ("team", "other")]
+
+
+def test_a_listing_does_not_overrule_what_arrived_after_it_began():
+    store = Store(lambda key: None)
+    store.put(kinds.POD, pod(1, "deleted"))
+    began = store.moment
+    news = [pod(7, "edited"), pod(8, "created")]
+    for body in news:
+        store.put(kinds.POD, body)
+    store.remove(kinds.POD, pod(9, "deleted"))
+    for body in pod(2, "edited"), pod(1, "deleted"):
+        store.put(kinds.POD, body, began)
+    store.retain(kinds.POD, {"edited", "deleted"}, 5, lambda key: True, began)
+    assert store.all(KEY, kinds.POD) == news

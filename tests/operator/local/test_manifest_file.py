@@ -27,6 +27,7 @@ def test_what_only_kubernetes_can_honour_is_named_and_left_out():
             f"coordinator.{field}"
             for field in ("replicas", "apiKeySecretRef", "tlsSecretRef", "resources", "template")
         ),
+        "scheduling",
     ]
     assert (spec.image, spec.decode.template, spec.decode.tensor_parallel) == (None, {}, 2)
     assert localize(spec) == (spec, [])

@@ -8,7 +8,7 @@ from pd_operator.api.status import PDClusterStatus, Problem, WorkerState
 from pd_operator.plan import healing
 from pd_operator.plan.observed import Coordinators
 from pd_operator.plan.planner import plan
-from tests.support.world import World
+from tests.support.world import NO_GPU, World
 
 GANG = {"tensorParallel": 2, "podsPerReplica": 2}
 
@@ -236,7 +236,7 @@ def test_an_unschedulable_worker_says_why_and_waits():
     world = World(slots=1)
     world.run(5000, step=50)
     assert world.reason("Ready") == "Unschedulable"
-    assert world.status.condition("Degraded").message == "chat-decode-0: no free GPU"
+    assert world.status.condition("Degraded").message == f"chat-decode-0: {NO_GPU}"
     assert [event.reason for event in world.events].count("Unschedulable") == 1
     assert world.deleted == []
 

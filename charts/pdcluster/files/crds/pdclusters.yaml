@@ -246,8 +246,8 @@ spec:
                     minimum: 1
                   rollout:
                     description: The limits of this pool's rolling updates. If they are unset, the pool surges by one worker.
-                      If that worker stays unschedulable for a minute, workers are replaced in place, one at a time, but the
-                      last serving pair of prefill and decode workers is kept.
+                      If other pods leave it no room for a minute, workers are replaced in place, one at a time, but the last
+                      serving pair of prefill and decode workers is kept.
                     type: object
                     properties:
                       maxSurge:
@@ -398,8 +398,8 @@ spec:
                     minimum: 1
                   rollout:
                     description: The limits of this pool's rolling updates. If they are unset, the pool surges by one worker.
-                      If that worker stays unschedulable for a minute, workers are replaced in place, one at a time, but the
-                      last serving pair of prefill and decode workers is kept.
+                      If other pods leave it no room for a minute, workers are replaced in place, one at a time, but the last
+                      serving pair of prefill and decode workers is kept.
                     type: object
                     properties:
                       maxSurge:
@@ -635,6 +635,27 @@ spec:
                     maximum: 100
                     minimum: 0
                     default: 0
+                default: {}
+              scheduling:
+                description: Gang scheduling of each worker's pods, with Kueue, Volcano or Coscheduling.
+                type: object
+                properties:
+                  gang:
+                    description: The gang scheduler that starts a worker's pods together or not at all. It must be installed.
+                      Each worker is one group, and the coordinators belong to none.
+                    enum:
+                    - None
+                    - Kueue
+                    - Volcano
+                    - Coscheduling
+                    type: string
+                    default: None
+                  queue:
+                    description: Kueue's LocalQueue or Volcano's Queue. If it is unset, it is the one named `default`. It
+                      has no effect with the other values of `gang`.
+                    type: string
+                    pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                    maxLength: 63
                 default: {}
               roleSwitching:
                 description: Whether a running worker moves to the other pool when one pool shrinks as the other grows, or

@@ -19,6 +19,8 @@ from pd_operator.plan.environment import coordinator_environment, sleep_environm
 LINGER_SECONDS = 5
 """How long a terminating coordinator keeps accepting, until every node's proxy has dropped it."""
 
+REQUESTS = {"cpu": "100m", "memory": "256Mi"}
+
 _HAS_REPLICA_SET = "deployment.kubernetes.io/revision"
 _TLS_PATH = "/etc/pdcluster/tls"
 
@@ -111,6 +113,7 @@ def _pod(owner: Owner, spec: PDClusterSpec, pinned_image: str | None) -> Object:
             admin_port=ADMIN_PORT,
             link_port=LINK_PORT,
             linger_seconds=LINGER_SECONDS,
+            siblings=f"{owner.host(owner.coordinator)}:{ADMIN_PORT}",
         )
     )
     if coordinator.api_key_secret_ref:
@@ -133,17 +136,14 @@ def _pod(owner: Owner, spec: PDClusterSpec, pinned_image: str | None) -> Object:
             "failureThreshold": 12,
         },
     }
-    spread = {
-        "maxSkew": 1,
-        "topologyKey": "kubernetes.io/hostname",
-        "whenUnsatisfiable": "ScheduleAnyway",
-        "matchLabelKeys": ["pod-template-hash"],
-        "labelSelector": {"matchLabels": labels.matching(owner.name, labels.COORDINATOR)},
-    }
+    spread = pod.spread(labels.matching(owner.name, labels.COORDINATOR))
+    spread["matchLabelKeys"] = ["pod-template-hash"]
     built = pod.extend(built, container, topologySpreadConstraints=[spread])
     if coordinator.tls_secret_ref:
         built = _with_certificate(built, coordinator.tls_secret_ref)
-    return pod.customize(built, coordinator.template, coordinator.resources, "spec.coordinator")
+    return pod.customize(
+        built, coordinator.template, coordinator.resources, "spec.coordinator", REQUESTS
+    )
 
 
 def _with_certificate(built: Object, secret: Reference) -> Object:

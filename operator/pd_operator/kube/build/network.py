@@ -11,6 +11,8 @@ def services(owner: Owner, scheme: str) -> list[Object]:
     headless = {"clusterIP": "None", "publishNotReadyAddresses": True}
     # A mesh or a gateway would otherwise go by the port's name, and speak plain HTTP to it.
     api = _port("http", HTTP_PORT) | {"appProtocol": "https" if scheme == "https" else None}
+    # A proxy that waits for enough bytes to guess the protocol would stall ZeroMQ's greeting.
+    link = _port("link", LINK_PORT) | {"appProtocol": "tcp"}
     return [
         {
             "metadata": owner.metadata(owner.name),
@@ -21,7 +23,7 @@ def services(owner: Owner, scheme: str) -> list[Object]:
             "spec": {
                 **headless,
                 "selector": coordinators,
-                "ports": [_port("admin", ADMIN_PORT), _port("link", LINK_PORT)],
+                "ports": [_port("admin", ADMIN_PORT), link],
             },
         },
         {

@@ -14,7 +14,7 @@ from pd_operator.plan.environment import variables
 LOST_NODE_SECONDS = 30
 """How long a pod tolerates a lost node, in place of Kubernetes's five minutes. For a pod that is
 still starting, eviction is the only sign of a dead node, because the pod's status does not change
-and the operator is not allowed to read nodes."""
+and the operator does not follow the health of nodes."""
 
 _LOST_NODE_TAINTS = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
 
@@ -81,18 +81,48 @@ def extend(pod: Object, container: Object, **spec: object) -> Object:
     )
 
 
-def customize(pod: Object, template: Object, resources: Resources, path: str) -> Object:
-    """Applies the user's `template`, and then their `resources`, which override it."""
+def customize(
+    pod: Object,
+    template: Object,
+    resources: Resources,
+    path: str,
+    requests: Mapping[str, str],
+    taint: str | None = None,
+) -> Object:
+    """Applies the user's `template`, and then their `resources`, which override it.
+
+    What they leave open is filled in afterwards: `requests`, and a toleration of `taint`.
+    """
     pod = merge(pod, template, f"{path}.template")
     containers = pod.get("spec", {}).get("containers", [])
     if not any(container["name"] == ENGINE_CONTAINER for container in containers):
         raise TemplateError(f"{path}.template: it must keep the container named {ENGINE_CONTAINER}")
     container = {"resources": resources.model_dump(exclude_defaults=True)}
-    return extend(pod, container, tolerations=_tolerations(pod, path))
+    pod = extend(pod, container, tolerations=_tolerations(pod, path, taint))
+    if pod["spec"].get("hostNetwork"):
+        # Such a pod would get its node's resolver, which does not know the fleet's Services.
+        pod = extend(pod, {}, dnsPolicy=pod["spec"].get("dnsPolicy", "ClusterFirstWithHostNet"))
+    return _with_requests(pod, requests, path)
 
 
-def _tolerations(pod: Object, path: str) -> list[Object]:
-    """Adds a short toleration for each lost-node taint that the template does not tolerate itself.
+def _with_requests(pod: Object, requests: Mapping[str, str], path: str) -> Object:
+    """A resource that has a limit gets no request, because Kubernetes then requests the limit."""
+    spec = pod["spec"]
+    engine = next(each for each in spec["containers"] if each["name"] == ENGINE_CONTAINER)
+    try:
+        given = {
+            name
+            for resources in (engine["resources"], spec.get("resources", {}))
+            for name in resources.get("requests", {}) | resources.get("limits", {})
+        }
+    except (AttributeError, TypeError):
+        raise TemplateError(f"{path}.template: resources must be maps of quantities") from None
+    missing = {name: amount for name, amount in requests.items() if name not in given}
+    return extend(pod, {"resources": {"requests": missing}}) if missing else pod
+
+
+def _tolerations(pod: Object, path: str, own_taint: str | None) -> list[Object]:
+    """Tolerates `own_taint`, and each lost-node taint briefly, unless the template already does.
 
     This happens after the merge, because a template's list of tolerations replaces the built one.
     """
@@ -103,7 +133,20 @@ def _tolerations(pod: Object, path: str) -> list[Object]:
     brief = {"operator": "Exists", "effect": "NoExecute", "tolerationSeconds": LOST_NODE_SECONDS}
     # A toleration with no key matches every taint.
     taints = [taint for taint in _LOST_NODE_TAINTS if taint not in keys and all(keys)]
-    return [*given, *({"key": taint, **brief} for taint in taints)]
+    added = [{"key": taint, **brief} for taint in taints]
+    if own_taint and all(item.get("key") != own_taint for item in given):
+        added.append({"key": own_taint, "operator": "Exists", "effect": "NoSchedule"})
+    return [*given, *added]
+
+
+def spread(selector: Mapping[str, str]) -> Object:
+    """A constraint that prefers a different node for each of the selected pods."""
+    return {
+        "maxSkew": 1,
+        "topologyKey": "kubernetes.io/hostname",
+        "whenUnsatisfiable": "ScheduleAnyway",
+        "labelSelector": {"matchLabels": dict(selector)},
+    }
 
 
 def identify(pod: Object, own_labels: Mapping[str, str], key_id: str) -> Object:

@@ -5,7 +5,8 @@ from collections.abc import Collection
 
 from pd_operator.api import names
 from pd_operator.api.spec import Model, Pool, Resources
-from pd_operator.kube.build import pod
+from pd_operator.kube import labels
+from pd_operator.kube.build import gang, pod
 from pd_operator.kube.build.merge import merge
 from pd_operator.kube.build.owner import LINK_PORT, RANK_PORT, READY_PORT, Owner
 from pd_operator.kube.kinds import Object
@@ -15,26 +16,43 @@ from pd_operator.plan.environment import variables, worker_environment
 MODEL_FOLDER = "/model"
 CACHE_FOLDER = "/cache"
 IMAGE_GROUP = 65532
+RANK_MILLICORES, RANK_GIBIBYTES = 250, 1
+"""What a pod requests for each of its ranks, unless the spec says. The operator does not know the
+model's size, so this is only about what a rank takes before it loads one."""
 
 
 def worker_pods(
-    owner: Owner, worker: CreateWorker, key_id: str, suspect_nodes: Collection[str] = ()
+    owner: Owner,
+    worker: CreateWorker,
+    key_id: str,
+    suspect_nodes: Collection[str] = (),
+    cache_group: int | None = IMAGE_GROUP,
 ) -> list[Object]:
-    """Builds all pods of one worker, or raises TemplateError."""
-    pods = (_pod(owner, worker, index, key_id) for index in range(len(worker.pod_names)))
-    return [_avoiding(built, suspect_nodes) for built in pods]
+    """Builds all pods of one worker, or raises TemplateError.
+
+    `cache_group` is the group that may write to a cache claim, or None if the platform assigns one.
+    """
+    indexes = range(len(worker.pod_names))
+    pods = (_pod(owner, worker, index, key_id, cache_group) for index in indexes)
+    return [gang.join(_avoiding(built, suspect_nodes), worker) for built in pods]
 
 
-def _pod(owner: Owner, worker: CreateWorker, index: int, key_id: str) -> Object:
+def _pod(
+    owner: Owner, worker: CreateWorker, index: int, key_id: str, cache_group: int | None
+) -> Object:
     blueprint, pool, name = worker.blueprint, worker.blueprint.pool, worker.pod_names[index]
     built = pod.base(
         owner, "worker", blueprint.image, blueprint.image_pull_secrets, blueprint.grace_seconds
     )
     built = _with_settings(built, owner, worker, index)
-    built = _with_model(built, blueprint.model)
+    built = _with_model(built, blueprint.model, cache_group)
     built = _with_device(built, pool)
     built = _with_placement(built, owner, worker)
-    built = pod.customize(built, pool.template, _resources(pool), f"spec.{blueprint.role}")
+    built = _with_one_probe_handler(_customized(built, pool, f"spec.{blueprint.role}"))
+    if "topologySpreadConstraints" not in built["spec"]:
+        peers = labels.matching(owner.name, blueprint.role)
+        spread = pod.spread(peers | {names.REVISION_LABEL: blueprint.revision})
+        built = pod.extend(built, {}, topologySpreadConstraints=[spread])
     metadata = owner.metadata(name, blueprint.role)
     own_labels = metadata.pop("labels") | {
         names.WORKER_LABEL: worker.name,
@@ -46,6 +64,21 @@ def _pod(owner: Owner, worker: CreateWorker, index: int, key_id: str) -> Object:
     # Containers are never restarted, because the operator replaces all of a worker's pods together.
     spec = {"restartPolicy": "Never", "hostname": name, "subdomain": owner.workers}
     return merge(pod.identify(built, own_labels, key_id), {"metadata": metadata, "spec": spec}, "")
+
+
+def _customized(built: Object, pool: Pool, path: str) -> Object:
+    ranks = pool.ranks_per_pod
+    requests = {"cpu": f"{RANK_MILLICORES * ranks}m", "memory": f"{RANK_GIBIBYTES * ranks}Gi"}
+    taint = pool.gpu_resource_name if pool.kubernetes_device == "Cuda" else None
+    return pod.customize(built, pool.template, _resources(pool), path, requests, taint)
+
+
+def _with_one_probe_handler(built: Object) -> Object:
+    """Lets a template's readiness check take the place of the TCP one, as a probe has only one."""
+    engine = next(c for c in built["spec"]["containers"] if c["name"] == names.ENGINE_CONTAINER)
+    if engine.get("readinessProbe", {}).keys() & {"httpGet", "exec", "grpc"}:
+        return pod.extend(built, {"readinessProbe": {"tcpSocket": None}})
+    return built
 
 
 def _with_settings(built: Object, owner: Owner, worker: CreateWorker, index: int) -> Object:
@@ -61,7 +94,8 @@ def _with_settings(built: Object, owner: Owner, worker: CreateWorker, index: int
         "env": [*pod.literals(settings), pod.from_field("PDCLUSTER_NODE_NAME", "spec.nodeName")],
         "volumeMounts": [{"name": "shm", "mountPath": "/dev/shm"}],
         # There is no liveness probe. The coordinators detect a dead worker, and the operator
-        # replaces all of its pods.
+        # replaces all of its pods. The port also answers HTTP, but not in release 0.1.0's engine,
+        # and nothing says which release an image is of.
         "readinessProbe": {
             "tcpSocket": {"port": READY_PORT},
             "periodSeconds": 1,
@@ -72,7 +106,7 @@ def _with_settings(built: Object, owner: Owner, worker: CreateWorker, index: int
     return pod.extend(built, container, volumes=[{"name": "shm", "emptyDir": {"medium": "Memory"}}])
 
 
-def _with_model(built: Object, model: Model) -> Object:
+def _with_model(built: Object, model: Model, cache_group: int | None) -> Object:
     env = pod.literals({"HF_HOME": CACHE_FOLDER})
     if model.token_secret_ref:
         env.append(pod.from_secret("HF_TOKEN", model.token_secret_ref))
@@ -80,7 +114,7 @@ def _with_model(built: Object, model: Model) -> Object:
     security: Object = {}
     if model.cache_claim_name:
         cache = {"persistentVolumeClaim": {"claimName": model.cache_claim_name}}
-        security = {"fsGroup": IMAGE_GROUP, "fsGroupChangePolicy": "OnRootMismatch"}
+        security = {"fsGroup": cache_group, "fsGroupChangePolicy": "OnRootMismatch"}
     volumes = [{"name": "cache", **cache}]
     mounts: list[Object] = [{"name": "cache", "mountPath": CACHE_FOLDER}]
     if model.volume is not None:
@@ -97,15 +131,10 @@ def _with_model(built: Object, model: Model) -> Object:
 
 def _with_device(built: Object, pool: Pool) -> Object:
     env = variables(device=pool.kubernetes_device)
-    tolerations = None
     if pool.kubernetes_device == "Cpu":
         # On a GPU node, NVIDIA's runtime shows every GPU to an image that asks for none.
         env |= {"NVIDIA_VISIBLE_DEVICES": "void", "CUDA_VISIBLE_DEVICES": ""}
-    elif pool.gpu_resource_name:
-        tolerations = [
-            {"key": pool.gpu_resource_name, "operator": "Exists", "effect": "NoSchedule"}
-        ]
-    return pod.extend(built, {"env": pod.literals(env)}, tolerations=tolerations)
+    return pod.extend(built, {"env": pod.literals(env)})
 
 
 def _resources(pool: Pool) -> Resources:
