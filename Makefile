@@ -53,8 +53,10 @@ e2e: install ## The dashboard, Prometheus and the packages; then the chart on a 
 bench: install ## Benchmarks; choose some with BENCH="transformers"
 	$(BIN)/python -m benchmarks $(BENCH)
 
-soak: install ## The long fault runs
+soak: install ## The long fault runs; then an upgrade from release 0.1.0, and IPv6, on Kubernetes
 	$(BIN)/pytest -m soak -s
+	UPGRADE_FROM=1c13c14 e2e/run -m 'soak and not ipv6'
+	IP_FAMILY=6 e2e/run -m ipv6
 
 test-gpu: install ## The full check of this machine's GPU; FLAGS="--stage fleet" narrows it
 	$(BIN)/pd-engine doctor --full --device cuda $(FLAGS)

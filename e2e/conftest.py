@@ -12,6 +12,7 @@ _NEEDS = {
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "ipv6: needs a cluster that was started with IP_FAMILY=6")
     for marker, (meaning, _) in _NEEDS.items():
         config.addinivalue_line("markers", f"{marker}: {meaning}")
 

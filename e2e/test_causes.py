@@ -8,7 +8,11 @@ import pytest
 
 from e2e.support.cluster import run, until
 from e2e.support.fleet import NAME
+from pd_operator.api.manifest import parse_spec
+from pd_operator.api.status import PDClusterStatus
 from pd_operator.kube import kinds
+from pd_operator.plan import room
+from pd_operator.plan.blueprint import Blueprint
 
 GPU = "nvidia.com/gpu"
 NO_PREFILL = {"prefill": {"replicas": 0}, "coordinator": {"replicas": 0}}
@@ -47,11 +51,13 @@ def test_pods_ask_for_a_gpu_a_rank_and_a_worker_without_room_says_why(two_gpus_a
 
     until(lambda: len(nodes() - {None}) == 2, "both pods to be placed")
     for pod in fresh.pods("decode"):
-        assert pod["spec"]["containers"][0]["resources"]["requests"] == {GPU: "2"}
+        assert pod["spec"]["containers"][0]["resources"]["requests"][GPU] == "2"
 
     fresh.scale("decode", 2)
     degraded = fresh.wait_for("Degraded", reason="Unschedulable")
     assert f"Insufficient {GPU}" in degraded["message"]
+    blueprint = Blueprint.of(parse_spec({"model": {"name": "any"}}), "decode", PDClusterStatus())
+    assert room.could_be_made(degraded["message"], blueprint, blueprint)
     assert until(lambda: fresh.events("Unschedulable"), "an Event")
 
 

@@ -5,6 +5,7 @@ import json
 import pytest
 import yaml
 
+from e2e.support import foreign_crds
 from e2e.support.cluster import CHART, CHECKOUT, run
 from pd_operator.api.manifest import parse_spec
 from pd_operator.kube import kinds, labels
@@ -57,6 +58,19 @@ def test_listed_namespaces_get_roles_and_nothing_cluster_wide():
         "b",
         "home",
     }
+
+
+def test_the_users_roles_can_be_had_with_listed_namespaces_and_left_out_without():
+    def roles(values):
+        return len(of_kind(render(f"--set={values}"), "ClusterRole"))
+
+    assert (roles("watchNamespaces={a},userRoles=true"), roles("userRoles=false")) == (2, 1)
+
+
+def test_crds_that_another_release_owns_do_not_block_an_install():
+    said = run("helm", "install", "other", CHART, "--dry-run=server").stdout
+    assert "kind: Deployment" in said and "kind: CustomResourceDefinition" not in said
+    assert "The CRDs belong to the release pdcluster-system/pdcluster" in said
 
 
 def test_monitoring_is_added_on_request():
@@ -117,6 +131,15 @@ def test_the_api_server_refuses_what_validate_refuses_for_the_same_field(cluster
 )
 def test_the_api_server_accepts_each_example(file):
     run("kubectl", "create", "--dry-run=server", "--filename", file)
+
+
+def test_the_api_server_accepts_the_examples_for_gateways_and_meshes():
+    folders = [f"--filename={CHECKOUT / 'examples' / name}" for name in ("gateway", "mesh")]
+    with (
+        foreign_crds.installed(foreign_crds.INFERENCE_POOL),
+        foreign_crds.installed(foreign_crds.HTTP_ROUTE),
+    ):
+        run("kubectl", "create", "--dry-run=server", "--validate=strict", *folders)
 
 
 @pytest.mark.parametrize("release", stored.RELEASES, ids=lambda release: release.name)

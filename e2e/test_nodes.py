@@ -24,7 +24,7 @@ def fleet(cluster):
     timeouts = {**PATIENT, "peerSeconds": PEER_SECONDS, "replaceSeconds": 5}
     on_safe_node = {"spec": {"nodeSelector": {"kubernetes.io/hostname": SAFE}}}
     with namespace(cluster) as fleet:
-        with cluster.cordoned(DOOMED):
+        with cluster.tainted(DOOMED):
             if all(pod["spec"]["nodeName"] == DOOMED for pod in cluster.operators()):
                 run("kubectl", "delete", "pod", "-n", SYSTEM, name_of(cluster.operators()[0]))
             until(
@@ -48,7 +48,7 @@ def place(fleet, **nodes):
         if [pod["spec"].get("nodeName") for pod in fleet.pods(role)] != [node]:
             fleet.patch(**{role: {"replicas": 0}})
             until(lambda role=role: not fleet.pods(role), f"the {role} worker to go")
-            with fleet.cluster.cordoned(DOOMED if node == SAFE else SAFE):
+            with fleet.cluster.tainted(DOOMED if node == SAFE else SAFE):
                 fleet.patch(**{role: {"replicas": 1}})
                 until(
                     lambda role=role: any("nodeName" in p["spec"] for p in fleet.pods(role)),
@@ -121,7 +121,7 @@ def start_loading(fleet, node):
     restricted = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
     download = {"name": "download", "image": fleet.cluster.cpu_image(), "command": ["sleep", "1h"]}
     template = {"spec": {"initContainers": [download | {"securityContext": restricted}]}}
-    with fleet.cluster.cordoned(DOOMED if node == SAFE else SAFE):
+    with fleet.cluster.tainted(DOOMED if node == SAFE else SAFE):
         fleet.apply(
             timeouts={"drainSeconds": 1},
             prefill={"replicas": 0},

@@ -6,19 +6,29 @@ import time
 import pytest
 
 from e2e.support.cluster import CHART, OPERATOR, SYSTEM, run, until
-from e2e.support.fleet import NAME, name_of, namespace
+from e2e.support.fleet import NAME, Fleet, lives_of, name_of, namespace
 from e2e.support.tap import tapped_operator
 from pd_operator.kube import kinds
 from pd_operator.kube.watch import RELIST_SECONDS
 
 ADMIT_ALL = {"podSelector": {}, "ingress": [{}]}
+EMPTY = {role: {"replicas": 0} for role in ("prefill", "decode", "coordinator")}
 
 
 @pytest.fixture(scope="module")
-def served(cluster):
-    """The one namespace to which the chart's operator is confined meanwhile."""
+def doomed(cluster):
+    fleet = Fleet(cluster)
+    run("kubectl", "create", "namespace", fleet.namespace)
+    yield fleet
+    run("kubectl", "delete", "namespace", fleet.namespace, "--wait=false", "--ignore-not-found")
+
+
+@pytest.fixture(scope="module")
+def served(cluster, doomed):
+    """One of the two namespaces to which the chart's operator is confined meanwhile."""
     with namespace(cluster) as fleet:
-        cluster.upgrade(CHART, f"--set-json=watchNamespaces={json.dumps([fleet.namespace])}")
+        listed = json.dumps([doomed.namespace, fleet.namespace])
+        cluster.upgrade(CHART, f"--set-json=watchNamespaces={listed}")
         try:
             yield fleet
         finally:
@@ -49,11 +59,25 @@ def test_an_operator_for_listed_namespaces_works_there_and_has_no_rights_elsewhe
         answer = run("kubectl", "auth", "can-i", verb, resource, account, "-n", where, check=False)
         return {"yes": True, "no": False}[answer.stdout.strip()]
 
-    served.apply(prefill={"replicas": 0}, decode={"replicas": 0}, coordinator={"replicas": 0})
+    served.apply(**EMPTY)
     served.wait_for("Ready")
     assert may("create", "pods", served.namespace)
     assert not may("list", "secrets", served.namespace)
     assert not may("create", "pods", "default") and not may("list", "pdclusters", "default")
+
+
+def test_a_deleted_namespace_stops_no_other_and_is_served_again(served, doomed, cluster):
+    run("kubectl", "delete", "namespace", doomed.namespace)
+    old = set(map(name_of, cluster.operators()))
+    run("kubectl", "delete", "pod", "--namespace", SYSTEM, *old)
+    served.apply(**EMPTY, routing={"maxRetries": 1})
+    served.wait_for("Ready")
+
+    run("kubectl", "create", "namespace", doomed.namespace)
+    cluster.upgrade(CHART)  # It puts the operator's Role back.
+    doomed.apply(**EMPTY)
+    doomed.wait_for("Ready")
+    assert {restarts for _, restarts in lives_of(cluster.operators())} == {0}
 
 
 def test_a_settled_fleet_causes_no_writes(tapped):

@@ -2,14 +2,22 @@
 # Bring up a real Kubernetes in private namespaces with no link to the host's network.
 #   [NODES=2] ./up.sh     Run again to add nodes, or to reboot one ended by `down.sh nodeN`.
 #   NODES=0 ./up.sh       The control plane alone.
+#   IP_FAMILY=6 ./up.sh   A cluster with IPv6 addresses only.
 #   ./up.sh --restart-api Kill the API server and start it again.
 # Boxes: cp (10.200.0.1, owns the bridge) and nodeN (10.200.0.1N, pods 10.244.N.0/24).
 set -euo pipefail
 source "$(dirname "$0")/lib.sh"
 known=("$STATE"/node*) # with no match the pattern itself stays, which counts as 1
 NODES=${NODES:-${#known[@]}} # 0 to 9; by default as many as before
-CP_IP=10.200.0.1
-SERVICE_CIDR=10.96.0.0/16
+if [[ ${IP_FAMILY:-4} == 6 ]]; then
+  CP_IP=fd00:200::1 API_URL="https://[fd00:200::1]:6443" LAN_BITS=64 ANY_IP=::
+  SERVICE_CIDR=fd00:96::/112 API_SERVICE_IP=fd00:96::1 POD_CIDR=fd00:244::/32
+  node_pods() { echo "fd00:244:$1::/64"; }
+else
+  CP_IP=10.200.0.1 API_URL=https://10.200.0.1:6443 LAN_BITS=24 ANY_IP=0.0.0.0
+  SERVICE_CIDR=10.96.0.0/16 API_SERVICE_IP=10.96.0.1 POD_CIDR=10.244.0.0/16
+  node_pods() { echo "10.244.$1.0/24"; }
+fi
 PKI=$STATE/pki
 
 make_cert() { # FILE SUBJECT [SANS]
@@ -21,7 +29,7 @@ make_cert() { # FILE SUBJECT [SANS]
   cat >"$PKI/$1.kubeconfig" <<END
 apiVersion: v1
 kind: Config
-clusters: [{name: local, cluster: {server: "https://$CP_IP:6443", certificate-authority: $PKI/ca.crt}}]
+clusters: [{name: local, cluster: {server: "$API_URL", certificate-authority: $PKI/ca.crt}}]
 users: [{name: $1, user: {client-certificate: $PKI/$1.crt, client-key: $PKI/$1.key}}]
 contexts: [{name: local, context: {cluster: local, user: $1}}]
 current-context: local
@@ -37,7 +45,7 @@ make_pki() {
   }
   make_cert admin /O=system:masters/CN=admin
   make_cert apiserver /O=system:masters/CN=apiserver \
-    "IP:$CP_IP,IP:10.96.0.1,DNS:kubernetes.default,DNS:kubernetes.default.svc,DNS:kubernetes.default.svc.cluster.local"
+    "IP:$CP_IP,IP:$API_SERVICE_IP,DNS:kubernetes.default,DNS:kubernetes.default.svc,DNS:kubernetes.default.svc.cluster.local"
   local name
   for name in controller-manager scheduler proxy; do make_cert "$name" "/CN=system:kube-$name"; done
 }
@@ -87,6 +95,10 @@ box_init() { # NAME. Runs as pid 1 of the new namespaces.
     mount --bind "/run/${setting//[\/=]/_}" "/proc/sys/${setting%=*}"
   done
   echo 1 >/proc/sys/net/ipv4/ip_forward
+  if [[ ${IP_FAMILY:-4} == 6 ]]; then
+    echo 1 >/proc/sys/net/ipv6/conf/all/forwarding
+    echo 0 >/proc/sys/net/ipv6/conf/default/accept_dad # or nothing could bind a new address at once
+  fi
   mount --make-rshared / # kubelet needs it; unshare has already cut us off from the host's mounts
   touch "$dir/booted"
   exec catatonit -P
@@ -136,8 +148,8 @@ restart_api_server() {
 start_control_plane() {
   box_start cp
   box_run cp sh -ec "ip link add br0 type bridge; ip link set br0 address 02:00:00:00:00:01
-    ip addr add $CP_IP/24 dev br0; ip link set br0 up
-    echo 0 >/proc/sys/net/bridge/bridge-nf-call-iptables"
+    ip addr add $CP_IP/$LAN_BITS dev br0; ip link set br0 up
+    echo 0 | tee /proc/sys/net/bridge/bridge-nf-call-ip*tables >/dev/null"
   # Its data is in memory, or writing image layers would stall each of its commits.
   daemon cp etcd --data-dir /run/etcd --logger zap \
     --listen-client-urls http://127.0.0.1:2379 --advertise-client-urls http://127.0.0.1:2379
@@ -153,7 +165,7 @@ start_control_plane() {
 .:53 {
   bind $CP_IP
   errors
-  kubernetes cluster.local in-addr.arpa {
+  kubernetes cluster.local in-addr.arpa ip6.arpa {
     kubeconfig $PKI/admin.kubeconfig local
     pods insecure
   }
@@ -168,7 +180,7 @@ write_node_config() { # N
   cat >"$dir/cni/10-bridge.conflist" <<END
 {"cniVersion": "1.0.0", "name": "pods", "plugins": [{
   "type": "bridge", "bridge": "cni0", "isDefaultGateway": true, "hairpinMode": true, "ipMasq": false,
-  "ipam": {"type": "host-local", "ranges": [[{"subnet": "10.244.$1.0/24"}]]}}]}
+  "ipam": {"type": "host-local", "ranges": [[{"subnet": "$(node_pods "$1")"}]]}}]}
 END
   cat >"$dir/containerd.toml" <<END
 version = 2
@@ -194,7 +206,7 @@ protectKernelDefaults: true
 oomScoreAdj: 0
 maxOpenFiles: $(ulimit -Hn)
 makeIPTablesUtilChains: false
-clusterDNS: [$CP_IP]
+clusterDNS: ["$CP_IP"]
 clusterDomain: cluster.local
 resolvConf: ""
 volumePluginDir: /var/lib/flexvolume
@@ -207,26 +219,29 @@ apiVersion: kubeproxy.config.k8s.io/v1alpha1
 kind: KubeProxyConfiguration
 mode: nftables
 clientConnection: {kubeconfig: $PKI/proxy.kubeconfig}
-clusterCIDR: 10.244.0.0/16
+bindAddress: "$ANY_IP"
+clusterCIDR: "$POD_CIDR"
 oomScoreAdj: 0
 conntrack: {maxPerCore: 0, tcpEstablishedTimeout: 0s, tcpCloseWaitTimeout: 0s}
 END
 }
 
 start_node() { # N
-  local name=node$1 ip=10.200.0.1$1 dir=$STATE/node$1
+  local name=node$1 ip=$CP_IP$1 dir=$STATE/node$1 n
   make_cert "$name" "/O=system:nodes/CN=system:node:$name" "IP:$ip,DNS:$name"
   write_node_config "$1"
   box_start "$name"
   net_run ip link del "$name" 2>/dev/null || true
   net_run ip link add "$name" type veth peer name eth0 address "02:00:00:00:00:1$1" netns "$(box_pid "$name")"
   net_run ip link set "$name" master br0 up
-  net_run ip route replace "10.244.$1.0/24" via "$ip"
-  net_run ip route replace $SERVICE_CIDR via 10.200.0.11 # lets tests in cp's network use ClusterIPs
+  net_run ip route replace "$(node_pods "$1")" via "$ip"
+  net_run ip route replace $SERVICE_CIDR via ${CP_IP}1 # lets tests in cp's network use ClusterIPs
   # No default route anywhere. The Service route only has to exist: kube-proxy rewrites first.
-  box_run "$name" sh -ec "ip addr add $ip/24 dev eth0; ip link set eth0 up
-    ip route add $SERVICE_CIDR dev eth0
-    for n in 1 2 3 4 5 6 7 8 9; do [ \$n = $1 ] || ip route add 10.244.\$n.0/24 via 10.200.0.1\$n; done"
+  box_run "$name" sh -ec "ip addr add $ip/$LAN_BITS dev eth0; ip link set eth0 up
+    ip route add $SERVICE_CIDR dev eth0"
+  for n in {1..9}; do
+    ((n == $1)) || echo "route add $(node_pods "$n") via $CP_IP$n"
+  done | box_run "$name" ip -batch -
   daemon "$name" containerd --config "$dir/containerd.toml"
   wait_for 120 box_run "$name" ctr version
   import_images "$name"

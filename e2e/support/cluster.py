@@ -64,6 +64,15 @@ class Cluster:
         finally:
             run("kubectl", "uncordon", node)
 
+    @contextmanager
+    def tainted(self, node):
+        """Keeps new pods off the node. A cordon would also move the workers that are alone there."""
+        run("kubectl", "taint", "node", node, "e2e=closed:NoSchedule")
+        try:
+            yield
+        finally:
+            run("kubectl", "taint", "node", node, "e2e-")
+
     def operators(self):
         selector = "app.kubernetes.io/component=operator"
         return self.get(f"/api/v1/namespaces/{SYSTEM}/pods", labelSelector=selector)["items"]

@@ -52,6 +52,8 @@ class Fleet:
     def __init__(self, cluster):
         self.cluster = cluster
         self.namespace = f"e2e-{secrets.token_hex(3)}"
+        self.user_flags = []
+        """Whom to apply, patch and scale as, if not the cluster's administrator."""
 
     def kubectl(self, *arguments, **options):
         return run("kubectl", "--namespace", self.namespace, *arguments, **options)
@@ -63,13 +65,16 @@ class Fleet:
             "metadata": {"name": NAME},
         }
         manifest["spec"] = merge(mounting(model), spec, "spec")
-        self.kubectl("apply", "--filename=-", stdin=json.dumps(manifest))
+        self.kubectl(*self.user_flags, "apply", "--filename=-", stdin=json.dumps(manifest))
 
     def patch(self, **spec):
-        self.kubectl("patch", "pdc", NAME, "--type=merge", "--patch", json.dumps({"spec": spec}))
+        patch = json.dumps({"spec": spec})
+        self.kubectl(*self.user_flags, "patch", "pdc", NAME, "--type=merge", "--patch", patch)
 
     def scale(self, role, replicas):
-        self.kubectl("scale", "pdpool", f"{NAME}-{role}", f"--replicas={replicas}")
+        self.kubectl(
+            *self.user_flags, "scale", "pdpool", f"{NAME}-{role}", f"--replicas={replicas}"
+        )
         until(lambda: self.status()[role]["desiredReplicas"] == replicas, "the new size in status")
 
     def get(self, kind, name):
@@ -132,7 +137,8 @@ class Fleet:
     def url(self):
         """The API's Service. Only e2e/cluster runs the tests where a cluster IP can be reached."""
         if KIND == "own":
-            return f"http://{self.get(kinds.SERVICE, NAME)['spec']['clusterIP']}:8000"
+            address = self.get(kinds.SERVICE, NAME)["spec"]["clusterIP"]
+            return str(httpx.URL(scheme="http", host=address, port=8000))
         return f"{self.cluster.api_url}{kinds.SERVICE.path(self.namespace, NAME)}:http/proxy"
 
     def admin(self, path):
