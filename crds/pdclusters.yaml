@@ -117,6 +117,44 @@ spec:
                       in vLLM). They may take up to 16,384 bytes as JSON, in up to 8 levels.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
+                  chatTemplate:
+                    description: A Jinja chat template to use in place of the model's own. Changing it, or either of the two
+                      formats, replaces the coordinators and no worker.
+                    type: string
+                    maxLength: 32000
+                    pattern: ^[^\x00]+$
+                  toolFormat:
+                    description: How the model writes tool calls. `Auto` reads that from the chat template. With `None`, a
+                      call that the model makes by its own choice stays in the answer's text.
+                    enum:
+                    - Auto
+                    - None
+                    - Hermes
+                    - Qwen3Coder
+                    - Llama
+                    - Functionary
+                    - Mistral
+                    - MistralNemo
+                    - DeepSeekV3
+                    - DeepSeekV31
+                    - Kimi
+                    - Glm
+                    - Granite
+                    - Harmony
+                    type: string
+                    default: Auto
+                  reasoningFormat:
+                    description: How the model marks its reasoning. `Auto` reads that from the chat template. With `None`,
+                      the reasoning stays in the answer's text.
+                    enum:
+                    - Auto
+                    - None
+                    - Think
+                    - Granite
+                    - Mistral
+                    - Harmony
+                    type: string
+                    default: Auto
                   tokenSecretRef:
                     description: The Secret that holds a Hugging Face access token, for gated or private models.
                     type: object

@@ -14,7 +14,11 @@ from pd_engine import logs
 from pd_engine.doctor.stages import STAGES
 
 _REPORT = Path("doctor-report.json")
-_NEEDED_FIELDS = ("model.configOverrides",)
+_NEEDED_FIELDS = (
+    "model.configOverrides",
+    "model.chatTemplate",
+    "model.toolFormat",
+)
 """An engine ignores variables that it does not know. So for a field that changes the answers, the
 operator also passes a flag, at which an engine that is too old exits."""
 

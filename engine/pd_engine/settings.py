@@ -64,6 +64,10 @@ class CoordinatorSettings(Settings, frozen=True, kw_only=True):
     max_queued_requests: int = 1024
     disaggregation: Literal["Always", "Adaptive"] = "Always"
     max_retries: int = 0
+    chat_template: str = ""
+    """Jinja text that replaces the model's own."""
+    tool_format: str = "Auto"
+    reasoning_format: str = "Auto"
     wake_seconds: float | None = None
     """Set if the fleet may sleep. It replaces `queue_seconds` while there are no workers."""
     served_names: str = ""

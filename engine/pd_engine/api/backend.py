@@ -11,6 +11,7 @@ from pd_engine.api.grammar.checker import GrammarChecker
 from pd_engine.api.http.uploads import Uploads
 from pd_engine.api.interface import CoordinatorInterface, ServedModel
 from pd_engine.api.text.model_info import ModelInfo, ModelInfoCache
+from pd_engine.api.text.template import ChatSettings
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
@@ -21,12 +22,12 @@ _SMALL_BODY_BYTES = 2048
 
 
 class Backend:
-    def __init__(self, coordinator: CoordinatorInterface) -> None:
+    def __init__(self, coordinator: CoordinatorInterface, chat: ChatSettings) -> None:
         self.coordinator = coordinator
         self.grammars = GrammarChecker()
         # In the loop's default pool, a burst of long prompts would delay the sessions with workers.
         self._threads = ThreadPoolExecutor(_THREADS, "api")
-        self._models = ModelInfoCache(self._threads)
+        self._models = ModelInfoCache(self._threads, chat)
         self._uploads = Uploads()
 
     async def read_body(self, http: Request, parse: Callable[[bytes], T]) -> T:

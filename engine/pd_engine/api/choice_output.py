@@ -4,12 +4,14 @@ from pd_engine.api.events import (
     EndEvent,
     EndReason,
     Event,
+    ReasoningEvent,
     StartEvent,
     TextEvent,
     TokenEvent,
     UsageEvent,
 )
 from pd_engine.api.prepare import PreparedRequest
+from pd_engine.api.text.reasoning import ReasoningParser
 from pd_engine.api.text.stops import StopScanner
 from pd_engine.api.text.tokenizer import Detokenizer
 from pd_engine.api.text.tool_calls import ToolCallParser
@@ -18,11 +20,12 @@ from pd_engine.protocol.sampling import FinishReason, Sample
 
 
 class ChoiceOutput:
-    """Passes each token through the detokenizer, the stop strings and the tool-call parser."""
+    """Passes each token through the detokenizer, and then looks for reasoning, stops and calls."""
 
     def __init__(self, request: PreparedRequest, choice: EngineRequest) -> None:
         self.choice = choice
         self.generated_tokens = 0
+        self.reasoning_tokens = 0
         self.cached_tokens = 0
         self.finished = False
         output = self._output = request.output
@@ -32,6 +35,9 @@ class ChoiceOutput:
         self._stops = StopScanner(output.stop, keep=output.include_stop) if output.stop else None
         expected = request.constraint.expected_calls
         self._calls = ToolCallParser(expected) if expected else None
+        reasoning = request.constraint.expected_reasoning
+        self._reasoning = ReasoningParser(reasoning) if reasoning else None
+        self._reasoning_as_text = reasoning is not None and reasoning.as_text
         self._offset = 0
 
     def token(self, sample: Sample, cached_tokens: int) -> list[Event]:
@@ -61,24 +67,45 @@ class ChoiceOutput:
         if finish:
             text += self._detokenizer.flush()
         self._offset += len(text)
-        if self._stops:
-            may_stop = self.generated_tokens > self._sampling.min_tokens
-            text, stopped = self._stops.feed(text, may_stop=may_stop)
-            if stopped:
-                finish = "stop"
-            elif finish:
-                text += self._stops.flush()
+        stops, reasoning = self._stops, self._reasoning
+        # Stop strings apply to whatever the client sees as the answer's text.
+        if stops and self._reasoning_as_text:
+            text, finish = self._cut_at_stop(stops, text, finish)
+        if reasoning:
+            text = self._without_reasoning(reasoning, events, text, last=finish is not None)
+        if stops and not self._reasoning_as_text:
+            text, finish = self._cut_at_stop(stops, text, finish)
         if self._calls:
-            text, calls = self._calls.feed(text, last=finish is not None)
-            events += [TextEvent(text), *calls] if text else calls
+            events += self._calls.feed(text, last=finish is not None)
             if finish == "stop" and self._calls.count:
                 finish = "tool_calls"
         elif text:
             events.append(TextEvent(text))
         if self._output.running_usage:
-            prompt_tokens = len(self.choice.prompt)
-            events.append(UsageEvent(prompt_tokens, self.cached_tokens, self.generated_tokens))
+            counts = self.cached_tokens, self.generated_tokens, self.reasoning_tokens
+            events.append(UsageEvent(len(self.choice.prompt), *counts))
         if finish:
             self.finished = True
-            events.append(EndEvent(finish))
+            events.append(EndEvent(finish, stops.matched if stops else None))
         return events
+
+    def _cut_at_stop(
+        self, stops: StopScanner, text: str, finish: EndReason | None
+    ) -> tuple[str, EndReason | None]:
+        text, stopped = stops.feed(text, may_stop=self.generated_tokens > self._sampling.min_tokens)
+        if stopped:
+            return text, "stop"
+        return text + stops.flush() if finish else text, finish
+
+    def _without_reasoning(
+        self, parser: ReasoningParser, events: list[Event], text: str, *, last: bool
+    ) -> str:
+        had_ended = parser.has_ended
+        thought, text = parser.feed(text, last=last)
+        if parser.has_begun and not had_ended:
+            self.reasoning_tokens = self.generated_tokens
+        if thought:
+            events.append(
+                TextEvent(thought) if self._reasoning_as_text else ReasoningEvent(thought)
+            )
+        return text

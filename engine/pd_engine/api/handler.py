@@ -90,9 +90,19 @@ class GenerationHandler(Response, Generic[BodyT]):
             return request, dialect.encoder(body, answer_id, model_name, model.tokenizer)
 
         request, encoder = await backend.in_thread(work)
-        if request.constraint.grammar:
-            await backend.grammars.check(request.constraint.grammar, request.constraint.param)
+        await self._settle_grammar(request)
         return request, encoder
+
+    async def _settle_grammar(self, request: PreparedRequest) -> None:
+        constraint, grammars = request.constraint, self._backend.grammars
+        try:
+            if constraint.grammar:
+                await grammars.check(constraint.grammar, constraint.param)
+        except RequestError as error:
+            if not constraint.looser_grammar or error.failure.code is not Code.INVALID_REQUEST:
+                raise
+            await grammars.check(constraint.looser_grammar, constraint.param)
+            request.use_grammar(constraint.looser_grammar)
 
     async def _whole(self, request: PreparedRequest, encoder: Encoder) -> bytes:
         choices: list[list[Event]] = [[] for _ in request.choices]

@@ -16,7 +16,6 @@ from pd_engine.api.interface import ServedModel
 from pd_engine.api.request import Conversation, GenerationRequest, OutputOptions, Prompt
 from pd_engine.api.text.model_info import ModelInfo
 from pd_engine.api.text.tokenizer import Tokenizer
-from pd_engine.api.text.tool_calls import CLOSING_TAG, OPENING_TAG
 from pd_engine.protocol.errors import Code, RequestError
 from pd_engine.protocol.request import EngineRequest
 from pd_engine.protocol.sampling import Sampling
@@ -37,17 +36,23 @@ class PreparedRequest:
     hidden_tokens: frozenset[int]
     """Tokens that add nothing to the text."""
 
+    def use_grammar(self, grammar: str) -> None:
+        """Replaces the constraint's grammar, before the choices are submitted."""
+        for choice in self.choices:
+            choice.sampling = replace(choice.sampling, grammar=grammar)
+
 
 def prepare(
     request: GenerationRequest, request_id: str, served: ServedModel, model: ModelInfo
 ) -> PreparedRequest:
     prompts: list[Prompt]
     if isinstance(request.prompt, Conversation):
-        template = model.template_for(request.prompt)
-        constraint = rules.for_chat(request.tool_use, request.response_schema, template)
-        prompts, param = [template.render(request.prompt)], "messages"
+        chat, template = request.prompt, model.template_for(request.prompt)
+        text = template.render(chat, request.tool_use.allowed if request.tool_use else [])
+        constraint = rules.for_chat(request, chat, text, template, model.tokenizer)
+        prompts, param = [text], "messages"
     else:
-        constraint = rules.for_schema(request.response_schema)
+        constraint = rules.for_completion(request, model.tokenizer)
         prompts, param = request.prompt, "prompt"
     if len(prompts) * request.n > limits.TOTAL_CHOICES:
         asked = f"{len(prompts)} prompts with n = {request.n}"
@@ -140,7 +145,7 @@ def _exceeded(param: str, context: int, asked: str) -> RequestError:
 def _hidden_tokens(
     output: OutputOptions, constraint: Constraint, tokenizer: Tokenizer
 ) -> frozenset[int]:
-    if constraint.expected_calls:
-        # The parser must see the tags around a call, and any other special token would confuse it.
-        return tokenizer.special - {tokenizer.find(OPENING_TAG), tokenizer.find(CLOSING_TAG)}
-    return tokenizer.special if output.skip_special_tokens else frozenset()
+    # The parsers must see their own marks, and any other special token would confuse that of calls.
+    if output.skip_special_tokens or constraint.expected_calls:
+        return tokenizer.special - {tokenizer.added.get(mark) for mark in constraint.marks}
+    return frozenset()

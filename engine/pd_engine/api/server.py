@@ -12,6 +12,7 @@ from pd_engine.api.http.port import Port
 from pd_engine.api.http.tls import Certificate
 from pd_engine.api.interface import CoordinatorInterface
 from pd_engine.api.routes import api_app
+from pd_engine.api.text.template import ChatSettings
 from pd_engine.protocol.errors import Code
 from pd_engine.settings import CoordinatorSettings
 
@@ -28,7 +29,9 @@ async def serve(
     if settings.tls_cert_file:
         certificate = Certificate(settings.tls_cert_file, settings.tls_key_file)
         tls, following = certificate.context, asyncio.create_task(certificate.follow())
-    backend = Backend(coordinator)
+    chat = ChatSettings(settings.chat_template, settings.tool_format, settings.reasoning_format)
+    chat.check()
+    backend = Backend(coordinator, chat)
     app = allow_origins(api_app(backend, settings.api_key, stop), settings.allowed_origins)
     api = Port("API", app, error_encoder, settings.keep_alive_seconds)
     admin = Port("admin", admin_app(coordinator, stop), error_encoder, settings.keep_alive_seconds)

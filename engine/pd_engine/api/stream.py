@@ -71,6 +71,7 @@ class EventStream:
             sum(len(output.choice.prompt) for output in one_per_prompt),
             sum(output.cached_tokens for output in one_per_prompt),
             sum(output.generated_tokens for output in self._outputs),
+            sum(output.reasoning_tokens for output in self._outputs),
         )
 
     # What the choices' sinks call.

@@ -12,6 +12,8 @@ from pd_operator.api.schema import Rule, RuleError, Section
 
 MAX_REPLICAS = 1000
 MAX_OVERRIDES_BYTES, MAX_OVERRIDES_DEPTH = 16_384, 8
+MAX_TEMPLATE_CHARACTERS = 32_000
+"""At four bytes each, that many still fit the 128 KiB that Linux allows an environment variable."""
 _INT32 = 2**31 - 1
 
 
@@ -65,6 +67,24 @@ Origin = Annotated[
     str, Field(pattern=r"^(\*|[a-z][a-z0-9+.-]*://[a-z0-9._:\[\]-]+)$", max_length=300)
 ]
 Device = Literal["Cpu", "Cuda"]
+ToolFormat = Literal[
+    "Auto",
+    "None",
+    "Hermes",
+    "Qwen3Coder",
+    "Llama",
+    "Functionary",
+    "Mistral",
+    "MistralNemo",
+    "DeepSeekV3",
+    "DeepSeekV31",
+    "Kimi",
+    "Glm",
+    "Granite",
+    "Harmony",
+]
+CHAT_FIELDS = {"chat_template", "tool_format", "reasoning_format"}
+"""The fields of `model` that only coordinators use."""
 
 
 class Reference(Section):
@@ -94,6 +114,17 @@ class Model(Section):
     config_overrides: Annotated[dict[str, Any], AfterValidator(_small_json)] = {}
     """Keys that are merged into the model's `config.json`, for example to turn YaRN on
     (`hf_overrides` in vLLM). They may take up to 16,384 bytes as JSON, in up to 8 levels."""
+    chat_template: (
+        Annotated[str, Field(max_length=MAX_TEMPLATE_CHARACTERS, pattern=r"^[^\x00]+$")] | None
+    ) = None
+    """A Jinja chat template to use in place of the model's own. Changing it, or either of the two
+    formats, replaces the coordinators and no worker."""
+    tool_format: ToolFormat = "Auto"
+    """How the model writes tool calls. `Auto` reads that from the chat template. With `None`, a
+    call that the model makes by its own choice stays in the answer's text."""
+    reasoning_format: Literal["Auto", "None", "Think", "Granite", "Mistral", "Harmony"] = "Auto"
+    """How the model marks its reasoning. `Auto` reads that from the chat template. With `None`, the
+    reasoning stays in the answer's text."""
     token_secret_ref: KeyReference | None = None
     """The Secret that holds a Hugging Face access token, for gated or private models."""
     cache_claim_name: Word | None = None

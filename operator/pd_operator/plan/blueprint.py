@@ -17,6 +17,7 @@ from pd_admin.document import Document
 from pd_operator.api.names import Role
 from pd_operator.api.scheduling import Scheduling
 from pd_operator.api.spec import (
+    CHAT_FIELDS,
     KvCache,
     Model,
     PDClusterSpec,
@@ -30,6 +31,7 @@ from pd_operator.api.status import PDClusterStatus
 EXIT_SECONDS = 10
 """How long a draining process may outlive `drainSeconds` before it is killed."""
 _PINS = {"pinned_image", "pinned_model_revision"}
+_NO_CHAT_FIELDS = {name: Model.model_fields[name].default for name in CHAT_FIELDS}
 
 
 def digest(value: object, length: int) -> str:
@@ -61,7 +63,7 @@ class Blueprint(Document):
         pool = spec.pool(role)
         return cls(
             role=role,
-            model=spec.model,
+            model=spec.model.model_copy(update=_NO_CHAT_FIELDS),
             pool=pool.model_copy(update={"replicas": None, "rollout": PoolRollout()}),
             kv_cache=spec.kv_cache,
             timeouts=spec.timeouts,

@@ -5,7 +5,7 @@ A shell adds what only it knows: addresses, ports, the secret and the API key.
 
 import json
 
-from pd_operator.api.spec import Model, PDClusterSpec, Timeouts
+from pd_operator.api.spec import CHAT_FIELDS, Model, PDClusterSpec, Timeouts
 from pd_operator.plan.actions import CreateWorker
 from pd_operator.plan.blueprint import digest
 
@@ -52,8 +52,14 @@ def sleep_environment(cluster: str, spec: PDClusterSpec) -> dict[str, str]:
     )
 
 
+def chat_environment(model: Model) -> dict[str, str]:
+    chosen = model.model_dump(include=CHAT_FIELDS, exclude_defaults=True, by_alias=False)
+    return variables(**chosen)
+
+
 def coordinator_environment(cluster: str, spec: PDClusterSpec) -> dict[str, str]:
     shared = _shared(cluster, spec.timeouts) | sleep_environment(cluster, spec)
+    shared |= chat_environment(spec.model)
     return shared | variables(
         max_queued_requests=spec.coordinator.max_queued_requests,
         keep_alive_seconds=spec.coordinator.keep_alive_seconds,

@@ -9,6 +9,9 @@ spec:
     servedNames: [chat, qwen]
     dtype: bfloat16
     maxContextTokens: 8192
+    chatTemplate: "{{ messages[-1].content }}"
+    toolFormat: Hermes
+    reasoningFormat: Think
     tokenSecretRef: {name: hub, key: token}
     cacheClaimName: downloads
   image: registry.example.com/engine:1

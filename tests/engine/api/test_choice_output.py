@@ -63,7 +63,7 @@ def test_a_tool_call_is_named_once_and_gives_no_text():
         prompt=Conversation(messages=[ChatMessage(role="user", content="?")]),
         tool_use=ToolUse(allowed=[ChatTool("f", None, None)], required=True, parallel=False),
     )
-    said = '{"name": "f", "arguments": {"city": "Paris"}}'
+    said = '<tool_call>\n{"name": "f", "arguments": {"city": "Paris"}}\n</tool_call>'
     tokens = [*MODEL.tokenizer.encode(said, add_special_tokens=False), EOS]
     _, first, *more, end = (event for token in tokens for event in output.token(Sample(token), 0))
     assert (first.index, first.name, end) == (0, "f", EndEvent("tool_calls"))

@@ -1,6 +1,7 @@
 """Parses and validates a JSON body, for any dialect. Cheap checks come before costly work."""
 
 import codecs
+import re
 from itertools import accumulate
 from typing import Any, ClassVar, TypeVar
 
@@ -12,6 +13,8 @@ from pd_engine.api.http import limits
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_CHANGE = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
+_HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+_LONE_SURROGATE = re.compile(rb"%b(?!%b)|%b(?<!%b%b)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))
 
 
 class Body(BaseModel):
@@ -76,12 +79,19 @@ def decode(raw: bytes) -> dict[str, Any]:
     """Reads the body as JSON whatever its Content-Type, because `curl -d` calls it a form."""
     check_structure(raw)
     try:
-        given = msgspec.json.decode(raw.removeprefix(codecs.BOM_UTF8))
+        given = msgspec.json.decode(_with_whole_characters(raw.removeprefix(codecs.BOM_UTF8)))
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise invalid(None, f"the body is not valid JSON in UTF-8: {error}") from None
     if not isinstance(given, dict):
         raise invalid(None, "the body should be a JSON object")
     return given
+
+
+def _with_whole_characters(raw: bytes) -> bytes:
+    """JavaScript cuts strings between the halves of an emoji. Such a half becomes U+FFFD."""
+    if not _LONE_SURROGATE.search(raw.replace(b"\\\\", b"__")):
+        return raw
+    return _LONE_SURROGATE.sub(rb"\\ufffd", raw.replace(b"\\\\", rb"\u005c"))
 
 
 def check_structure(raw: bytes) -> None:

@@ -12,7 +12,15 @@ from pd_engine.api.dialects.chat_messages import ConversationBody, FunctionName,
 from pd_engine.api.dialects.interface import Dialect
 from pd_engine.api.dialects.openai import Finish, GenerationBody, OpenAiEncoder, Usage, finite
 from pd_engine.api.errors import excerpt, invalid
-from pd_engine.api.events import EndEvent, Event, StartEvent, TextEvent, TokenEvent, ToolCallEvent
+from pd_engine.api.events import (
+    EndEvent,
+    Event,
+    ReasoningEvent,
+    StartEvent,
+    TextEvent,
+    TokenEvent,
+    ToolCallEvent,
+)
 from pd_engine.api.http import limits
 from pd_engine.api.request import ChatTool, GenerationRequest, ToolUse
 from pd_engine.api.text.tokenizer import Tokenizer
@@ -23,7 +31,17 @@ class NamedTool(Body):
     function: FunctionName
 
 
-ToolChoice = Literal["none", "auto", "required"] | NamedTool
+class ToolSubset(Body):
+    mode: Literal["auto", "required"]
+    tools: list[NamedTool] = Field(max_length=limits.TOOLS)
+
+
+class AllowedTools(Body):
+    type: Literal["allowed_tools"] = "allowed_tools"
+    allowed_tools: ToolSubset
+
+
+ToolChoice = Literal["none", "auto", "required"] | NamedTool | AllowedTools
 
 
 def _tool_choice(value: object) -> object:
@@ -32,7 +50,16 @@ def _tool_choice(value: object) -> object:
             return value
         case {"function": {"name": str(name)}}:
             return NamedTool(function=FunctionName(name=name))
-    raise ValueError('should be "none", "auto", "required" or {"function": {"name": "..."}}')
+        case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(tools)}}:
+            named = [_tool_choice(tool) for tool in tools[: limits.TOOLS + 1]]
+            if len(named) <= limits.TOOLS and all(isinstance(each, NamedTool) for each in named):
+                return AllowedTools.model_validate(
+                    {"allowed_tools": {"mode": mode, "tools": named}}
+                )
+    raise ValueError(
+        'should be "none", "auto", "required", {"function": {"name": "..."}}, or {"allowed_tools": '
+        f'{{"mode": "auto" or "required", "tools": [up to {limits.TOOLS} such functions]}}}}'
+    )
 
 
 class ChatBody(ConversationBody, GenerationBody):
@@ -57,7 +84,7 @@ class ChatBody(ConversationBody, GenerationBody):
     )
     tool_choice: Annotated[
         ToolChoice, PlainValidator(_tool_choice, json_schema_input_type=ToolChoice)
-    ] = Field("auto", description="`none`, `auto`, `required`, or one function by name.")
+    ] = Field("auto", description="`none`, `auto`, `required`, one function, or `allowed_tools`.")
     parallel_tool_calls: bool = Field(True, description="Allow more than one call in an answer.")
 
 
@@ -76,18 +103,25 @@ def _to_request(body: ChatBody) -> GenerationRequest:
 
 
 def _tool_use(body: ChatBody, tools: list[ChatTool]) -> ToolUse | None:
-    if isinstance(body.tool_choice, NamedTool):
-        name = body.tool_choice.function.name
-        named = [tool for tool in tools if tool.name == name]
-        if not named:
-            raise invalid("tool_choice", f"{excerpt(name)!r} is not among the tools")
-        return ToolUse(allowed=named, required=True, parallel=False)
-    required = body.tool_choice == "required"
+    mode = body.tool_choice
+    if isinstance(mode, NamedTool):
+        return ToolUse(allowed=_named([mode], tools), required=True, parallel=False)
+    if isinstance(mode, AllowedTools):
+        tools = _named(mode.allowed_tools.tools, tools)
+        mode = mode.allowed_tools.mode
+    required = mode == "required"
     if required and not tools:
         raise invalid("tool_choice", '"required" needs tools')
-    if body.tool_choice == "none" or not tools:
+    if mode == "none" or not tools:
         return None
     return ToolUse(allowed=tools, required=required, parallel=body.parallel_tool_calls)
+
+
+def _named(named: list[NamedTool], tools: list[ChatTool]) -> list[ChatTool]:
+    names = {each.function.name for each in named}
+    if unknown := names - {tool.name for tool in tools}:
+        raise invalid("tool_choice", f"{excerpt(min(unknown))!r} is not among the tools")
+    return [tool for tool in tools if tool.name in names]
 
 
 class TokenLogprob(Struct):
@@ -119,6 +153,8 @@ class AssistantMessage(Struct, omit_defaults=True, tag_field="role", tag="assist
     content: str | None
     refusal: None
     tool_calls: list[ToolCall] = []
+    reasoning: str | None = None
+    reasoning_content: str | None = None
 
 
 class ChatChoice(Struct, omit_defaults=True):
@@ -154,6 +190,8 @@ class Delta(Struct, omit_defaults=True):
     role: Literal["assistant"] | None = None
     content: str | None = None
     tool_calls: list[ToolCallDelta] | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
 
 
 class ChunkChoice(Struct, omit_defaults=True):
@@ -195,11 +233,13 @@ class _ChatEncoder(OpenAiEncoder):
 
     def _choice(self, index: int, events: list[Event]) -> ChunkChoice:
         """Lays out some of a choice's events for a chunk, or all of them for a whole answer."""
-        delta, text, finish = Delta(), "", None
+        delta, text, thought, finish = Delta(), "", "", None
         tokens: list[TokenEvent] = []
         for event in events:
             if isinstance(event, TextEvent):
                 text += event.text
+            elif isinstance(event, ReasoningEvent):
+                thought += event.text
             elif isinstance(event, TokenEvent):
                 tokens.append(event)
             elif isinstance(event, ToolCallEvent):
@@ -209,8 +249,10 @@ class _ChatEncoder(OpenAiEncoder):
             elif isinstance(event, EndEvent):
                 finish = event.reason
         # An answer that may turn out to be only calls has no content until it has some text.
-        if text or not self._may_call:
+        if text or not (self._may_call or thought):
             delta.content = text
+        if thought:
+            delta.reasoning = delta.reasoning_content = thought  # Clients read one or the other.
         choice = ChunkChoice(index, delta, None, finish)
         if self._with_logprobs:
             choice.logprobs = self._logprobs(tokens)
@@ -257,7 +299,8 @@ def _as_whole(choice: ChunkChoice) -> ChatChoice:
         ToolCall(call.id or "", Function(call.function.name or "", call.function.arguments))
         for call in choice.delta.tool_calls or ()
     ]
-    message = AssistantMessage(choice.delta.content or (None if calls else ""), None, calls)
+    content, thought = choice.delta.content or (None if calls else ""), choice.delta.reasoning
+    message = AssistantMessage(content, None, calls, thought, thought)
     return ChatChoice(
         choice.index, message, choice.logprobs, choice.finish_reason, choice.token_ids
     )

@@ -20,8 +20,12 @@ def _text(content: object) -> str:
     texts = []
     for part in content:
         match part:
-            case str(text) | {"type": "text", "text": str(text)} | {"refusal": str(text)}:
+            case str(text) | {"refusal": str(text)}:
                 texts.append(text)
+            case {"type": "text" | "input_text" | "output_text", "text": str(text)}:
+                texts.append(text)
+            case {"type": "thinking" | "redacted_thinking" | "reasoning" | "tool_use"}:
+                pass  # Libraries keep these parts of another API's answer beside its `tool_calls`.
             case {"type": str(kind)} if kind != "text":
                 raise ValueError(f"{excerpt(kind)!r} parts are not supported, only text")
             case _:
@@ -48,11 +52,13 @@ class PastCall(Body):
 
 
 class Message(Body):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Annotated[str, PlainValidator(_text, json_schema_input_type=str | list[TextPart])] = ""
     name: str | None = None
     tool_calls: list[PastCall] = Field([], fail_fast=True)
     tool_call_id: str | None = None
+    function_call: CalledFunction | None = None
+    reasoning: str | dict[str, Any] | None = None
     reasoning_content: str | None = None
 
 
@@ -81,7 +87,9 @@ class ConversationBody(Body):
         None, description="Open the assistant's turn. True, unless the last message is continued."
     )
     continue_final_message: bool = Field(False, description="Leave the last message open.")
-    reasoning_effort: str | None = Field(None, description="Passed to the chat template.")
+    reasoning_effort: str | None = Field(
+        None, description="Passed to the chat template. `none` also turns reasoning off, if it can."
+    )
     chat_template_kwargs: dict[str, Any] = Field({}, description="More variables for the template.")
     add_special_tokens: bool = Field(
         False, description="Let the tokenizer add its own to those of the template."
@@ -93,40 +101,50 @@ def to_conversation(body: ConversationBody) -> Conversation:
     functions = (tool.function for tool in body.tools)
     return Conversation(
         messages=[_to_message(message) for message in body.messages],
-        tools=[ChatTool(each.name, each.description, each.parameters) for each in functions],
+        tools=[ChatTool(f.name, f.description, f.parameters, f.strict) for f in functions],
         add_generation_prompt=body.add_generation_prompt,
         continue_final_message=body.continue_final_message,
         reasoning_effort=body.reasoning_effort,
+        thinking=False if body.reasoning_effort == "none" else None,
         template_variables=body.chat_template_kwargs,
     )
 
 
 def _check_size_of_arguments(messages: list[Message]) -> None:
     """Arguments are JSON inside strings, which the limit on the body's values did not count."""
-    given = (call.function.arguments for message in messages for call in message.tool_calls)
+    given = (call.function.arguments for message in messages for call in _calls(message))
     text = "".join(arguments for arguments in given if isinstance(arguments, str))
     if sum(map(text.count, "{[,")) > limits.JSON_VALUES:
         raise too_large("messages", f"their tool calls have more than {limits.JSON_VALUES} values")
 
 
+def _calls(message: Message) -> list[PastCall]:
+    """`function_call`, and the role `function`, are what OpenAI's API had before tools."""
+    if message.function_call and not message.tool_calls:
+        return [PastCall(function=message.function_call)]
+    return message.tool_calls
+
+
 def _to_message(message: Message) -> ChatMessage:
+    reasoning = message.reasoning if isinstance(message.reasoning, str) else None
     return ChatMessage(
-        role=message.role,
+        role="tool" if message.role == "function" else message.role,
         content=message.content,
         name=message.name,
         tool_call_id=message.tool_call_id,
-        reasoning_content=message.reasoning_content,
-        tool_calls=[_to_call(call) for call in message.tool_calls],
+        reasoning_content=message.reasoning_content or reasoning,
+        tool_calls=[_to_call(call) for call in _calls(message)],
     )
 
 
 def _to_call(call: PastCall) -> ChatToolCall:
     """OpenAI's clients send arguments as JSON text, and templates expect them parsed."""
     arguments = call.function.arguments
-    if isinstance(arguments, str):
-        try:
-            check_structure(arguments.encode())
-            arguments = msgspec.json.decode(arguments or "{}")
-        except (msgspec.DecodeError, RequestError):
-            pass  # A model may have written broken JSON. Sent back as history, it stays text.
+    for _ in range(2):  # Some clients encode the text as JSON once more.
+        if isinstance(arguments, str):
+            try:
+                check_structure(arguments.encode())
+                arguments = msgspec.json.decode(arguments or "{}")
+            except (msgspec.DecodeError, RequestError):
+                break  # A model may have written broken JSON. Sent back as history, it stays text.
     return ChatToolCall(call.id, call.function.name, arguments)

@@ -200,11 +200,16 @@ class PromptTokensDetails(Struct):
     cached_tokens: int
 
 
+class CompletionTokensDetails(Struct):
+    reasoning_tokens: int
+
+
 class Usage(Struct):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptTokensDetails
+    completion_tokens_details: CompletionTokensDetails
 
 
 def encode_error(failure: Failure) -> bytes:
@@ -251,7 +256,11 @@ class OpenAiEncoder(ABC):
     def _usage(self, usage: UsageEvent) -> Usage:
         prompt, generated = usage.prompt_tokens, usage.generated_tokens
         return Usage(
-            prompt, generated, prompt + generated, PromptTokensDetails(usage.cached_tokens)
+            prompt,
+            generated,
+            prompt + generated,
+            PromptTokensDetails(usage.cached_tokens),
+            CompletionTokensDetails(usage.reasoning_tokens),
         )
 
     @abstractmethod

@@ -1,17 +1,27 @@
-"""Turns a request's JSON schema and tools into a grammar, and into the calls to look for."""
+"""Decides which grammar an answer follows, and which reasoning and calls to look for in it."""
 
-import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from pd_engine.api.errors import invalid, too_large
-from pd_engine.api.http import limits
-from pd_engine.api.request import ChatTool, JsonObject, ToolUse
-from pd_engine.api.text.template import ChatTemplate
-from pd_engine.api.text.tool_calls import OPENING_TAG, ExpectedCalls
+from llguidance import regex_to_lark
 
-# The layout is fixed, because a model that may add whitespace can do so until its tokens run out.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
+from pd_engine.api.errors import invalid
+from pd_engine.api.grammar.calls import calls_after_trigger
+from pd_engine.api.grammar.lark import LarkWriter
+from pd_engine.api.request import (
+    AnswerChoice,
+    AnswerGrammar,
+    AnswerRegex,
+    Conversation,
+    GenerationRequest,
+    ToolUse,
+)
+from pd_engine.api.text.argument_types import argument_types
+from pd_engine.api.text.formats import HARMONY, HARMONY_REASONING, ToolFormat, as_json, words
+from pd_engine.api.text.reasoning import ExpectedReasoning
+from pd_engine.api.text.template import ChatTemplate, ToolSupport
+from pd_engine.api.text.tokenizer import Tokenizer
+from pd_engine.api.text.tool_calls import ExpectedCalls
+from pd_engine.protocol.errors import Code, RequestError
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,58 +31,142 @@ class Constraint:
     param: str = "response_format"
     """The parameter that the error names if the grammar does not compile."""
     expected_calls: ExpectedCalls | None = None
+    expected_reasoning: ExpectedReasoning | None = None
+    looser_grammar: str | None = None
+    """To use if `grammar` does not compile. It ignores the schemas of tools that are not strict."""
+
+    @property
+    def marks(self) -> frozenset[str]:
+        """The marks that the parsers must see, even if they are special tokens."""
+        marks = self.expected_reasoning.marks if self.expected_reasoning else frozenset()
+        return marks | self.expected_calls.format.marks if self.expected_calls else marks
 
 
-def for_schema(schema: JsonObject | None) -> Constraint:
-    if schema is None:
-        return Constraint()
-    return Constraint(_grammar("response_format", [f"start: {_json_rule(schema)}"]))
+def for_completion(request: GenerationRequest, tokenizer: Tokenizer) -> Constraint:
+    return _for_answer(request, None, tokenizer)
 
 
 def for_chat(
-    tools: ToolUse | None, schema: JsonObject | None, template: ChatTemplate
+    request: GenerationRequest,
+    chat: Conversation,
+    prompt: str,
+    template: ChatTemplate,
+    tokenizer: Tokenizer,
 ) -> Constraint:
-    if tools is None:
-        return for_schema(schema)
-    names = frozenset(tool.name for tool in tools.allowed)
-    # Some templates put XML between Hermes's tags, so the tag alone does not show that it is JSON.
-    hermes = OPENING_TAG in template.source and '"arguments"' in template.source.replace("\\", "")
-    llama = "<|start_header_id|>" in template.source and not hermes
+    reasoning, use = template.expected_reasoning(chat, prompt), request.tool_use
+    shaped = _is_shaped(request) and not (use and use.required)
+    if shaped and reasoning and reasoning.as_text and reasoning.format is not HARMONY_REASONING:
+        reasoning = None  # The reasoning would be part of the text, which must follow the schema.
+    if use is None or (template.tool_support is ToolSupport.OFF and not use.required):
+        return _for_answer(request, reasoning, tokenizer)
+    if template.tool_support is ToolSupport.UNKNOWN and not use.required:
+        raise invalid(
+            "tool_choice",
+            '"auto", the default, cannot be used, because this model\'s chat template has an unknown '
+            'format for tool calls; use "required" or name a function, or set spec.model.toolFormat',
+        )
 
-    start = 'call ("\\n" call)*' if tools.parallel else "call"
-    if not tools.required:
-        if not (template.takes_tools and (hermes or llama)):
-            raise invalid(
-                "tool_choice",
-                '"auto", the default, needs a model that writes calls as Hermes, Qwen or Llama 3 '
-                'do, and this one does not; use "required" or name a function',
-            )
-        if schema is None:
-            return Constraint(expected_calls=ExpectedCalls(names, hermes, tools.parallel))
-        start += f" | {_json_rule(schema)}"
-    calls = (_call_rule(tool, "parameters" if llama else "arguments") for tool in tools.allowed)
-    grammar = _grammar("tools", [f"start: {start}", "call: " + " | ".join(calls)])
-    return Constraint(grammar, "tools", ExpectedCalls(names, tagged=False, parallel=tools.parallel))
+    format = template.tool_format
+    functions = {
+        tool.name: argument_types(tool.parameters) if format.tags else {} for tool in use.allowed
+    }
+    calls = ExpectedCalls(format, functions, use.parallel, after_text=not shaped)
+    if reasoning and format is HARMONY:
+        reasoning = replace(reasoning, functions=frozenset(functions))
+    # A model that was trained to call tools needs a grammar only to keep a promise of ours.
+    trained = template.tool_support is ToolSupport.TEMPLATE
+    restricted = len(use.allowed) < len(chat.tools) or any(tool.strict for tool in use.allowed)
+    if trained and not (use.required or shaped or restricted):
+        return Constraint(None, "tools", calls, reasoning)
+
+    def grammar(*, loose: bool) -> str:
+        lark = LarkWriter(tokenizer, "tools", () if format is HARMONY else format.marks)
+        return lark.grammar(_turn(lark, request, use, format, reasoning, loose=loose))
+
+    looser = grammar(loose=True)
+    try:
+        exact = grammar(loose=False)
+    except RequestError as error:
+        if error.failure.code is not Code.REQUEST_TOO_LARGE:
+            raise
+        exact = looser
+    return Constraint(exact, "tools", calls, reasoning, looser if looser != exact else None)
 
 
-def _call_rule(tool: ChatTool, key: str) -> str:
-    # llguidance's lexer never backtracks. So the start of a call is split into the same lexemes as
-    # JSON is, which keeps a call and a JSON answer both possible for as long as they look alike.
-    head = ["{", '"name"', ": ", _quoted(tool.name), ", ", _quoted(key), ": "]
-    arguments = _json_rule({**(tool.parameters or _NO_ARGUMENTS), "type": "object"})
-    return " ".join([*map(_quoted, head), arguments, '"}"'])
+def _is_shaped(request: GenerationRequest) -> bool:
+    return request.response_schema is not None or request.response_pattern is not None
 
 
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+def _for_answer(
+    request: GenerationRequest, reasoning: ExpectedReasoning | None, tokenizer: Tokenizer
+) -> Constraint:
+    if not _is_shaped(request):
+        return Constraint(expected_reasoning=reasoning)
+    param = "structured_outputs" if request.response_pattern else "response_format"
+    lark = LarkWriter(tokenizer, param)
+    start = (
+        f"{_thinking(lark, reasoning)} {_answer_opening(lark, reasoning)} {_shape(lark, request)}"
+    )
+    return Constraint(lark.grammar(start), param, expected_reasoning=reasoning)
 
 
-def _json_rule(schema: JsonObject) -> str:
-    return "%json " + json.dumps({**schema, "x-guidance": _LAYOUT}, separators=(",", ":"))
+def _turn(
+    lark: LarkWriter,
+    request: GenerationRequest,
+    use: ToolUse,
+    format: ToolFormat,
+    reasoning: ExpectedReasoning | None,
+    *,
+    loose: bool,
+) -> str:
+    opening = _answer_opening(lark, reasoning)
+    calls = lark.rule(calls_after_trigger(lark, format, use, loose=loose))
+    thinking_marks = reasoning.marks if reasoning else ()
+    if format is HARMONY:
+        ways = [f"{lark.markup(format.trigger)} {calls}"]
+    else:
+        ways = [f"{opening} {lark.markup(format.trigger)} {calls}"]
+    if use.required:
+        pass
+    elif _is_shaped(request):
+        ways.append(f"{opening} {_shape(lark, request)}")
+    elif not format.trigger:
+        # Any answer that begins as JSON does would be read as a call.
+        ways.append(f"{opening} /\\s*[^{{\\s](?s:.*)/ {lark.text(thinking_marks)}")
+    else:
+        text_and_calls = f"{lark.text_until(format.trigger, thinking_marks)} {calls}"
+        text = lark.text([format.trigger, *thinking_marks])
+        # Free text includes none at all, so this covers an answer that is only calls.
+        ways = ways * (format is HARMONY) + [f"{opening} ({text} | {text_and_calls})"]
+    return f"{_thinking(lark, reasoning)} {lark.either(ways)}"
 
 
-def _grammar(param: str, rules: list[str]) -> str:
-    grammar = "\n".join(rules)
-    if len(grammar) > limits.SCHEMA_BYTES:
-        raise too_large(param, f"the schemas take more than {limits.SCHEMA_BYTES} bytes")
-    return grammar
+def _thinking(lark: LarkWriter, reasoning: ExpectedReasoning | None) -> str:
+    """Free text comes first in the grammar itself, so a worker that resumes the request follows it."""
+    if reasoning is None or reasoning.start == "after":
+        return ""
+    format = reasoning.format
+    end, *_ = words(format.closing)
+    thought = f"{lark.text_until(end)} {lark.markup(format.closing.removeprefix(end))}"
+    if format is not HARMONY_REASONING:
+        thought += " /\\n{1,2}/?"
+    return (
+        thought if reasoning.start == "inside" else f"({lark.opening(format.opening)} {thought})?"
+    )
+
+
+def _answer_opening(lark: LarkWriter, reasoning: ExpectedReasoning | None) -> str:
+    if reasoning and reasoning.format is HARMONY_REASONING and reasoning.start != "after":
+        return lark.markup(reasoning.format.answer_opening)
+    return ""
+
+
+def _shape(lark: LarkWriter, request: GenerationRequest) -> str:
+    match request.response_pattern:
+        case AnswerRegex(pattern):
+            return lark.rule(f"/{regex_to_lark(pattern)}/")
+        case AnswerChoice(choices):
+            return lark.either(map(as_json, choices))
+        case AnswerGrammar(source):
+            return lark.rule(f"%lark {{\n{source}\n}}")
+    return lark.json(request.response_schema or {})

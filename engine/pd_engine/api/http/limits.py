@@ -48,6 +48,8 @@ SCHEMA_MEMORY_BYTES = 1024 * MIB
 """The address space of the process that compiles them, on Linux."""
 RENDERED_CHARACTERS = 16 * MIB
 """The text that a chat template produces."""
+TEMPLATE_CPU_SECONDS = 2
+"""The CPU time that it takes."""
 TOKENIZE_CHARACTERS = 1 * MIB
 """The text given to `/tokenize`, which need not fit the context."""
 HEAD_SECONDS = 20

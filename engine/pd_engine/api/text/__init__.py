@@ -1,1 +1,1 @@
-"""Text to tokens and back: the tokenizer, the chat template, stop strings and tool calls."""
+"""Text to tokens and back: the tokenizer, the chat template, reasoning, stops and tool calls."""

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from pd_engine.api.errors import invalid
 from pd_engine.api.interface import ServedModel
 from pd_engine.api.request import Conversation, Probability, RepetitionPenalty, Temperature, TopK
-from pd_engine.api.text.template import ChatTemplate
+from pd_engine.api.text.template import AS_THE_MODEL_SAYS, ChatSettings, ChatTemplate
 from pd_engine.api.text.tokenizer import Tokenizer
 from pd_engine.protocol.assets import Assets
 from pd_engine.protocol.errors import Code, RequestError
@@ -78,7 +78,7 @@ def _defaults(generation_config: dict[str, Any]) -> dict[str, Any]:
 class ModelInfo:
     """Is slow to build and never changes afterwards, so threads can share it."""
 
-    def __init__(self, assets: Assets) -> None:
+    def __init__(self, assets: Assets, chat: ChatSettings = AS_THE_MODEL_SAYS) -> None:
         if "tokenizer.json" not in assets.files:
             raise ValueError("it has no tokenizer.json")
         self.vocab_size = assets.vocab_size
@@ -96,9 +96,10 @@ class ModelInfo:
 
         self._templates: dict[str, ChatTemplate] = {}
         self._why_no_template = "the model has no chat template"
+        given = {"default": chat.template} if chat.template else None
         try:
-            for name, source in _template_sources(assets, tokenizer_config).items():
-                self._templates[name] = ChatTemplate(source, special)
+            for name, source in (given or _template_sources(assets, tokenizer_config)).items():
+                self._templates[name] = ChatTemplate(source, special, chat)
         except jinja2.TemplateError as error:
             self._why_no_template = f"the model's chat template is broken ({error})"
 
@@ -114,10 +115,10 @@ class ModelInfo:
                 raise invalid(param, f"token id {token} is not from 0 to {self.vocab_size - 1}")
 
 
-def _build(assets: Assets) -> ModelInfo | str:
+def _build(assets: Assets, chat: ChatSettings) -> ModelInfo | str:
     """Returns the reason if the model's files cannot be used."""
     try:
-        return ModelInfo(assets)
+        return ModelInfo(assets, chat)
     except Exception as error:  # The tokenizers library raises a plain Exception.
         log.error("the model cannot be served: %s", error)
         return f"the model cannot be served: {error}"
@@ -126,14 +127,15 @@ def _build(assets: Assets) -> ModelInfo | str:
 class ModelInfoCache:
     """Builds each fingerprint's `ModelInfo` once, in a thread, however many requests wait for it."""
 
-    def __init__(self, threads: Executor) -> None:
+    def __init__(self, threads: Executor, chat: ChatSettings = AS_THE_MODEL_SAYS) -> None:
+        self._chat = chat
         self._threads = threads
         self._models: dict[str, asyncio.Future[ModelInfo | str]] = {}
 
     async def get(self, served: ServedModel) -> ModelInfo:
         build = self._models.pop(served.fingerprint, None)
         if build is None:
-            build = asyncio.wrap_future(self._threads.submit(_build, served.assets))
+            build = asyncio.wrap_future(self._threads.submit(_build, served.assets, self._chat))
         self._models[served.fingerprint] = build
         if len(self._models) > KEPT_MODELS:
             del self._models[next(iter(self._models))]

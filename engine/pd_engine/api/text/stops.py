@@ -16,12 +16,13 @@ def undecided_from(text: str, markers: Sequence[str]) -> int:
 
 
 class StopScanner:
-    __slots__ = ("_held", "_keep", "_stops")
+    __slots__ = ("_held", "_keep", "_stops", "matched")
 
     def __init__(self, stops: Sequence[str], *, keep: bool = False) -> None:
         self._stops = stops
         self._keep = keep
         self._held = ""
+        self.matched: str | None = None
 
     def feed(self, piece: str, *, may_stop: bool = True) -> tuple[str, bool]:
         """Returns the text that is now safe to show, and whether a stop string has ended the answer.
@@ -37,7 +38,7 @@ class StopScanner:
             ]
             if matches:
                 start, end = min(matches)
-                self._held = ""
+                self._held, self.matched = "", text[start:end]
                 return text[: end if self._keep else start], True
         cut = undecided_from(text, self._stops)
         self._held = text[cut:]

@@ -36,6 +36,7 @@ class Tokenizer:
         self._tokenizer.no_padding()
         added = self._tokenizer.get_added_tokens_decoder()
         self.special = frozenset(token for token, entry in added.items() if entry.special)
+        self.added: dict[str, int] = {entry.content: token for token, entry in added.items()}
         self._byte_level = isinstance(self._tokenizer.decoder, tokenizers.decoders.ByteLevel)
         self._bytes: dict[int, bytes] = {}
         # Decoders treat a text's first token differently, so each token is decoded after this one.

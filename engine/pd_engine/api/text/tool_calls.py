@@ -1,177 +1,223 @@
-"""Picks tool calls out of an answer's text as it arrives.
+"""Picks tool calls out of an answer's text as it arrives, in any of the formats of formats.py.
 
-Every format writes a call as `{"name": ..., "arguments": {...}}`. Hermes and Qwen put it between
-`<tool_call>` tags, anywhere in the text. Llama 3 names the second key `parameters`, and uses no
-tags: the answer begins with the call, as it does under our grammars. Text that turns out not to be
-a call of a known tool is ordinary content.
+Text that turns out not to be a call of a listed function stays in the answer.
 """
 
-import json
-import re
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import msgspec
 
-from pd_engine.api.events import ToolCallEvent
-from pd_engine.api.text.stops import undecided_from
+from pd_engine.api.events import TextEvent, ToolCallEvent
+from pd_engine.api.text.argument_types import ArgumentType
+from pd_engine.api.text.formats import ArgumentTags, ToolFormat, as_json, words
+from pd_engine.api.text.reader import Reader, Reading, Trimmer
 
-OPENING_TAG = "<tool_call>"
-CLOSING_TAG = "</tool_call>"
-
-_KEYS = {"type", "id", "arguments", "parameters"}
-_HEAD = re.compile(
-    r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*("(?:[^"\\]|\\.)*")\s*,'
-    r'\s*"(?:arguments|parameters)"\s*:\s*\{'
-)
+_ARGUMENT_KEYS = ("arguments", "parameters")
+_KEYS = ("type", "id", "name", *_ARGUMENT_KEYS)
+_OPENED_BY = {'"': "string", "[": "array", "{": "object"}
 
 
 @dataclass(frozen=True, slots=True)
 class ExpectedCalls:
     """Which calls to look for."""
 
-    names: frozenset[str]
-    tagged: bool
-    """Whether calls stand between `<tool_call>` tags, rather than at the start of the answer."""
-    parallel: bool
-
-
-class _JsonDepth:
-    """Tracks how deeply nested a JSON value is, one character at a time."""
-
-    def __init__(self) -> None:
-        self.depth = 0
-        self._quoted = self._escaped = False
-
-    def step(self, character: str) -> int:
-        """Returns the change in depth."""
-        change = 0
-        if self._escaped:
-            self._escaped = False
-        elif character == '"':
-            self._quoted = not self._quoted
-        elif self._quoted:
-            self._escaped = character == "\\"
-        else:
-            change = (character in "{[") - (character in "}]")
-        self.depth += change
-        return change
+    format: ToolFormat
+    functions: Mapping[str, Mapping[str, ArgumentType]]
+    """By name. The types of the arguments are given only if the format needs them."""
+    parallel: bool = True
+    after_text: bool = True
+    """If false, calls can only begin the answer, as when any other answer is JSON."""
 
 
 class ToolCallParser:
-    """Reads a character at a time, so its result cannot depend on where tokens end.
-
-    Each state is a method. `_held` is text that may yet turn out to belong to a call, and `_object`
-    is the beginning of a JSON object that may turn out to be one.
-    """
-
     def __init__(self, expected: ExpectedCalls) -> None:
         self.count = 0
         """How many calls have been reported."""
         self._expected = expected
-        self._state: Callable[[str], None] = self._text if expected.tagged else self._before_call
-        self._held = ""
-        self._object = ""
-        self._json = _JsonDepth()
+        self._format = expected.format
+        self._reader = Reader()
+        self._text = Trimmer(self._add_text)
+        """Blank space before a call belongs to the call."""
         self._reporting = True
-        self._content: list[str] = []
-        self._events: list[ToolCallEvent] = []
+        self._events: list[TextEvent | ToolCallEvent] = []
+        self._parser = self._answer()
 
-    def feed(self, text: str, *, last: bool) -> tuple[str, list[ToolCallEvent]]:
-        """Returns the content and the calls that are now certain. `last` ends the answer."""
-        for character in text:
-            self._state(character)
-        if last:
-            unread = self._held + self._object
-            if not (self.count and CLOSING_TAG.startswith(unread.strip("; \t\r\n"))):
-                self._content.append(unread)
-        content, events = "".join(self._content), self._events
-        self._content, self._events = [], []
-        return content, events
+    def feed(self, text: str, *, last: bool) -> list[TextEvent | ToolCallEvent]:
+        """Returns the text and the calls that are now certain. `last` ends the answer."""
+        self._reader.add(text, last=last)
+        next(self._parser, None)
+        events, self._events = self._events, []
+        return events
 
-    def _text(self, character: str) -> None:
-        if not self._expected.tagged:
-            self._content.append(character)
-            return
-        self._held += character
-        if self._held.endswith(OPENING_TAG):
-            self._state = self._before_call
-        elif not (character.isspace() and self._held[-2:].isspace()):
-            # Blank space before a call belongs to the call.
-            shown = self._held[: undecided_from(self._held, [OPENING_TAG])].rstrip()
-            self._content.append(shown)
-            self._held = self._held[len(shown) :]
-
-    def _before_call(self, character: str) -> None:
-        if character == "{":
-            self._state = self._head
-            self._head(character)
-        elif character.isspace() or (character == ";" and self.count):
-            self._held += character
+    def _answer(self) -> Reading[None]:
+        reader, trigger = self._reader, self._format.trigger
+        if trigger and self._expected.after_text:
+            while (yield from reader.until((trigger,), self._text.add)):
+                yield from self._calls()
         else:
-            self._not_a_call()
-            self._text(character)
+            yield from self._calls()
+            yield from reader.rest(self._text.add)
+        if (blank := self._text.take_blank()) and not self.count:
+            self._add_text(blank)
 
-    def _head(self, character: str) -> None:
-        self._object += character
-        change = self._json.step(character)
-        if change > 0 and self._json.depth == 2 and (head := _HEAD.fullmatch(self._object)):
-            if (name := _parsed(head[1])) in self._expected.names:
-                self._begin_call(str(name), "{")
-                self._state = self._arguments
-        elif self._json.depth == 0:
-            self._whole_object()
+    def _calls(self) -> Reading[None]:
+        """Reads calls for as long as they follow each other. What else it reads becomes text."""
+        reader, format = self._reader, self._format
+        reader.start_recording()
+        expected = words(format.opening + format.head)
+        while (yield from reader.accept_words(expected)) and (yield from self._call()):
+            for word in words(format.tail):
+                yield from reader.skip()
+                yield from reader.accept(word, or_cut_short=True)
+            blank = yield from reader.skip()
+            if (separator := format.separator.strip()) and (yield from reader.accept(separator)):
+                blank = yield from reader.skip()
+            if format.closing and (yield from reader.accept(format.closing, or_cut_short=True)):
+                return
+            self._text.add(blank)
+            reader.start_recording()
+            expected = words(format.head)
+        self._text.add(reader.stop_recording())
 
-    def _whole_object(self) -> None:
-        """A call with its keys in another order, or without arguments, is known only at its end."""
-        match _parsed(self._object):
-            case {"name": str(name), **rest} if name in self._expected.names and set(rest) <= _KEYS:
-                arguments = rest.get("arguments", rest.get("parameters")) or {}
-                if not isinstance(arguments, str):
-                    arguments = json.dumps(arguments, ensure_ascii=False)
-                self._begin_call(name, arguments)
-                self._end_call()
+    def _call(self) -> Reading[bool]:
+        reader, format = self._reader, self._format
+        yield from reader.skip()
+        if not format.neck:
+            return (yield from self._object())
+        neck, parts = words(format.neck), list[str]()
+        next_words = words(format.neck + (format.tags.opening if format.tags else ""))[:1]
+        ends = {"\n", format.trigger, *next_words, *words(format.tail)[:1]}
+        if not (yield from reader.until(tuple(sorted(ends)), parts.append)):
+            return False
+        name = "".join(parts).strip()
+        if format.id_mark and name not in self._expected.functions:
+            name = name.rpartition(format.id_mark)[0]
+        if name not in self._expected.functions or not (yield from reader.accept_words(neck)):
+            return False
+        yield from reader.skip()
+        if format.tags:
+            self._begin_call(name)
+            yield from self._tagged_arguments(format.tags, self._expected.functions[name])
+        elif (yield from reader.peek()) == "{":
+            self._begin_call(name)
+            yield from reader.json(self._add_arguments)
+        else:
+            return False
+        return True
+
+    def _object(self) -> Reading[bool]:
+        """Reads `{"name": ..., "arguments": {...}}`. In that order, the arguments are streamed."""
+        reader = self._reader
+        members: dict[object, str] = {}
+        name = ""
+        more = yield from reader.accept("{")
+        while more:
+            key = _parsed((yield from self._value()))
+            if key not in _KEYS or not (yield from reader.accept_words([":"])):
+                return False
+            yield from reader.skip()
+            if name and key in _ARGUMENT_KEYS and (yield from reader.peek()) == "{":
+                self._begin_call(name)
+                yield from reader.json(self._add_arguments)
+                if (yield from reader.accept_words([","])):
+                    yield from reader.json(len, depth=1)
+                else:
+                    yield from reader.accept("}")
+                return True
+            members[key] = yield from self._value()
+            if key == "name":
+                given = _parsed(members[key])
+                if not (isinstance(given, str) and given in self._expected.functions):
+                    return False
+                name = given
+            more = yield from reader.accept_words([","])
+        if not (name and (yield from reader.accept("}"))):
+            return False
+        written = members.get("arguments", members.get("parameters", "null"))
+        match _parsed(written):
+            case dict():
+                arguments = written
+            case str(text) if isinstance(_parsed(text), dict):
+                arguments = text
+            case _ if written in ("null", '""'):
+                arguments = "{}"
             case _:
-                self._not_a_call()
+                return False
+        self._begin_call(name)
+        self._add_arguments(arguments)
+        return True
 
-    def _arguments(self, character: str) -> None:
-        self._json.step(character)
-        if self._reporting:
-            if not self._events:
-                self._events.append(ToolCallEvent(self.count - 1, None, ""))
-            self._events[-1].arguments += character
-        if self._json.depth == 1:
-            self._state = self._tail
+    def _value(self) -> Reading[str]:
+        yield from self._reader.skip()
+        if (yield from self._reader.accept("null")):
+            return "null"
+        parts: list[str] = []
+        yield from self._reader.json(parts.append)
+        return "".join(parts)
 
-    def _tail(self, character: str) -> None:
-        self._json.step(character)
-        if self._json.depth == 0:
-            self._end_call()
+    def _tagged_arguments(
+        self, tags: ArgumentTags, types: Mapping[str, ArgumentType]
+    ) -> Reading[None]:
+        """Rewrites the arguments as JSON. If the answer ends among them, so does the JSON."""
+        reader, add = self._reader, self._add_arguments
+        middle, comma = words(tags.middle), ""
+        add("{")
+        while (yield from reader.accept_words(words(tags.opening))):
+            parts: list[str] = []
+            yield from reader.until(middle[:1], parts.append)
+            if not (yield from reader.accept_words(middle)):
+                break
+            if tags.middle.endswith("\n"):
+                yield from reader.accept("\n")
+            name = "".join(parts).strip()
+            add(f"{comma}{as_json(name)}: ")
+            if not (yield from self._tagged_value(tags, types.get(name, ArgumentType()))):
+                return
+            comma = ", "
+        if not reader.exhausted:
+            add("}")
 
-    def _closing_tag(self, character: str) -> None:
-        tag = (self._held + character).lstrip()
-        if tag == CLOSING_TAG:
-            self._held, self._state = "", self._text
-        elif CLOSING_TAG.startswith(tag):
-            self._held += character
+    def _tagged_value(self, tags: ArgumentTags, kind: ArgumentType) -> Reading[bool]:
+        reader, add = self._reader, self._add_arguments
+        ends = (tags.closing.rstrip(), tags.closing.strip())
+        if kind.free and kind.types == {"string"}:
+            add('"')
+            end = yield from reader.until(ends, lambda text: add(as_json(text)[1:-1]))
+            add('"' if end else "")
         else:
-            self._state = self._text
-            self._text(character)
+            parts: list[str] = []
+            if (
+                not (kind.free or kind.choices)
+                and _OPENED_BY.get((yield from reader.peek())) in kind.types
+            ):
+                yield from reader.json(parts.append)  # Its strings may hold the closing tag.
+            end = yield from reader.until(ends, parts.append)
+            add(kind.to_json("".join(parts)) if end else "")
+        yield from reader.accept(end)
+        return bool(end)
 
-    def _begin_call(self, name: str, arguments: str) -> None:
-        self._held = self._object = ""
+    def _begin_call(self, name: str) -> None:
+        self._reader.stop_recording()
+        self._text.take_blank()
         self._reporting = self._expected.parallel or not self.count
         if self._reporting:
-            self._events.append(ToolCallEvent(self.count, name, arguments))
+            self._events.append(ToolCallEvent(self.count, name, ""))
             self.count += 1
 
-    def _end_call(self) -> None:
-        self._state = self._closing_tag if self._expected.tagged else self._before_call
+    def _add_arguments(self, text: str) -> None:
+        if not (self._reporting and text):
+            return
+        if self._events and isinstance(latest := self._events[-1], ToolCallEvent):
+            latest.arguments += text
+        else:
+            self._events.append(ToolCallEvent(self.count - 1, None, text))
 
-    def _not_a_call(self) -> None:
-        self._content.append(self._held + self._object)
-        self._held = self._object = ""
-        self._state = self._text
+    def _add_text(self, text: str) -> None:
+        if self._events and isinstance(latest := self._events[-1], TextEvent):
+            latest.text += text
+        else:
+            self._events.append(TextEvent(text))
 
 
 def _parsed(text: str) -> object:

@@ -14,7 +14,12 @@ from pd_operator.kube.build.owner import ADMIN_PORT, HTTP_PORT, LINK_PORT, Owner
 from pd_operator.kube.kinds import Object
 from pd_operator.kube.object_status import deployed_revision
 from pd_operator.plan.blueprint import EXIT_SECONDS, digest
-from pd_operator.plan.environment import coordinator_environment, sleep_environment, variables
+from pd_operator.plan.environment import (
+    chat_environment,
+    coordinator_environment,
+    sleep_environment,
+    variables,
+)
 
 LINGER_SECONDS = 5
 """How long a terminating coordinator keeps accepting, until every node's proxy has dropped it."""
@@ -45,6 +50,7 @@ def coordinator_revision(spec: PDClusterSpec, key_id: str) -> str:
         },
     )
     fields["sleep"] = sleep_environment("", spec)
+    fields["chat"] = chat_environment(spec.model)
     return digest([{name: value for name, value in fields.items() if value}, key_id], 6)
 
 
@@ -118,7 +124,7 @@ def _pod(owner: Owner, spec: PDClusterSpec, pinned_image: str | None) -> Object:
     )
     if coordinator.api_key_secret_ref:
         env.append(pod.from_secret("PDCLUSTER_API_KEY", coordinator.api_key_secret_ref))
-    container = {
+    container: Object = {
         "env": env,
         "ports": [
             {"name": "http", "containerPort": HTTP_PORT},
@@ -136,6 +142,13 @@ def _pod(owner: Owner, spec: PDClusterSpec, pinned_image: str | None) -> Object:
             "failureThreshold": 12,
         },
     }
+    needed = {
+        "chatTemplate": spec.model.chat_template,
+        "toolFormat": spec.model.tool_format != "Auto",
+    }
+    if flags := [f"--needs-model.{field}" for field, is_set in needed.items() if is_set]:
+        # An engine that is too old for these fields exits at the flag, and does not ignore them.
+        container |= {"args": flags, "terminationMessagePolicy": "FallbackToLogsOnError"}
     spread = pod.spread(labels.matching(owner.name, labels.COORDINATOR))
     spread["matchLabelKeys"] = ["pod-template-hash"]
     built = pod.extend(built, container, topologySpreadConstraints=[spread])

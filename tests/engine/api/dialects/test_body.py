@@ -61,7 +61,6 @@ def test_every_form_of_prompt_is_a_batch(prompt, prompts):
         (ChatBody, {"tool_choice": {"function": {"name": ""}}}, "tool_choice"),
         (ChatBody, b"", "the body is not valid JSON"),
         (ChatBody, b'{"a": "\xff"}', "the body is not valid JSON"),
-        (ChatBody, b'{"a": "\\ud83d"}', "the body is not valid JSON"),
         (ChatBody, b'{"a": NaN}', "the body is not valid JSON"),
         (ChatBody, b'{"a": 1' + b"0" * 9999 + b"}", "the body is not valid JSON"),
         (ChatBody, b"[]", "the body should be a JSON object"),

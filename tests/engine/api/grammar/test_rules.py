@@ -15,7 +15,7 @@ from tests.support.scripted_api import ScriptedApi, tiny_assets
 
 TOKENIZER = LLTokenizer(tiny_assets().files["tokenizer.json"].decode(), eos_token=EOS)
 HERMES = '{{ tools }} Call like this: <tool_call>{"name": ..., "arguments": ...}</tool_call>'
-LLAMA = "<|start_header_id|>{{ tools }}"
+LLAMA = '<|start_header_id|>{{ tools }} Call like this: {"name": ..., "parameters": ...}'
 PARAMETERS = {
     "weather": {
         "type": "object",
@@ -40,6 +40,11 @@ TOOLS = [
 
 def schema_format(schema):
     return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+
+
+def allowed(mode, *names):
+    tools = [{"type": "function", "function": {"name": name}} for name in names]
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}
 
 
 def follow_grammars(coordinator):
@@ -130,7 +135,8 @@ def test_the_openai_client_reads_automatic_calls_streamed_or_not(template, said,
 @pytest.mark.parametrize(
     ("body", "reason"),
     [
-        ({"tools": TOOLS}, 'use "required" or name a function'),
+        ({"tools": TOOLS, "tool_choice": allowed("auto", "time", "tide")}, "'tide' is not among"),
+        ({"tools": TOOLS, "tool_choice": allowed("none", "time")}, "allowed_tools"),
         ({"tool_choice": "required"}, "needs tools"),
         ({"tools": TOOLS, "tool_choice": {"function": {"name": "tide"}}}, "'tide' is not among"),
     ],
@@ -139,6 +145,29 @@ def test_a_tool_choice_that_cannot_be_honoured_is_refused_by_name(api, body, rea
     error = api.chat(**body).json()["error"]
     assert error["param"] == "tool_choice"
     assert reason in error["message"]
+
+
+@pytest.mark.parametrize(
+    "tags", [{"type": "array", "uniqueItems": True}, {"type": "string", "pattern": "("}], ids=str
+)
+def test_a_schema_that_cannot_be_enforced_is_an_error_only_if_it_is_strict(api, tags):
+    def tools(strict):
+        function = {"name": "tag", "parameters": {"properties": {"tags": tags}}, "strict": strict}
+        return [{"function": function}, {"function": TOOLS[0]["function"] | {"strict": True}}]
+
+    api.coordinator.says('<tool_call>{"name": "tag", "arguments": {}}</tool_call>')
+    assert api.chat(tools=tools(True)).json()["error"]["param"] == "tools"
+    answer = api.chat(tools=tools(False), tool_choice="required").json()
+    assert answer["choices"][0]["finish_reason"] == "tool_calls"
+
+    def allows(name, arguments):
+        matcher = LLMatcher(TOKENIZER, api.coordinator.requests[0].sampling.grammar, log_level=0)
+        call = json.dumps({"name": name, "arguments": arguments})
+        return matcher.consume_tokens(TOKENIZER.tokenize_str(f"<tool_call>\n{call}\n</tool_call>"))
+
+    assert allows("tag", {"tags": [1, 1]})
+    assert allows("weather", {"city": "Paris"})
+    assert not allows("weather", {"city": "Rome"})
 
 
 def chained(links, link):

@@ -33,6 +33,10 @@ EVERY_FEATURE = """
 {% endfor %}
 {% if add_generation_prompt %}[assistant]{% if thinking is false %}no thoughts{% endif %}{% endif %}
 """
+DOUBLES = (
+    "{%% set n = namespace(s='x') %%}"
+    "{%% for _ in range(99) %%}{%% set n.s = n.s %s n.s %%}{%% endfor %%}"
+)
 TOOLS = [
     {
         "type": "function",
@@ -128,8 +132,31 @@ def test_template_variables_cannot_replace_the_messages():
             "{% for _ in range(99999) %}{{ messages[0].content * 99 }}{% endfor %}",
             f"over {limits.RENDERED_CHARACTERS}",
         ),
+        ("{{ ('x' * 10**10)[0] }}", "characters"),
+        ("{{ 9 ** (9**9) }}", "too large"),
+        (DOUBLES % "~", "characters"),
+        (DOUBLES % "+", "characters"),
+        (
+            "{% set x %}{% for _ in range(99) %}{{ 'x' * 10**6 }}{% endfor %}{% endset %}",
+            "characters",
+        ),
     ],
 )
 def test_a_template_that_misbehaves_fails_the_request_with_its_reason(source, reason):
     with pytest.raises(RequestError, match=reason):
+        render(source)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% set all = range(99999) | list %}"
+        "{% for _ in all %}{% for _ in all %}{% endfor %}{% endfor %}",
+        "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(60) }}",
+    ],
+    ids=["loops", "calls"],
+)
+def test_a_template_that_writes_nothing_still_runs_out_of_time(source, monkeypatch):
+    monkeypatch.setattr(limits, "TEMPLATE_CPU_SECONDS", 0.01)
+    with pytest.raises(RequestError, match=r"take over 0\.01 s"):
         render(source)
