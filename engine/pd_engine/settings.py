@@ -111,6 +111,7 @@ class WorkerSettings(Settings, frozen=True, kw_only=True):
     node_name: str = ""
 
     block_size: int = 16
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
     kv_cache_tokens: int | None = None
     host_cache_tokens: int = 0
     max_batch_tokens: int | None = None

@@ -8,6 +8,9 @@ from pathlib import Path
 from tests.support.checkpoints import cache_folder, tiny_checkpoint, tiny_llama, tiny_mistral
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 48}
+WINDOW = 21
+"""It is no multiple of a block, and the tests' prompts go far past it."""
+_WINDOWED = {"use_sliding_window": True, "sliding_window": WINDOW}
 
 
 def qwen3_with_yarn() -> Path:
@@ -16,9 +19,16 @@ def qwen3_with_yarn() -> Path:
 
 
 def smollm3() -> Path:
-    """The middle layer, which is the last of the first pipeline stage, does not rotate."""
+    """The middle layer, which is the last of the first pipeline stage, does not rotate.
+
+    It alone has the window.
+    """
     return tiny_checkpoint(
-        "smollm3", no_rope_layer_interval=2, tie_word_embeddings=True, pad_token_id=None
+        "smollm3",
+        no_rope_layer_interval=2,
+        tie_word_embeddings=True,
+        pad_token_id=None,
+        **_WINDOWED,
     )
 
 
@@ -38,7 +48,7 @@ def granite() -> Path:
 
 def phi4_mini() -> Path:
     """Every test's sequence is past its 4 original positions, where the long factors apply."""
-    return _phi3(original=4, share=0.75, factor=2.0)
+    return _phi3(original=4, share=0.75, window=WINDOW, factor=2.0)
 
 
 def phi3_with_64_original_positions() -> Path:
@@ -53,10 +63,20 @@ def llava() -> Path:
     return _wrapped("llava", tiny_llama(), {"model_type": "clip_vision_model"})
 
 
+def mistral_with_a_window() -> Path:
+    return tiny_checkpoint("mistral", sliding_window=WINDOW)
+
+
+def qwen2_with_a_window() -> Path:
+    """The first layer has none."""
+    return tiny_checkpoint("qwen2", max_window_layers=1, **_WINDOWED)
+
+
 ALL = [qwen3_with_yarn, smollm3, granite, phi4_mini, mistral3, llava]
+ALL += [mistral_with_a_window, qwen2_with_a_window]
 
 
-def _phi3(original, share, **more):
+def _phi3(original, share, window=None, **more):
     pairs = range(int(16 * share))
     rope = {
         "rope_type": "longrope",
@@ -69,6 +89,7 @@ def _phi3(original, share, **more):
         hidden_size=192,
         rope_parameters=rope | more,
         original_max_position_embeddings=original,
+        sliding_window=window,
         pad_token_id=None,
     )
 

@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pd_engine.doctor.check import REPORT_A_BUG, Check, CheckError, Context, guarded, ok, warning
 from pd_engine.kernels import timing
+from pd_engine.kernels.attention_options import AttentionOptions, CacheScales, Window
 from pd_engine.kernels.cases import PADDING, AttentionShape, attention_case, random_attention_case
 from pd_engine.kernels.comparison import ComparedKernels, disagreement
 from pd_engine.kernels.expert_cases import AWKWARD_MIXTURES, Mixture, MixtureShape
@@ -25,6 +26,7 @@ _SMALL = AttentionShape(heads=9, kv_heads=3, head_size=64, block_size=16)
 _QWEN3_30B = MixtureShape(Routing(experts=128, chosen=8, normalized=True), range(32, 64), 2048, 768)
 """The second of four tensor ranks."""
 _SMALL_MIXTURE = MixtureShape(Routing(experts=16, chosen=4, normalized=True), range(8), 256, 128)
+_VARIANT_CONTEXT = 700
 _SLOWER = "workers will serve right tokens with torch's kernels, but several times more slowly"
 _FALLS_BACK = f"a worker's self-check falls back to torch on these shapes; {REPORT_A_BUG}"
 _SLOW_ATTENTION = 1.25
@@ -77,6 +79,8 @@ class _Sweep:
     def checks(self) -> Iterator[Check]:
         groups = {"Linear layers": self._linear, "Norms": self._norms, "Attention": self._attention}
         groups["Experts"] = self._experts
+        groups["Windows, sinks and soft caps"] = self._windows
+        groups |= {"Latent attention": self._latent, "An FP8 cache": self._fp8}
         # Sampling is in float32 for any model, and on a CPU it has no kernels of its own.
         if self._dtype == torch.bfloat16 and not isinstance(self._kernels, TorchSampling):
             groups["Sampling"] = self._sampling
@@ -149,6 +153,7 @@ class _Sweep:
             self._compared.linear(x, packed)
             self._compared.linear(x, packed, self._random(outputs))
             self._compared.gated_linear(x, self._compared.pack_gated(gate, up))
+            self._compared.gated_linear(x, self._compared.pack_gated(gate, up), gelu=True)
         return len(shapes)
 
     def _norms(self) -> int:
@@ -186,6 +191,40 @@ class _Sweep:
             for tokens in 1, 33, 300:
                 mixture.run(self._compared, mixture.tokens(tokens), packed)
         return len(shapes)
+
+    def _windows(self) -> int:
+        sinks = torch.randn(self._shape.heads, device=self._device)
+        query_scales = 1 + torch.rand(_VARIANT_CONTEXT, device=self._device)
+        variants = [
+            AttentionOptions(window=Window(131), sinks=sinks),
+            AttentionOptions(window=Window(300, chunked=True), query_scales=query_scales),
+            AttentionOptions(window=Window(37), soft_cap=2.0),
+        ]
+        for options in variants:
+            self._variant(self._shape, options)
+        return len(variants)
+
+    def _latent(self) -> int:
+        heads = 16 if self._cuda else 3
+        self._variant(AttentionShape(heads, 1, 576, 16, value_size=512), AttentionOptions())
+        for outputs, inputs, size in (512, 128, 192), (128, 512, 512):
+            weight = self._compared.pack_heads(self._random(heads, outputs, inputs) / inputs**0.5)
+            self._compared.linear_heads(self._random(33, heads, size), weight)
+        return 3
+
+    def _fp8(self) -> int:
+        latent = AttentionShape(3, 1, 576, 16, value_size=512)
+        shapes = [self._shape, *[latent] * self._wide]
+        for shape in shapes:
+            options = AttentionOptions(cache_scales=CacheScales(0.01, 0.01))
+            self._variant(shape._replace(fp8=True), options)
+        return len(shapes)
+
+    def _variant(self, shape: AttentionShape, options: AttentionOptions) -> None:
+        sequences = [(_VARIANT_CONTEXT - 1, 1), (63, 1), PADDING, (0, 45), (280, 40)]
+        case = attention_case(sequences, self._dtype, shape, self._device, options)
+        untuned = ComparedKernels(_untuned(self._device, self._dtype))
+        replace(case, interleaved=True).run(untuned)
 
     def _sampling(self) -> int:
         sizes = [128_256, *[50, 151_936] * self._wide]

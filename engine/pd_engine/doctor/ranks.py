@@ -37,7 +37,7 @@ _LLAMA3_ROPE = {
 _FAMILIES: dict[str, dict[str, Any]] = {
     "Llama": {},
     "Llama 3": {"rope_scaling": _LLAMA3_ROPE, "tie_word_embeddings": True},
-    "Mistral": {"model_type": "mistral", "sliding_window": None},
+    "Mistral": {"model_type": "mistral", "sliding_window": 100},
     "Qwen2": {"model_type": "qwen2"},
     "Qwen3": {"model_type": "qwen3"},
 }

@@ -40,6 +40,13 @@ FUSED_LENGTHS = range(PROMPT_PADDING, 8192 + 1, PROMPT_PADDING)
 def tilings(shape: AttentionShape, dtype: torch.dtype) -> tuple[list[Tiling], list[Tiling]]:
     """The candidates for decode and for prefill. The first of each fits any GPU since Ampere."""
     rows = min(64, max(16, triton.next_power_of_2(shape.heads // shape.kv_heads)))
+    if shape.head_size > 256:  # A latent is so wide that only a large GPU holds more than this.
+        small = Tiling(16, 16, 4, 1, 2)
+        if dtype.itemsize > 2:
+            return [small], [small]
+        decode = [(16, 32, 4, 1, 2), (rows, 32, 8, 2, 2), (rows, 64, 8, 2, 1)]
+        prefill = [(32, 32, 8, 1, 2), (64, 32, 8, 2, 2), (64, 64, 8, 2, 1)]
+        return [Tiling(*each) for each in decode], [Tiling(*each) for each in prefill]
     if dtype.itemsize > 2 or shape.head_size > 128:  # These need twice the memory for a tile.
         return [Tiling(rows, 32, 4, 1, 8)], [Tiling(32, 32, 8, 1, 2)]
     decode = [(64, 4, 3, 8), (64, 4, 3, 3), (32, 2, 4, 8), (128, 4, 3, 4), (64, 4, 5, 8)]
@@ -58,6 +65,8 @@ def tuned(
     shape: AttentionShape, dtype: torch.dtype, device: torch.device, multiprocessors: int
 ) -> GpuAttention:
     attention = _with_best_tilings(untuned(shape, dtype, multiprocessors), shape, dtype, device)
+    if shape.value_size:
+        return attention
     return replace(attention, fused_from=_fused_from(attention, shape, dtype, device))
 
 
@@ -75,7 +84,7 @@ def _with_best_tilings(
 
     def times(candidates: list[GpuAttention], batch: list[tuple[int, int]]) -> list[float]:
         case = attention_case(batch, dtype, shape, device)
-        inputs = case.queries, case.filled_cache(), case.batch, case.scale
+        inputs = case.queries, case.filled_cache(), case.batch, case.scale, case.options
         return _times([functools.partial(each, *inputs) for each in candidates], device)
 
     decode_times = times([replace(attention, decode=each) for each in decode], DECODE_BATCH)

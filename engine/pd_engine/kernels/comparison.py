@@ -1,6 +1,7 @@
 """Holds tuned kernels to torch, one call at a time, so that a fault names its operation."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,8 +10,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pd_engine.kernels import portable_experts
+from pd_engine.kernels.attention_options import PLAIN, UNSCALED, AttentionOptions, CacheScales
 from pd_engine.kernels.expert_options import Gating, Routing
 from pd_engine.kernels.interface import (
+    FP8,
     Batch,
     Choices,
     Expert,
@@ -23,10 +26,12 @@ from pd_engine.kernels.interface import (
 from pd_engine.kernels.portable import TorchKernels
 from pd_engine.kernels.portable_experts import ExpertList
 
-TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2.5e-2}
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2.5e-2, FP8: 0}
 """As a share of the largest number in a token's result. Rounding alone stays well below it."""
 _COMPARED_OUTPUTS = 2048
 """Of a larger weight, only this many rows are compared: evenly spread ones, and the last."""
+_SHORT_WINDOW = 37
+"""A model's window is longer than the contexts of a quick check, so this one is compared too."""
 _TORCH = TorchKernels()
 
 
@@ -82,9 +87,9 @@ class ComparedKernels:
         self._compare("linear", x, out[:, weight.rows], expected)
         return out
 
-    def gated_linear(self, x: Tensor, weight: _ComparedWeight) -> Tensor:
-        expected = _TORCH.gated_linear(x.float(), weight.exact)
-        out = self._tuned.gated_linear(x, weight.packed)
+    def gated_linear(self, x: Tensor, weight: _ComparedWeight, gelu: bool = False) -> Tensor:
+        expected = _TORCH.gated_linear(x.float(), weight.exact, gelu)
+        out = self._tuned.gated_linear(x, weight.packed, gelu)
         self._compare("gated_linear", x, out[:, weight.rows], expected)
         return out
 
@@ -106,25 +111,54 @@ class ComparedKernels:
         self._in_place(
             "rms_norm_heads",
             heads,
-            lambda kernels, own: kernels.rms_norm_heads(own, weight.to(own.dtype), eps),
+            lambda kernels, own: kernels.rms_norm_heads(own, _at_least(weight, own), eps),
         )
 
-    def rotate(self, heads: Tensor, rope: Tensor, positions: Tensor) -> None:
-        self._in_place("rotate", heads, lambda kernels, own: kernels.rotate(own, rope, positions))
+    def pack_heads(self, weight: Tensor) -> tuple[Packed, Tensor]:
+        return self._tuned.pack_heads(weight), weight.float()
 
-    def store(self, keys: Tensor, values: Tensor, cache: Tensor, slots: Tensor) -> None:
+    def linear_heads(self, heads: Tensor, weight: tuple[Packed, Tensor]) -> Tensor:
+        expected = _TORCH.linear_heads(heads.float(), weight[1])
+        out = self._tuned.linear_heads(heads, weight[0])
+        return self._compare("linear_heads", heads, out, expected)
+
+    def rotate(
+        self, heads: Tensor, rope: Tensor, positions: Tensor, interleaved: bool = False
+    ) -> None:
         self._in_place(
-            "store",
-            cache,
-            lambda kernels, own: kernels.store(
-                keys.to(own.dtype), values.to(own.dtype), own, slots
-            ),
+            "rotate", heads, lambda kernels, own: kernels.rotate(own, rope, positions, interleaved)
         )
 
-    def attend(self, queries: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
-        expected = _TORCH.attend(queries.float(), cache.float(), batch, scale)
-        out = self._tuned.attend(queries, cache, batch, scale)
-        return self._compare("attend", queries, out, expected)
+    def store(
+        self,
+        keys: Tensor,
+        values: Tensor | None,
+        cache: Tensor,
+        slots: Tensor,
+        scales: CacheScales = UNSCALED,
+    ) -> None:
+        def run(kernels: Kernels, own: Tensor) -> None:
+            own_values = None if values is None else _at_least(values, own)
+            kernels.store(_at_least(keys, own), own_values, own, slots, scales)
+
+        self._in_place("store", cache, run)
+
+    def attend(
+        self,
+        queries: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        scale: float,
+        options: AttentionOptions = PLAIN,
+    ) -> Tensor:
+        def compared(options: AttentionOptions) -> Tensor:
+            expected = _TORCH.attend(queries.float(), cache, batch, scale, options)
+            out = self._tuned.attend(queries, cache, batch, scale, options)
+            return self._compare("attend", queries, out, expected)
+
+        if options.window and options.window.size >= batch.max_length:
+            compared(replace(options, window=options.window._replace(size=_SHORT_WINDOW)))
+        return compared(options)
 
     def router_logits(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         out, expected = (each.router_logits(x, weight, bias) for each in (self._tuned, _TORCH))
@@ -176,12 +210,12 @@ class ComparedKernels:
     def _in_place(self, name: str, view: Tensor, run: Callable[[Kernels, Tensor], None]) -> None:
         """The rest of the memory that `view` is part of must stay as it is."""
         memory = view.as_strided([view.untyped_storage().nbytes() // view.itemsize], [1], 0)
-        copy = memory.to(torch.float32, copy=True)
+        copy = memory.to(FP8 if view.dtype == FP8 else torch.float32, copy=True)
         expected = copy.as_strided(view.shape, view.stride(), view.storage_offset())
         run(_TORCH, expected)
         run(self._tuned, view)
         expected.copy_(self._compare(name, view, view, expected))
-        if not _same(memory, copy).all():
+        if not _same(memory.float(), copy.float()).all():
             raise self._error(name, view, "it writes outside its output")
 
     def _compare(self, name: str, given: Tensor, actual: Tensor, expected: Tensor) -> Tensor:
@@ -200,6 +234,11 @@ def _compared_rows(weight: Tensor) -> Tensor:
         return rows
     # An odd stride reaches every place in a kernel's tiles, whose sides are powers of two.
     return torch.cat([rows[:: len(rows) // _COMPARED_OUTPUTS + 1 | 1], rows[-64:]])
+
+
+def _at_least(x: Tensor, like: Tensor) -> Tensor:
+    """Widens an input for the reference, whose output is float32."""
+    return x.float() if like.dtype == torch.float32 else x
 
 
 def _same(ours: Tensor, theirs: Tensor) -> Tensor:

@@ -13,9 +13,11 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from pd_engine.kernels import attention_tuning, triton_pointwise, triton_sampling
+from pd_engine.kernels.attention_options import PLAIN, UNSCALED, AttentionOptions, CacheScales
 from pd_engine.kernels.cases import AttentionShape
 from pd_engine.kernels.cuda_experts import TritonExperts
-from pd_engine.kernels.interface import Batch, KVShape, Layers
+from pd_engine.kernels.interface import FP8, Batch, KVShape, Layers
+from pd_engine.kernels.portable_attention import TorchAttention
 from pd_engine.kernels.streams import upload
 
 _ACTIVATION_TILE = 1024
@@ -23,7 +25,9 @@ _HEADS_TILE = 8
 _VOCABULARY_TILE = 4096
 
 
-class TritonKernels(TritonExperts):
+class TritonKernels(TritonExperts, TorchAttention):
+    """`linear_heads` is torch's, which is one batched multiplication in cuBLAS."""
+
     name = "triton"
 
     def __init__(self, multiprocessors: int, autotune: bool = True) -> None:
@@ -40,11 +44,11 @@ class TritonKernels(TritonExperts):
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return F.linear(x, weight, bias)
 
-    def gated_linear(self, x: Tensor, weight: Tensor) -> Tensor:
+    def gated_linear(self, x: Tensor, weight: Tensor, gelu: bool = False) -> Tensor:
         tokens, width = len(x), len(weight) // 2
         out = x.new_empty(tokens, width)
         triton_pointwise.silu_product[tokens, cdiv(width, _ACTIVATION_TILE)](
-            F.linear(x, weight), out, WIDTH=width, TILE=_ACTIVATION_TILE
+            F.linear(x, weight), out, WIDTH=width, TILE=_ACTIVATION_TILE, GELU=gelu
         )
         return out
 
@@ -65,47 +69,73 @@ class TritonKernels(TritonExperts):
     def rms_norm_heads(self, heads: Tensor, weight: Tensor, eps: float) -> None:
         _norm(heads, None, weight, heads, eps)
 
-    def rotate(self, heads: Tensor, rope: Tensor, positions: Tensor) -> None:
+    def rotate(
+        self, heads: Tensor, rope: Tensor, positions: Tensor, interleaved: bool = False
+    ) -> None:
         tokens, count, head_size = heads.shape
         triton_pointwise.rotate[tokens, cdiv(count, _HEADS_TILE)](
             heads,
             rope,
             positions,
-            heads.stride(0),
+            *heads.stride()[:2],
             HEADS=count,
             HALF=head_size // 2,
+            INTERLEAVED=interleaved,
             ROWS=_HEADS_TILE,
             FEATURES=next_power_of_2(head_size // 2),
             num_warps=2,
         )
 
-    def store(self, keys: Tensor, values: Tensor, cache: Tensor, slots: Tensor) -> None:
+    def store(
+        self,
+        keys: Tensor,
+        values: Tensor | None,
+        cache: Tensor,
+        slots: Tensor,
+        scales: CacheScales = UNSCALED,
+    ) -> None:
         tokens, kv_heads, head_size = keys.shape
         triton_pointwise.store[tokens, cdiv(kv_heads, _HEADS_TILE)](
             keys,
             values,
-            cache,
+            cache.view(torch.uint8) if cache.dtype == FP8 else cache,
             slots,
             keys.stride(0),
-            values.stride(0),
+            0 if values is None else values.stride(0),
             *cache.stride()[:3],
+            1 / scales.key,
+            1 / scales.value,
             KV_HEADS=kv_heads,
             HEAD_SIZE=head_size,
             BLOCK_SIZE=cache.shape[3],
-            ROWS=_HEADS_TILE,
+            ROWS=min(_HEADS_TILE, next_power_of_2(kv_heads)),
             FEATURES=next_power_of_2(head_size),
         )
 
-    def attend(self, queries: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
+    def attend(
+        self,
+        queries: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        scale: float,
+        options: AttentionOptions = PLAIN,
+    ) -> Tensor:
         _, kv_heads, _, block_size, head_size = cache.shape
-        shape = AttentionShape(queries.shape[1], kv_heads, head_size, block_size)
+        shape = AttentionShape(
+            queries.shape[1],
+            kv_heads,
+            head_size,
+            block_size,
+            options.value_size,
+            cache.dtype == FP8,
+        )
         if self._autotune:
             attention = attention_tuning.tuned(
                 shape, queries.dtype, queries.device, self._multiprocessors
             )
         else:
             attention = attention_tuning.untuned(shape, queries.dtype, self._multiprocessors)
-        return attention(queries, cache, batch, scale)
+        return attention(queries, cache, batch, scale, options)
 
     def noise(self, keys: NDArray[np.int64], count: int, device: torch.device) -> Tensor:
         if self._keccak_table is None:

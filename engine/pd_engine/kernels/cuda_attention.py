@@ -11,7 +11,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from triton import cdiv, next_power_of_2
 
 from pd_engine.kernels import triton_attention
-from pd_engine.kernels.interface import Batch, Prompt
+from pd_engine.kernels.attention_options import PLAIN, AttentionOptions
+from pd_engine.kernels.interface import FP8, Batch, Prompt
+from pd_engine.kernels.portable_attention import read_cache
 
 PROMPT_PADDING = 1024
 """cuDNN takes long to plan each new shape, so a prompt is padded to a multiple of this."""
@@ -39,25 +41,36 @@ class GpuAttention:
     fused_from: dict[int, int] = field(default_factory=dict)
     """For each padded length of a prompt, the length from which torch's kernel is the faster."""
 
-    def __call__(self, queries: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
+    def __call__(
+        self,
+        queries: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        scale: float,
+        options: AttentionOptions = PLAIN,
+    ) -> Tensor:
         fused = [
             prompt
             for prompt in batch.prompts
             if prompt.tokens >= self.fused_from.get(padded_length(prompt.tokens), math.inf)
+            and _can_be_fused(prompt, options)
         ]
         if sum(prompt.tokens for prompt in fused) == len(queries):
             out = queries.new_empty(queries.shape)
         else:
-            out = self._paged(queries, cache, _without(batch, fused), scale)
+            out = self._paged(queries, cache, _without(batch, fused), scale, options)
         for prompt in fused:
             rows = slice(prompt.start, prompt.start + prompt.tokens)
-            out[rows] = attend_fused(queries, cache, batch.slots, prompt, scale)
+            out[rows] = attend_fused(queries, cache, batch.slots, prompt, scale, options)
         return out.flatten(1)
 
-    def _paged(self, queries: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
+    def _paged(
+        self, queries: Tensor, cache: Tensor, batch: Batch, scale: float, options: AttentionOptions
+    ) -> Tensor:
         tokens, heads, head_size = queries.shape
         kv_heads, block_size = cache.shape[1], cache.shape[3]
-        group, features = heads // kv_heads, max(_SMALLEST_DOT, next_power_of_2(head_size))
+        value_size, window = options.value_size or head_size, options.window
+        group, features = heads // kv_heads, _dot_size(value_size)
         kinds = [(True, self.decode), (False, self.prefill)][: 1 + (batch.max_query > 1)]
         launches = [
             (first, decodes, tiling, self._target(tiling, kv_heads))
@@ -65,8 +78,8 @@ class GpuAttention:
             for decodes, tiling in kinds
         ]
         part_counts = [2 * target * kv_heads * tiling.rows for _, _, tiling, target in launches]
-        out = queries.new_empty(queries.shape)
-        parts = queries.new_empty(sum(part_counts), head_size, dtype=torch.float32)
+        out = queries.new_empty(tokens, heads, value_size)
+        parts = queries.new_empty(sum(part_counts), value_size, dtype=torch.float32)
         log_totals = parts.new_empty(len(parts))
         part_ranges = queries.new_empty(tokens * heads, 2, dtype=torch.int32)
         for number, (first, decodes, tiling, target) in enumerate(launches):
@@ -77,7 +90,9 @@ class GpuAttention:
                 tiles = tokens * group // tiling.rows + min(sequences, tokens // 2)
             triton_attention.attend[((tiles + target) * kv_heads,)](
                 queries,
-                cache,
+                cache.view(torch.uint8) if cache.dtype == FP8 else cache,
+                options.sinks,
+                options.query_scales,
                 batch.block_tables[first:],
                 batch.lengths[first:],
                 batch.query_starts[first:],
@@ -89,7 +104,9 @@ class GpuAttention:
                 sum(part_counts[:number]),
                 target,
                 batch.block_tables.stride(0),
-                math.log2(math.e) * scale,
+                window.size if window else 0,
+                scale * options.cache_scales.key,
+                options.cache_scales.value,
                 queries.stride(0),
                 *cache.stride()[:3],
                 DECODES=decodes,
@@ -97,11 +114,16 @@ class GpuAttention:
                 SHORTEST_SPLIT=_SHORTEST_SPLIT,
                 GROUP=group,
                 KV_HEADS=kv_heads,
+                WINDOW=None if window is None else "chunked" if window.chunked else "sliding",
+                SOFT_CAP=options.soft_cap,
+                LATENT=bool(options.value_size),
                 HEAD_SIZE=head_size,
+                VALUE_SIZE=value_size,
                 BLOCK_SIZE=block_size,
                 ROWS=tiling.rows,
                 KEYS=tiling.keys,
                 FEATURES=features,
+                MORE_FEATURES=_dot_size(head_size - features) if head_size > features else 0,
                 num_warps=tiling.warps,
                 num_stages=tiling.stages,
             )
@@ -110,7 +132,7 @@ class GpuAttention:
             log_totals,
             part_ranges,
             out,
-            HEAD_SIZE=head_size,
+            HEAD_SIZE=value_size,
             PARTS=16,
             FEATURES=features,
             num_warps=1,
@@ -120,6 +142,18 @@ class GpuAttention:
     def _target(self, tiling: Tiling, kv_heads: int) -> int:
         """The pieces of work to aim at for each KV head."""
         return -(-tiling.pieces_per_multiprocessor * self.multiprocessors // kv_heads)
+
+
+def _dot_size(features: int) -> int:
+    size: int = next_power_of_2(features)
+    return max(_SMALLEST_DOT, size)
+
+
+def _can_be_fused(prompt: Prompt, options: AttentionOptions) -> bool:
+    if options.window and options.window.size < prompt.tokens:
+        return False
+    tensors = options.sinks, options.query_scales
+    return not (options.soft_cap or options.value_size) and all(each is None for each in tensors)
 
 
 def _without(batch: Batch, prompts: list[Prompt]) -> Batch:
@@ -136,14 +170,22 @@ def padded_length(tokens: int) -> int:
 
 
 def attend_fused(
-    queries: Tensor, cache: Tensor, slots: Tensor, prompt: Prompt, scale: float
+    queries: Tensor,
+    cache: Tensor,
+    slots: Tensor,
+    prompt: Prompt,
+    scale: float,
+    options: AttentionOptions = PLAIN,
 ) -> Tensor:
     """Returns `[tokens, heads, head size]`. The padding repeats the last token, which none can see."""
     padded = torch.arange(padded_length(prompt.tokens), device=queries.device)
     tokens = padded.clamp_(max=prompt.tokens - 1).add_(prompt.start)
     slots, block_size = slots.index_select(0, tokens), cache.shape[3]
-    keys, values = cache[slots // block_size, :, :, slots % block_size].unbind(2)
+    context = read_cache(cache, slots // block_size, slots % block_size)
+    keys, values = context.to(queries.dtype).unbind(2)
+    scale, value_scale = scale * options.cache_scales.key, options.cache_scales.value
     q, k, v = (x.transpose(0, 1)[None] for x in (queries.index_select(0, tokens), keys, values))
     with sdpa_kernel(_FUSED_BACKENDS, set_priority=True):
         out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
-    return out[0, :, : prompt.tokens].transpose(0, 1)
+    out = out[0, :, : prompt.tokens].transpose(0, 1)
+    return out if value_scale == 1 else out * value_scale

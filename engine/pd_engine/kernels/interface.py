@@ -9,8 +9,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from pd_engine.kernels.attention_options import PLAIN, UNSCALED, AttentionOptions, CacheScales
 from pd_engine.kernels.expert_options import Gating, Routing
 from pd_engine.kernels.quantized import Weight
+
+FP8 = torch.float8_e4m3fn
+"""What a cache may hold in place of the model's dtype."""
 
 Packed = Any
 """A weight in whatever form its kernels multiply fastest."""
@@ -58,11 +62,14 @@ class Batch:
 
 
 class KVShape(NamedTuple):
-    """Of a rank's cache, which is `[blocks, kv heads, layers, 2, block size, head size]`."""
+    """Of a rank's cache, which is `[blocks, kv heads, layers, parts, block size, head size]`."""
 
     kv_heads: int
     layers: int
     head_size: int
+    parts: int = 2
+    """Keys and values, or 1 for a latent, which is both."""
+    fp8: bool = False
 
 
 class Expert(NamedTuple):
@@ -133,9 +140,11 @@ class Kernels(SamplingKernels, ExpertKernels, Protocol):
     Queries, keys, values and `heads` are `[tokens, heads, head size]`. They may have any stride
     between tokens, as views of one projection's output do.
 
-    `cache` is one layer's view of a rank's KV, `[blocks, kv heads, 2, block size, head size]`, with
-    any strides in its first three dimensions. Whatever lies in a block past a sequence's length is
-    someone else's, and may be NaN.
+    `cache` is one layer's view of a rank's KV, `[blocks, kv heads, parts, block size, head size]`,
+    with any strides in its first three dimensions. It may be `FP8`. Whatever lies in a block past a
+    sequence's length is someone else's, and may be NaN.
+
+    A norm's weight may be float32 in any model.
     """
 
     name: str
@@ -148,8 +157,8 @@ class Kernels(SamplingKernels, ExpertKernels, Protocol):
 
     def linear(self, x: Tensor, weight: Packed, bias: Tensor | None = None) -> Tensor: ...
 
-    def gated_linear(self, x: Tensor, weight: Packed) -> Tensor:
-        """`silu(x @ gate.T) * (x @ up.T)`"""
+    def gated_linear(self, x: Tensor, weight: Packed, gelu: bool = False) -> Tensor:
+        """`silu(x @ gate.T) * (x @ up.T)`, or with GELU's tanh approximation in place of SiLU."""
 
     def add(self, x: Tensor, residual: Tensor) -> None:
         """Adds `x` to `residual` in place."""
@@ -163,19 +172,46 @@ class Kernels(SamplingKernels, ExpertKernels, Protocol):
     def rms_norm_heads(self, heads: Tensor, weight: Tensor, eps: float) -> None:
         """Normalizes each head in place, all with the same `weight`."""
 
-    def rotate(self, heads: Tensor, rope: Tensor, positions: Tensor) -> None:
-        """Rotates the two halves of each head in place, by the angles of its token's position.
+    def pack_heads(self, weight: Tensor) -> Packed:
+        """Prepares the `[heads, outputs, inputs]` weight of `linear_heads`."""
 
-        `rope` is float32 `[positions, head size]`: cosines, then sines.
+    def linear_heads(self, heads: Tensor, weight: Packed) -> Tensor:
+        """Multiplies each head's leading features by its own matrix. Any others follow unchanged."""
+
+    def rotate(
+        self, heads: Tensor, rope: Tensor, positions: Tensor, interleaved: bool = False
+    ) -> None:
+        """Rotates pairs of features in place, by the angles of their token's position.
+
+        A pair is one feature from each half of a head, or with `interleaved` two neighbours. `rope`
+        is float32 `[positions, head size]`: cosines, then sines. Here the heads too may have any
+        stride, so a view can select the part of each that rotates.
         """
 
-    def store(self, keys: Tensor, values: Tensor, cache: Tensor, slots: Tensor) -> None:
-        """Writes each token's keys and values to its slot, unless that is -1."""
+    def store(
+        self,
+        keys: Tensor,
+        values: Tensor | None,
+        cache: Tensor,
+        slots: Tensor,
+        scales: CacheScales = UNSCALED,
+    ) -> None:
+        """Writes each token's keys and values to its slot, unless that is -1.
 
-    def attend(self, queries: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
+        A latent has no values. In FP8, numbers are rounded to the nearest even, and saturate.
+        """
+
+    def attend(
+        self,
+        queries: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        scale: float,
+        options: AttentionOptions = PLAIN,
+    ) -> Tensor:
         """Attends causally over the cache, which must already hold this step's keys and values.
 
-        `scale` multiplies the scores before the softmax. Returns `[tokens, heads * head size]`.
+        `scale` multiplies the scores before the softmax. Returns `[tokens, heads * value size]`.
         """
 
     def record(self, layers: Layers, hidden_size: int, kv_shape: KVShape) -> Replay | None:

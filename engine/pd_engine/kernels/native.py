@@ -9,18 +9,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pd_engine.kernels import _native, native_experts
+from pd_engine.kernels.attention_options import PLAIN, UNSCALED, AttentionOptions, CacheScales
 from pd_engine.kernels.expert_options import Gating, Routing
 from pd_engine.kernels.huge_pages import HugePages
 from pd_engine.kernels.interface import Batch, Choices, Expert, KVShape, Layers, Replay
 from pd_engine.kernels.native_calls import (
     BatchFields,
     Call,
+    HeadPanels,
     Operation,
     Panels,
     addresses,
     batch_fields,
     cache_fields,
     dense,
+    head_strides,
     token_stride,
 )
 from pd_engine.kernels.native_experts import ExpertPanels
@@ -66,8 +69,8 @@ class NativeKernels(TorchSampling):
             bias = dense(bias, self._dtype, (weight.outputs,))
         return self._multiply(x, weight, bias)
 
-    def gated_linear(self, x: Tensor, weight: Panels) -> Tensor:
-        return self._multiply(x, weight, None)
+    def gated_linear(self, x: Tensor, weight: Panels, gelu: bool = False) -> Tensor:
+        return self._multiply(x, weight, None, gelu)
 
     def add(self, x: Tensor, residual: Tensor) -> None:
         x, total = dense(x, self._dtype, x.shape), dense(residual, self._dtype, x.shape)
@@ -88,34 +91,77 @@ class NativeKernels(TorchSampling):
 
     def rms_norm_heads(self, heads: Tensor, weight: Tensor, eps: float) -> None:
         tokens, count, size = shape = heads.shape
-        sizes = count, size, token_stride(heads, self._dtype, shape)
-        weight = dense(weight, self._dtype, (size,))
+        weight, is_float = self._norm_weight(weight, size)
+        sizes = count, size, token_stride(heads, self._dtype, shape), is_float
         self._run(Call(Operation.NORM, tokens, (heads, heads, None), (weight,), sizes, (eps,)))
 
-    def rotate(self, heads: Tensor, rope: Tensor, positions: Tensor) -> None:
-        tokens, count, size = shape = heads.shape
-        sizes = count, size, token_stride(heads, self._dtype, shape), rope.shape[0]
+    def pack_heads(self, weight: Tensor) -> HeadPanels:
+        heads, outputs, _ = weight.shape
+        padded = F.pad(weight, (0, 0, 0, -outputs % self._panel_rows))
+        return HeadPanels(self.pack(padded.flatten(0, 1)), heads, outputs)
+
+    def linear_heads(self, heads: Tensor, weight: HeadPanels) -> Tensor:
+        panels, count, outputs = weight
+        if panels.layout != self._layout:
+            raise ValueError(f"a weight packed for {panels.layout} was given to {self._layout}")
+        tokens, _, size = shape = heads.shape[0], count, heads.shape[2]
+        sizes = count, size, token_stride(heads, self._dtype, shape), outputs, panels.inputs
+        out = self._empty((tokens, count, outputs + size - panels.inputs), self._dtype)
+        self._run(Call(Operation.LINEAR_HEADS, tokens, (heads, out), (panels.data,), sizes))
+        return out
+
+    def rotate(
+        self, heads: Tensor, rope: Tensor, positions: Tensor, interleaved: bool = False
+    ) -> None:
+        tokens, count, size = heads.shape
+        sizes = count, size, *head_strides(heads, self._dtype), rope.shape[0], interleaved
         positions = dense(positions, torch.int32, (tokens,))
         rope = dense(rope, torch.float32, (rope.shape[0], size))
         self._run(Call(Operation.ROTATE, tokens, (heads, positions), (rope,), sizes))
 
-    def store(self, keys: Tensor, values: Tensor, cache: Tensor, slots: Tensor) -> None:
+    def store(
+        self,
+        keys: Tensor,
+        values: Tensor | None,
+        cache: Tensor,
+        slots: Tensor,
+        scales: CacheScales = UNSCALED,
+    ) -> None:
         fields, tokens = cache_fields(cache, self._dtype), keys.shape[0]
+        parts = [keys] if values is None else [keys, values]
+        if len(parts) != cache.shape[2]:
+            raise ValueError(f"the cache has {cache.shape[2]} parts, and was given {len(parts)}")
         shape = tokens, cache.shape[1], cache.shape[4]
-        strides = token_stride(keys, self._dtype, shape), token_stride(values, self._dtype, shape)
+        strides = tuple(token_stride(part, self._dtype, shape) for part in parts)
         activations = keys, values, dense(slots, torch.int32, (tokens,))
-        self._run(Call(Operation.STORE, tokens, activations, (), strides, cache=fields))
+        self._run(Call(Operation.STORE, tokens, activations, (), strides, scales, fields))
 
-    def attend(self, queries: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
+    def attend(
+        self,
+        queries: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        scale: float,
+        options: AttentionOptions = PLAIN,
+    ) -> Tensor:
         # Every layer of a step passes the same batch.
         checked = self._checked
         if checked is None or checked[0] is not batch:
             checked = self._checked = batch, batch_fields(batch)
         fields = cache_fields(cache, self._dtype), checked[1]
         tokens, heads, size = shape = batch.positions.shape[0], queries.shape[1], cache.shape[4]
-        sizes = heads, token_stride(queries, self._dtype, shape)
-        out = self._empty((tokens, heads * size), self._dtype)
-        self._run(Call(Operation.ATTEND, tokens, (queries, out), (), sizes, (scale,), *fields))
+        sinks, query_scales, positions = options.sinks, options.query_scales, 0
+        if sinks is not None:
+            sinks = dense(sinks, torch.float32, (heads,))
+        if query_scales is not None:
+            positions = query_scales.shape[0]
+            query_scales = dense(query_scales, torch.float32, (positions,))
+        value_size, window = options.value_size or size, options.window or (0, False)
+        sizes = heads, token_stride(queries, self._dtype, shape), value_size, *window, positions
+        key_scale, value_scale = options.cache_scales
+        scalars = scale * key_scale, options.soft_cap or 0, value_scale
+        out, weights = self._empty((tokens, heads * value_size), self._dtype), (sinks, query_scales)
+        self._run(Call(Operation.ATTEND, tokens, (queries, out), weights, sizes, scalars, *fields))
         return out
 
     def router_logits(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -168,7 +214,9 @@ class NativeKernels(TorchSampling):
         )
         return Panels(data, outputs, inputs, up is not None, self._layout)
 
-    def _multiply(self, x: Tensor, weight: Panels, bias: Tensor | None) -> Tensor:
+    def _multiply(
+        self, x: Tensor, weight: Panels, bias: Tensor | None, gelu: bool = False
+    ) -> Tensor:
         if weight.layout != self._layout:
             raise ValueError(f"a weight packed for {weight.layout} was given to {self._layout}")
         tokens, outputs, inputs = x.shape[0], weight.outputs, weight.inputs
@@ -177,14 +225,18 @@ class NativeKernels(TorchSampling):
             x, inputs = F.pad(x, (0, 1)), inputs + 1
         out = self._empty((tokens, outputs), self._dtype)
         activations = x, out, self._empty((tokens, inputs), torch.float32)
-        sizes = outputs, inputs, weight.gated
+        sizes = outputs, inputs, weight.gated, gelu
         self._run(Call(Operation.LINEAR, tokens, activations, (weight.data, bias), sizes))
         return out
 
+    def _norm_weight(self, weight: Tensor, width: int) -> tuple[Tensor, bool]:
+        is_float = weight.dtype is torch.float32
+        return dense(weight, torch.float32 if is_float else self._dtype, (width,)), is_float
+
     def _norm(self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         shape, width = x.shape, x.shape[-1]
-        x, weight = dense(x, self._dtype, shape), dense(weight, self._dtype, (width,))
+        x, (weight, is_float) = dense(x, self._dtype, shape), self._norm_weight(weight, width)
         out, rows = self._empty(shape, self._dtype), x.numel() // width
-        sizes = 1, width, width
+        sizes = 1, width, width, is_float
         self._run(Call(Operation.NORM, rows, (x, out, residual), (weight,), sizes, (eps,)))
         return out

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pd_engine.kernels.interface import Batch
+from pd_engine.kernels.interface import FP8, Batch
 
-CacheFields = tuple[Tensor, int, int, int, int, int, int, int]
+CacheFields = tuple[Tensor, int, int, int, int, int, int, int, bool]
 BatchFields = tuple[Tensor, Tensor, Tensor, int, int, int]
 
 CALL = struct.Struct("l 10l 10l 10l l 4d")
@@ -28,6 +28,7 @@ class Operation(IntEnum):
     ROUTER = 6
     ROUTE = 7
     EXPERTS = 8
+    LINEAR_HEADS = 9
 
 
 class Call(NamedTuple):
@@ -71,6 +72,14 @@ class Panels:
     layout: str
 
 
+class HeadPanels(NamedTuple):
+    """The weights of all heads as one, with each head's rows padded to whole panels."""
+
+    panels: Panels
+    heads: int
+    outputs: int
+
+
 def addresses(tensors: tuple[Tensor | None, ...]) -> list[int]:
     return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
 
@@ -88,6 +97,14 @@ def in_place(tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> Tens
     return tensor
 
 
+def head_strides(heads: Tensor, dtype: torch.dtype) -> tuple[int, int]:
+    """Of the tokens and the heads of `[tokens, heads, size]`, whose heads must each be contiguous."""
+    _require(heads, dtype, heads.shape)
+    if heads.stride(2) != 1:
+        raise ValueError(f"expected each head in {list(heads.shape)} to be contiguous")
+    return heads.stride(0), heads.stride(1)
+
+
 def token_stride(heads: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> int:
     """Checks a `[tokens, heads, size]` tensor, in which each token's heads must be contiguous."""
     _require(heads, dtype, shape)
@@ -99,12 +116,13 @@ def token_stride(heads: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> i
 
 def cache_fields(cache: Tensor, dtype: torch.dtype) -> CacheFields:
     """`struct cache`, for one layer's view."""
-    blocks, kv_heads, pair, block_size, head_size = cache.shape
-    block_stride, head_stride, value_offset, position_stride, stride = cache.stride()
+    blocks, kv_heads, parts, block_size, head_size = cache.shape
+    block_stride, head_stride, part_stride, position_stride, stride = cache.stride()
     dense_blocks = stride == 1 and (position_stride == head_size or block_size == 1)
-    if not (dense_blocks and pair == 2 and cache.dtype is dtype and cache.is_cpu):
-        raise ValueError(f"the cache must be {dtype} on the CPU, with dense blocks")
-    return cache, blocks, kv_heads, block_size, head_size, block_stride, head_stride, value_offset
+    if not (dense_blocks and parts in (1, 2) and cache.dtype in (dtype, FP8) and cache.is_cpu):
+        raise ValueError(f"the cache must be {dtype} or FP8 on the CPU, with dense blocks")
+    strides = block_stride, head_stride, (parts - 1) * part_stride
+    return cache, blocks, kv_heads, block_size, head_size, *strides, cache.dtype is FP8
 
 
 def batch_fields(batch: Batch) -> BatchFields:

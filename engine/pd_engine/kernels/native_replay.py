@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pd_engine.kernels import _native
-from pd_engine.kernels.interface import AllReduce, Batch, KVShape
+from pd_engine.kernels.interface import FP8, AllReduce, Batch, KVShape
 from pd_engine.kernels.native_calls import Call, batch_fields, cache_fields, in_place
 
 log = logging.getLogger(__name__)
@@ -58,8 +58,8 @@ class NativeReplay:
         self._dtype, self._hidden_size, self._kv_shape = like
 
     def __call__(self, hidden: Tensor, batch: Batch, cache: Tensor, all_reduce: AllReduce) -> None:
-        tokens, (_, kv_heads, layers, _, _, head_size) = batch.positions.shape[0], cache.shape
-        if (kv_heads, layers, head_size) != self._kv_shape:
+        tokens, (_, kv_heads, layers, parts, _, head_size) = len(batch.positions), cache.shape
+        if (kv_heads, layers, head_size, parts, cache.dtype is FP8) != self._kv_shape:
             raise ValueError(f"a cache of {list(cache.shape)} does not fit {self._kv_shape}")
         buffers = [
             in_place(hidden, self._dtype, (tokens, self._hidden_size)),
@@ -109,8 +109,9 @@ class Recording:
             max_query=_TOKENS,
             max_length=_TOKENS,
         )
+        kv_heads, layers, head_size, parts, fp8 = kv_shape
         self._cache = torch.empty(
-            2, kv_shape.kv_heads, kv_shape.layers, 2, 2, kv_shape.head_size, dtype=dtype
+            2, kv_heads, layers, parts, 2, head_size, dtype=FP8 if fp8 else dtype
         )
 
     def replay_of(

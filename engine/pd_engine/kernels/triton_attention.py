@@ -7,7 +7,10 @@ one *split*, a run of that sequence's context, `KEYS` positions at a time. The s
 Splits are sized so that the whole batch makes about `target` equal pieces of work. So a long context
 is spread over the GPU however many short ones run beside it, and a batch that already fills the GPU
 is not split at all. Each program works this out from the lengths on the device, which lets one
-captured launch serve any batch.
+captured launch serve any batch. With a window, a tile's splits divide only what its rows can see.
+
+A product's sides must be powers of two. A latent's 576 features are therefore multiplied as 512
+`FEATURES`, which are also its values, and 64 `MORE_FEATURES`.
 """
 
 # Triton ships no types.
@@ -18,12 +21,15 @@ import triton.language as tl
 
 # A batch's tensors may be slices of one buffer, so even their alignment changes between steps.
 _VARYING = ["block_tables", "lengths", "query_starts", "table_width"]
+_LOG2_E = tl.constexpr(1.4426950408889634)
 
 
-@triton.jit(do_not_specialize=[*_VARYING, "sequences", "first_part", "target"])
+@triton.jit(do_not_specialize=[*_VARYING, "sequences", "first_part", "target", "window"])
 def attend(
     queries: tl.tensor,
     cache: tl.tensor,
+    sinks: tl.tensor,
+    query_scales: tl.tensor,
     block_tables: tl.tensor,
     lengths: tl.tensor,
     query_starts: tl.tensor,
@@ -35,7 +41,9 @@ def attend(
     first_part: int,
     target: int,
     table_width: int,
+    window: int,
     scale: float,
+    value_scale: float,
     query_stride: int,
     block_stride: int,
     head_stride: int,
@@ -45,17 +53,23 @@ def attend(
     SHORTEST_SPLIT: tl.constexpr,
     GROUP: tl.constexpr,
     KV_HEADS: tl.constexpr,
+    WINDOW: tl.constexpr,
+    SOFT_CAP: tl.constexpr,
+    LATENT: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     FEATURES: tl.constexpr,
+    MORE_FEATURES: tl.constexpr,
 ) -> None:
     """Grid: `(tiles + target) * KV_HEADS` or more, for the sequences of one token or for the others.
 
     A row that is not split goes straight to `out`. One that is split leaves a result for each split
     in `parts` and `log_totals`, which need `2 * target * KV_HEADS * ROWS` rows from `first_part`.
     `part_ranges` has two numbers for each head of each token: its first part, and how many it has.
+    `sinks`, `query_scales`, `WINDOW` and `SOFT_CAP` may be None. An FP8 cache is given as bytes.
     """
     piece, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     sequence, piece, pieces_split_before, share = _find_piece(
@@ -64,6 +78,8 @@ def attend(
         query_starts,
         sequences,
         target,
+        window,
+        WINDOW,
         DECODES,
         SEQUENCES,
         SHORTEST_SPLIT,
@@ -74,35 +90,49 @@ def attend(
         return
     start, length = tl.load(query_starts + sequence), tl.load(lengths + sequence)
     count = tl.load(query_starts + sequence + 1) - start
-    splits = tl.maximum(tl.cdiv(length, share), 1)
+    splits = tl.maximum(tl.cdiv(_most_seen(length, window, WINDOW), share), 1)
     split = piece % splits
     # The last tiles see the most keys, so they start first.
     first_row = (tl.cdiv(count * GROUP, ROWS) - 1 - piece // splits) * ROWS
     seen = tl.minimum(length, length - count + (first_row + ROWS - 1) // GROUP + 1)
-    run = tl.cdiv(seen, splits * KEYS) * KEYS
+    first = _first_seen(length - count + first_row // GROUP, window, WINDOW)
+    run = tl.cdiv(seen - first, splits * KEYS) * KEYS
+    begin, end = first + split * run, tl.minimum(seen, first + (split + 1) * run)
 
     rows, features = first_row + tl.arange(0, ROWS), tl.arange(0, FEATURES)[None, :]
     tokens, heads = (start + rows // GROUP).to(tl.int64), kv_head * GROUP + rows % GROUP
-    real = rows < count * GROUP
-    mask = real[:, None] & (features < HEAD_SIZE)
-    sources = queries + (tokens * query_stride + heads * HEAD_SIZE)[:, None] + features
-    end = tl.minimum(seen, (split + 1) * run)
+    real, positions = rows < count * GROUP, length - count + rows // GROUP
+    if query_scales is not None:
+        scale = scale * tl.load(query_scales + positions, real & (positions >= 0), 1.0)[:, None]
+    peak, total = tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
+    if sinks is not None:  # A sink is a key with no value, which the first split has already seen.
+        peak = tl.where(split == 0, tl.load(sinks + heads) * _LOG2_E, peak)
+        total = tl.where(split == 0, 1.0, total)
     attended, log_total = _softmax_over(
-        tl.load(sources, mask=mask, other=0.0),
-        tl.minimum(length - count + rows // GROUP + 1, end),
-        split * run,
+        queries + (tokens * query_stride + heads * HEAD_SIZE)[:, None],
+        real,
+        _first_seen(positions, window, WINDOW),
+        tl.minimum(positions + 1, end),
+        begin,
         end,
+        peak,
+        total,
         cache + kv_head.to(tl.int64) * head_stride,
         block_tables + sequence.to(tl.int64) * table_width,
         scale,
         block_stride,
         value_offset,
+        WINDOW,
+        SOFT_CAP,
+        LATENT,
         HEAD_SIZE,
         BLOCK_SIZE,
         ROWS,
         KEYS,
         FEATURES,
+        MORE_FEATURES,
     )
+    attended, mask = attended * value_scale, real[:, None] & (features < VALUE_SIZE)
 
     outputs = tokens * (KV_HEADS * GROUP) + heads
     tile_parts = (pieces_split_before + piece - split) * KV_HEADS + kv_head * splits
@@ -112,9 +142,9 @@ def attend(
         tl.store(part_ranges + 2 * outputs + 1, splits + tl.zeros([ROWS], tl.int32), mask=real)
     if splits == 1:
         rounded = attended.to(out.dtype.element_ty)
-        tl.store(out + outputs[:, None] * HEAD_SIZE + features, rounded, mask=mask)
+        tl.store(out + outputs[:, None] * VALUE_SIZE + features, rounded, mask=mask)
     else:
-        tl.store(parts + (firsts + split)[:, None] * HEAD_SIZE + features, attended, mask=mask)
+        tl.store(parts + (firsts + split)[:, None] * VALUE_SIZE + features, attended, mask=mask)
         tl.store(log_totals + firsts + split, log_total, mask=real)
 
 
@@ -158,6 +188,8 @@ def _find_piece(
     query_starts: tl.tensor,
     sequences: int,
     target: int,
+    window: int,
+    WINDOW: tl.constexpr,
     DECODES: tl.constexpr,
     SEQUENCES: tl.constexpr,
     SHORTEST_SPLIT: tl.constexpr,
@@ -173,7 +205,7 @@ def _find_piece(
     inside = numbers < sequences
     starts = tl.load(query_starts + numbers, mask=inside, other=0)
     counts = tl.load(query_starts + numbers + 1, mask=inside, other=0) - starts
-    contexts = tl.load(lengths + numbers, mask=inside, other=0)
+    contexts = _most_seen(tl.load(lengths + numbers, mask=inside, other=0), window, WINDOW)
     tiles = tl.where(counts == 1 if DECODES else counts > 1, tl.cdiv(counts * GROUP, ROWS), 0)
     work = tl.sum(tiles.to(tl.int64) * contexts, axis=0)
     # Any share above the longest context means the same, so capping it keeps it within 32 bits.
@@ -190,43 +222,93 @@ def _find_piece(
 
 
 @triton.jit
+def _most_seen(length: tl.tensor, window: int, WINDOW: tl.constexpr) -> tl.tensor:
+    if WINDOW is not None:
+        length = tl.minimum(length, window)
+    return length
+
+
+@triton.jit
+def _first_seen(position: tl.tensor, window: int, WINDOW: tl.constexpr) -> tl.tensor:
+    if WINDOW is None:
+        first = position * 0
+    elif WINDOW == "chunked":
+        first = tl.maximum(position, 0) // window * window
+    else:
+        first = tl.maximum(position + 1 - window, 0)
+    return first
+
+
+@triton.jit
+def _load_as(at: tl.tensor, mask: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """An FP8 number's bits are those of a float16 that is 256 times smaller, on any GPU."""
+    if at.dtype.element_ty == tl.uint8:
+        code = tl.load(at, mask=mask, other=0).to(tl.uint16)
+        bits = tl.where(code & 0x7F == 0x7F, 0x7FFF, (code + (code & 0x80)) << 7).to(tl.uint16)
+        loaded = (bits.to(tl.float16, bitcast=True) * 256).to(dtype)
+    else:
+        loaded = tl.load(at, mask=mask, other=0.0)
+    return loaded
+
+
+@triton.jit
 def _softmax_over(
-    queries: tl.tensor,
-    visible: tl.tensor,
+    query_rows: tl.tensor,
+    real: tl.tensor,
+    firsts: tl.tensor,
+    ends: tl.tensor,
     begin: tl.tensor,
     end: tl.tensor,
+    peak: tl.tensor,
+    total: tl.tensor,
     head_cache: tl.tensor,
     table: tl.tensor,
-    scale: float,
+    scale: tl.tensor,
     block_stride: int,
     value_offset: int,
+    WINDOW: tl.constexpr,
+    SOFT_CAP: tl.constexpr,
+    LATENT: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     FEATURES: tl.constexpr,
+    MORE_FEATURES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Attends over the positions from `begin` to `end`, each row only below its `visible`.
+    """Attends over the positions from `begin` to `end`, each row only from `firsts` to `ends`.
 
     Returns the result and the log of the softmax's total. A row that sees nothing gets zeros, and
     a log so low that it has no weight in a merge.
     """
-    features = tl.arange(0, FEATURES)
-    peak = tl.full([ROWS], -1e30, tl.float32)
-    total = tl.zeros([ROWS], tl.float32)
-    sums = tl.zeros([ROWS, FEATURES], tl.float32)
+    features = tl.arange(0, FEATURES)[None, :]
+    queries = tl.load(query_rows + features, real[:, None] & (features < HEAD_SIZE), 0.0)
+    if MORE_FEATURES:
+        more = FEATURES + tl.arange(0, MORE_FEATURES)[None, :]
+        more_queries = tl.load(query_rows + more, real[:, None] & (more < HEAD_SIZE), 0.0)
+    sums, factor = tl.zeros([ROWS, FEATURES], tl.float32), scale * _LOG2_E
     for start in range(begin, end, KEYS):
         positions = start + tl.arange(0, KEYS)
         blocks = tl.load(table + positions // BLOCK_SIZE, mask=positions < end, other=0)
         rows = blocks.to(tl.int64) * block_stride + positions % BLOCK_SIZE * HEAD_SIZE
-        at = head_cache + rows[:, None] + features[None, :]
         # What lies past `end` must not be loaded: a weight of zero does not hide a NaN.
-        mask = (positions < end)[:, None] & (features < HEAD_SIZE)[None, :]
-        keys = tl.load(at, mask=mask, other=0.0)
-        values = tl.load(at + value_offset, mask=mask, other=0.0)
+        at, inside = head_cache + rows[:, None], (positions < end)[:, None]
+        mask = inside & (features < HEAD_SIZE)
+        keys = _load_as(at + features, mask, queries.dtype)
+        values = keys if LATENT else _load_as(at + value_offset + features, mask, queries.dtype)
 
-        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
-        scores = tl.where(positions[None, :] < visible[:, None], scores, float("-inf"))
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+        if MORE_FEATURES:
+            more_keys = _load_as(at + more, inside & (more < HEAD_SIZE), queries.dtype)
+            scores = tl.dot(more_queries, tl.trans(more_keys), scores, input_precision="ieee")
+        scores *= factor
+        if SOFT_CAP is not None:  # 2 * sigmoid(2 * x) - 1 is tanh(x).
+            cap: tl.constexpr = SOFT_CAP * _LOG2_E
+            scores = (2 * tl.sigmoid(scores * (2 / cap)) - 1) * cap
+        seen = positions[None, :] < ends[:, None]
+        if WINDOW is not None:
+            seen &= positions[None, :] >= firsts[:, None]
+        scores = tl.where(seen, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, axis=1))
         shrink, weights = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak[:, None])
         total = total * shrink + tl.sum(weights, axis=1)

@@ -3,19 +3,37 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from pd_engine.kernels.attention_options import AttentionOptions, Window
 from pd_engine.layers.config import LayerConfig
 from pd_engine.layers.formats.interface import Matrix
 from pd_engine.layers.layer import Layer, StepContext, TokenKV
 from pd_engine.layers.linear import Linear, RowParallelLinear
-from pd_engine.layers.norm import AllHeadsNorm, PerHeadNorm
+from pd_engine.layers.norm import AllHeadsNorm, PerHeadNorm, WeightlessNorm
 from pd_engine.layers.partition import Heads, Partition
-from pd_engine.layers.rotary import Rope, Rotary
+from pd_engine.layers.rotary import Rotary
+from pd_engine.layers.tensor_slice import TensorSlice
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from pd_engine.layers.loader import Loader
+
+
+@dataclass(frozen=True)
+class Temperature:
+    """Sharpens the attention of later tokens, a little more after every `period` positions."""
+
+    period: float
+    growth: float
+
+    def table(self, positions: int) -> Tensor:
+        import torch
+
+        periods = torch.arange(1, positions + 1, dtype=torch.float32) / self.period
+        return periods.floor().log1p() * self.growth + 1
 
 
 class Attention(Layer):
@@ -29,11 +47,16 @@ class Attention(Layer):
         output_bias: bool = False,
         qk_norm: type[PerHeadNorm | AllHeadsNorm] | None = None,
         rotates: bool = True,
+        normalizes_rotated: bool = False,
+        window: Window | None = None,
+        sinks: bool = False,
+        temperature: Temperature | None = None,
         fused: bool = False,
     ) -> None:
         """`qk_norm` normalizes queries and keys before they are rotated.
 
-        With `fused`, the checkpoint has one `qkv_proj`.
+        `normalizes_rotated` does so afterwards, with no weight. With `sinks`, each head has a learned
+        score that takes weight from all the tokens. With `fused`, the checkpoint has one `qkv_proj`.
         """
         hidden, size = config.hidden_size, config.head_size
         heads, kv_heads = partition.split_heads(config.heads, config.kv_heads)
@@ -46,15 +69,28 @@ class Attention(Layer):
         o = Matrix.by_columns(f"{name}.o_proj", hidden, q.outputs, q.rows)
         if fused:
             q, k, v = Matrix.stacked(f"{name}.qkv_proj", q, k, v)
-        rotated = *_in_rotary_order(q, config.rope), *_in_rotary_order(k, config.rope)
-        self.qkv = Linear(config.weight_format, *rotated, v, bias=qkv_bias)
+        self.qkv = Linear(config.weight_format, q, k, v, bias=qkv_bias)
         self.query_norm = qk_norm(f"{name}.q_norm", config, heads) if qk_norm else None
         self.key_norm = qk_norm(f"{name}.k_norm", config, kv_heads) if qk_norm else None
         self.rotary = Rotary(config.rope) if rotates else None
+        self.rotated_norm = WeightlessNorm(config) if normalizes_rotated else None
         self.output = RowParallelLinear(config.weight_format, o, partition, bias=output_bias)
         self.stores = TokenKV(len(kv_heads.held), size)
         self._heads, self._kv_heads, self._head_size = len(heads.held), len(kv_heads.held), size
         self._scale = config.attention_scale or 1 / math.sqrt(size)
+        self.slices = [TensorSlice(f"{name}.sinks", (heads.total,), (heads.held,))] if sinks else []
+        self._options = AttentionOptions(window=window, soft_cap=config.attention_soft_cap)
+        self._temperature = temperature
+        self.variant = window, temperature
+
+    def load(self, loader: Loader) -> None:
+        super().load(loader)
+        if self.slices:
+            self._options = replace(self._options, sinks=loader.read(*self.slices).float())
+        if temperature := self._temperature:
+            if temperature not in loader.tables:
+                loader.tables[temperature] = temperature.table(loader.positions).to(loader.device)
+            self._options = replace(self._options, query_scales=loader.tables[temperature])
 
     def __call__(self, step: StepContext, x: Tensor) -> Tensor:
         heads, kv_heads = self._heads, self._kv_heads
@@ -63,20 +99,14 @@ class Attention(Layer):
         if self.query_norm and self.key_norm:
             self.query_norm(step, queries)
             self.key_norm(step, keys)
+        # Queries and keys lie side by side, so one call takes both.
+        both = qkv.narrow(1, 0, heads + kv_heads)
         if self.rotary:
-            # Queries and keys lie side by side, so one call rotates both.
-            self.rotary(step, qkv.narrow(1, 0, heads + kv_heads))
+            self.rotary(step, both)
+        if self.rotated_norm:
+            self.rotated_norm(step, both)
 
-        cache = step.cache.select(2, self.cache_layer)
-        step.kernels.store(keys, values, cache, step.batch.slots)
-        return self.output(step, step.kernels.attend(queries, cache, step.batch, self._scale))
-
-
-def _in_rotary_order(matrix: Matrix, rope: Rope) -> list[Matrix]:
-    if rope.rotated == rope.head_size:
-        return [matrix]
-    return [
-        replace(matrix, rows=range(head + features.start, head + features.stop))
-        for head in matrix.rows[:: rope.head_size]
-        for features in rope.feature_order
-    ]
+        cache, options = step.cache.select(2, self.cache_layer), self._options
+        step.kernels.store(keys, values, cache, step.batch.slots, options.cache_scales)
+        attended = step.kernels.attend(queries, cache, step.batch, self._scale, options)
+        return self.output(step, attended)

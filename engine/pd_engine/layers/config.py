@@ -30,4 +30,9 @@ class LayerConfig:
     embedding_scale: float = 1
     attention_scale: float | None = None
     """It multiplies the scores. If it is unset, it is the inverse root of the head size."""
+    attention_soft_cap: float | None = None
     logits_divisor: float = 1
+    logits_soft_cap: float | None = None
+    norm_offset: float = 0
+    """It is added to the weight of every norm."""
+    fp8_cache: bool = False

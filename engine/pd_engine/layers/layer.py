@@ -7,7 +7,7 @@ follow from that. `load` then reads the slices.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -26,6 +26,8 @@ class TokenKV:
 
     heads: int
     head_size: int
+    parts: int = 2
+    """1 for a latent, which is both the key and the value."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +37,7 @@ class StepContext:
     kernels: Kernels
     batch: Batch
     cache: Tensor
-    """`[blocks, kv heads, layers, 2, block size, head size]`"""
+    """`[blocks, kv heads, layers, parts, block size, head size]`"""
     all_reduce: AllReduce
 
 
@@ -47,6 +49,8 @@ class Layer:
     optional_tensors: Sequence[str] = ()
     """Other names that a checkpoint may have for this layer."""
     stores: TokenKV | None = None
+    variant: Hashable = None
+    """What makes it call other kernels than a layer of the same type and sizes, such as a window."""
     cache_layer: int
     """For a layer that stores something: its index in the rank's cache, which the decoder sets."""
 

@@ -17,17 +17,19 @@ if TYPE_CHECKING:
 
 
 class _Norm(Layer):
-    def __init__(self, name: str, size: int, eps: float) -> None:
+    def __init__(self, name: str, size: int, config: LayerConfig) -> None:
         self.slices = [TensorSlice.whole(f"{name}.weight", size)]
-        self._eps = eps
+        self._eps, self._offset = config.norm_eps, config.norm_offset
 
     def load(self, loader: Loader) -> None:
         self._weight = loader.read(*self.slices)
+        if self._offset:  # In 16 bits the sum would lose most of a small weight.
+            self._weight = self._weight.float() + self._offset
 
 
 class RMSNorm(_Norm):
     def __init__(self, name: str, config: LayerConfig) -> None:
-        super().__init__(name, config.hidden_size, config.norm_eps)
+        super().__init__(name, config.hidden_size, config)
 
     def __call__(self, kernels: Kernels, x: Tensor) -> Tensor:
         return kernels.rms_norm(x, self._weight, self._eps)
@@ -41,10 +43,25 @@ class PerHeadNorm(_Norm):
     """Normalizes queries or keys in place, each head by itself."""
 
     def __init__(self, name: str, config: LayerConfig, heads: Heads) -> None:
-        super().__init__(name, config.head_size, config.norm_eps)
+        super().__init__(name, config.head_size, config)
 
     def __call__(self, step: StepContext, x: Tensor) -> None:
         step.kernels.rms_norm_heads(x, self._weight, self._eps)
+
+
+class WeightlessNorm(Layer):
+    """As `PerHeadNorm`, with no weight."""
+
+    def __init__(self, config: LayerConfig) -> None:
+        self._size, self._eps = config.head_size, config.norm_eps
+
+    def load(self, loader: Loader) -> None:
+        import torch
+
+        self._ones = torch.ones(self._size, dtype=loader.dtype, device=loader.device)
+
+    def __call__(self, step: StepContext, x: Tensor) -> None:
+        step.kernels.rms_norm_heads(x, self._ones, self._eps)
 
 
 class AllHeadsNorm(_Norm):
@@ -54,7 +71,7 @@ class AllHeadsNorm(_Norm):
     """
 
     def __init__(self, name: str, config: LayerConfig, heads: Heads) -> None:
-        super().__init__(name, heads.total * config.head_size, config.norm_eps)
+        super().__init__(name, heads.total * config.head_size, config)
         self._heads = heads
 
     def __call__(self, step: StepContext, x: Tensor) -> None:

@@ -76,6 +76,10 @@ class Llama3Scaling(Scaling):
         return (1 - kept) * frequencies / self.factor + kept * frequencies
 
 
+def yarn_sharpening(factor: float, weight: float) -> float:
+    return 0.1 * weight * math.log(max(factor, 1)) + 1
+
+
 @dataclass(frozen=True)
 class YarnScaling(Scaling):
     """YaRN: the blend runs along a ramp from one pair to another, and attention is sharpened."""
@@ -106,7 +110,7 @@ class YarnScaling(Scaling):
         first, last = max(first, 0), min(last, size - 1)
 
         def sharpening(weight: float) -> float:
-            return 0.1 * weight * math.log(max(factor, 1)) + 1
+            return yarn_sharpening(factor, weight)
 
         above, below = rope.get("mscale", float, 0.0), rope.get("mscale_all_dim", float, 0.0)
         usual = sharpening(above) / sharpening(below) if above and below else sharpening(1)

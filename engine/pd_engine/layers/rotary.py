@@ -29,25 +29,16 @@ ROPE_TYPES = {name: name for name in ("default", "linear", "llama3", "longrope",
 
 @dataclass(frozen=True)
 class Rope:
-    """The kernels rotate each feature of a head's first half with the same one of its second half.
+    """A head's first `rotated` features turn in pairs, and any others stay as they are."""
 
-    Where only a head's leading features rotate, queries and keys are loaded in `feature_order`, and
-    the table turns the other pairs by nothing. Their dot product is the same in any order.
-    """
-
-    head_size: int
     rotated: int
     theta: float
     scaling: Scaling | None
-
-    @property
-    def feature_order(self) -> list[range]:
-        rotated, size = self.rotated, self.head_size
-        half, middle = rotated // 2, (rotated + size) // 2
-        return [range(half), range(rotated, middle), range(half, rotated), range(middle, size)]
+    interleaved: bool = False
+    """A pair is two neighbours, and not one feature from each half."""
 
     def table(self, positions: int) -> Tensor:
-        """Float32 `[positions, head size]`: cosines, then sines.
+        """Float32 `[positions, rotated]`: cosines, then sines.
 
         The angles are rounded to float32, as they were in training.
         """
@@ -58,18 +49,24 @@ class Rope:
         frequencies = scaling.frequencies(self.theta**exponents)
         angles = torch.outer(torch.arange(positions, dtype=torch.float32), frequencies)
         cos, sin = angles.cos() * scaling.attention_factor, angles.sin() * scaling.attention_factor
-        still = torch.zeros(positions, (self.head_size - self.rotated) // 2)
-        return torch.cat([cos, still + 1, sin, still], dim=1)
+        return torch.cat([cos, sin], dim=1)
 
 
 def read_rope(
-    options: Options, head_size: int, context: int | None, types: Mapping[str, str], partial: bool
+    options: Options,
+    rope: Options,
+    head_size: int,
+    context: int | None,
+    types: Mapping[str, str],
+    partial: bool = False,
 ) -> Rope:
-    """`context` is the one that the spec asks for. With `partial`, part of a head may stay still."""
+    """`rope` is RoPE's section of `options`, and `context` is the one that the spec asks for.
+
+    With `partial`, part of a head may stay still.
+    """
     options.only("rope_interleaved", False)
     if head_size % 2:
         raise load_failed(f"config.json: RoPE cannot rotate an odd head_dim of {head_size}")
-    rope = _parameters(options)
     rope.only("mrope_section")
 
     def holder(name: str) -> Options:
@@ -89,9 +86,9 @@ def read_rope(
     rope.only(key, *types)
     kind = types[rope.get(key, str, "default")]
     if kind == "default":
-        return Rope(head_size, rotated, theta, None)
+        return Rope(rotated, theta, None)
     if kind == "linear":
-        return Rope(head_size, rotated, theta, LinearScaling(rope.positive("factor", float)))
+        return Rope(rotated, theta, LinearScaling(rope.positive("factor", float)))
 
     # For this one option, `transformers` prefers the value that stands outside the section.
     name, positions = (
@@ -109,10 +106,10 @@ def read_rope(
         scaling = YarnScaling.read(rope, unscaled)
     else:
         scaling = LongScaling.read(rope, unscaled, context or positions)
-    return Rope(head_size, rotated, theta, scaling)
+    return Rope(rotated, theta, scaling)
 
 
-def _parameters(options: Options) -> Options:
+def rope_section(options: Options) -> Options:
     """`transformers` 5 moved `rope_theta` and `rope_scaling` into `rope_parameters`."""
     if not options.fields.get("rope_scaling"):
         rope = options.section("rope_parameters")
@@ -137,4 +134,5 @@ class Rotary(Layer):
 
     def __call__(self, step: StepContext, heads: Tensor) -> None:
         """Rotates `[tokens, heads, head size]` in place."""
-        step.kernels.rotate(heads, self._table, step.batch.positions)
+        rotated, positions = heads.narrow(2, 0, self._rope.rotated), step.batch.positions
+        step.kernels.rotate(rotated, self._table, positions, self._rope.interleaved)

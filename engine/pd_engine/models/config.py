@@ -31,6 +31,17 @@ _LEFTOVER = re.compile(
 )
 """Some checkpoints hold tables that follow from the config, or the state of a training library."""
 
+_OTHER_ATTENTION = {
+    "full_attention_interval": "linear",
+    "linear_attn_config": "linear",
+    "linear_num_key_heads": "linear",
+    "blocksparse_block_size": "sparse",
+    "index_topk": "sparse",
+    "sparse_attention_config": "sparse",
+    "sparse_config": "sparse",
+}
+"""Keys that say more about why a model cannot be served than its `model_type` does."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig(LayerConfig):
@@ -48,15 +59,20 @@ class ModelConfig(LayerConfig):
     def variant(self) -> str:
         """All that the spec, and not the model's files, decides about the values of the KV."""
         scaling = self.rope.scaling
-        return f"{self.dtype} {scaling.key}" if isinstance(scaling, LongScaling) else self.dtype
+        variant = f"{self.dtype} {scaling.key}" if isinstance(scaling, LongScaling) else self.dtype
+        return f"{variant} fp8 KV" if self.fp8_cache else variant
 
     def geometry(self, block_size: int) -> Geometry:
         layers, kv = self.whole.cache_layers, self.whole.token_kv
-        return Geometry(layers, kv.heads, kv.head_size, block_size, ITEM_BYTES[self.dtype])
+        item_bytes = 1 if self.fp8_cache else ITEM_BYTES[self.dtype]
+        return Geometry(layers, kv.heads, kv.head_size, block_size, item_bytes, kv.parts)
 
 
 def parse_config(
-    fields: dict[str, Any], dtype: str = "auto", max_context_tokens: int | None = None
+    fields: dict[str, Any],
+    dtype: str = "auto",
+    max_context_tokens: int | None = None,
+    kv_dtype: str = "auto",
 ) -> ModelConfig:
     outer = Options(fields)
     text = wrappers.text_model(outer)
@@ -64,7 +80,7 @@ def parse_config(
     weight_format = read_weight_format(
         outer if outer.fields.get("quantization_config") else options
     )
-    _refuse_unimplemented(options)
+    _refuse_unimplemented(options, family)
 
     hidden_size = options.positive("hidden_size", int)
     heads = options.positive("num_attention_heads", int)
@@ -73,19 +89,21 @@ def parse_config(
     kv_heads = options.positive("num_key_value_heads", int, heads)
     if heads % kv_heads:
         raise options.refusal("num_key_value_heads", f"does not divide the {heads} heads")
-    head_size = options.positive("head_dim", int, hidden_size // heads)
+    head_size = family.head_size or options.positive("head_dim", int, hidden_size // heads)
     layers = options.positive("num_hidden_layers", int)
     if layers > MAX_LAYERS:
         raise options.refusal("num_hidden_layers", f"is invalid: it must be {MAX_LAYERS} or fewer")
+    section, types = family.rope_section(options), family.rope_types
     rope = read_rope(
-        options, head_size, max_context_tokens, family.rope_types, family.partial_rotation
+        options, section, head_size, max_context_tokens, types, family.partial_rotation
     )
     return ModelConfig(
         family=family,
         weight_format=weight_format,
-        rope=rope,
+        rope=replace(rope, interleaved=family.interleaved_rotation),
+        fp8_cache=kv_dtype == "fp8",
         dtype=_stored_dtype(outer, options) if dtype == "auto" else dtype,
-        context_tokens=_context_tokens(options, family, rope, max_context_tokens),
+        context_tokens=_context_tokens(options, rope, max_context_tokens),
         vocab_size=options.positive("vocab_size", int),
         hidden_size=hidden_size,
         intermediate_size=options.positive("intermediate_size", int),
@@ -144,6 +162,9 @@ def refuse_unused(names: Iterable[str], config: ModelConfig) -> None:
 
 def _family(options: Options) -> tuple[Family, Options]:
     """Also returns the options with the family's defaults filled in."""
+    for key, attention in _OTHER_ATTENTION.items():
+        if options.fields.get(key):
+            raise options.refusal(key, f"calls for {attention} attention, which is not implemented")
     kind = FAMILIES.get(options.get("model_type", str))
     if kind is None:
         reason = f"is an unsupported architecture; the engine runs {', '.join(FAMILIES)}"
@@ -155,12 +176,12 @@ def _family(options: Options) -> tuple[Family, Options]:
     return family, options
 
 
-def _refuse_unimplemented(options: Options) -> None:
+def _refuse_unimplemented(options: Options, family: Family) -> None:
     options.only("dual_chunk_attention_config")
-    options.only("hidden_act", "silu", "swish")
+    options.only("hidden_act", *family.activations)
     options.only("is_causal", True)
     options.only("per_layer_config", {})
-    options.each_only("layer_types", "full_attention")
+    options.each_only("layer_types", *family.layer_types)
 
 
 def _stored_dtype(*sections: Options) -> str:
@@ -172,7 +193,7 @@ def _stored_dtype(*sections: Options) -> str:
     return "float32"
 
 
-def _context_tokens(options: Options, family: Family, rope: Rope, asked: int | None) -> int:
+def _context_tokens(options: Options, rope: Rope, asked: int | None) -> int:
     own = options.positive("max_position_embeddings", int)
     if rope.scaling:
         own = max(own, rope.scaling.positions)
@@ -181,12 +202,6 @@ def _context_tokens(options: Options, family: Family, rope: Rope, asked: int | N
         raise load_failed(
             f"spec.model.maxContextTokens: {context} is beyond the model's {own} positions; "
             f"use {own} or fewer"
-        )
-    window = family.sliding_window
-    if window is not None and window < context:
-        raise load_failed(
-            f"config.json: sliding_window = {window} is not implemented; set "
-            f"spec.model.maxContextTokens to {window} or fewer, where the window changes nothing"
         )
     return context
 

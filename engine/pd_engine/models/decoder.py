@@ -11,7 +11,8 @@ from pd_engine.layers.layer import Layer, StepContext
 from pd_engine.layers.norm import RMSNorm
 from pd_engine.layers.partition import Partition
 from pd_engine.layers.residual import Residual
-from pd_engine.layers.rotary import ROPE_TYPES
+from pd_engine.layers.rotary import ROPE_TYPES, rope_section
+from pd_engine.models.windows import FULL
 
 
 class DecoderLayer(Layer, ABC):
@@ -28,8 +29,13 @@ class Family(ABC):
     rope_types: ClassVar[Mapping[str, str]] = ROPE_TYPES
     partial_rotation: ClassVar[bool] = False
     """Whether `partial_rotary_factor` applies. If not, a config that sets it is refused."""
-    sliding_window: int | None = None
-    """Attention has no window, so a model that needs one is served only with a context within it."""
+    interleaved_rotation: ClassVar[bool] = False
+    activations: ClassVar[tuple[str, ...]] = "silu", "swish"
+    """What `hidden_act` may be."""
+    layer_types: ClassVar[tuple[str, ...]] = (FULL,)
+    """What the entries of `layer_types` may be."""
+    head_size: int | None = None
+    """The size that RoPE is made for, if `head_dim` does not state it."""
 
     @abstractmethod
     def __init__(self, options: Options) -> None:
@@ -40,6 +46,9 @@ class Family(ABC):
         self, name: str, number: int, config: LayerConfig, partition: Partition
     ) -> DecoderLayer:
         """`name` is what the names of the layer's tensors start with, such as `model.layers.0`."""
+
+    def rope_section(self, options: Options) -> Options:
+        return rope_section(options)
 
     def adjust(self, config: LayerConfig) -> LayerConfig:
         """Returns what all the layers are built from, the embedding and the head included."""

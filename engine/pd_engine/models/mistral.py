@@ -6,17 +6,23 @@ from pd_engine.layers.config import LayerConfig
 from pd_engine.layers.partition import Partition
 from pd_engine.models.decoder import Family
 from pd_engine.models.llama import LlamaLayer
+from pd_engine.models.windows import FULL, SLIDING, Windows, sliding_window
 
 
 class Mistral(Family):
     architecture = "MistralForCausalLM"
+    layer_types = FULL, SLIDING
 
     def __init__(self, options: Options) -> None:
-        if options.fields.get("sliding_window", True) is not None:
-            self.sliding_window = options.positive("sliding_window", int, 4096)
+        self.windows = Windows(options, sliding_window(options, 4096))
 
     def layer(
         self, name: str, number: int, config: LayerConfig, partition: Partition
     ) -> LlamaLayer:
-        attention = Attention(f"{name}.self_attn", config, partition)
+        attention = self.attention(f"{name}.self_attn", number, config, partition)
         return LlamaLayer(name, config, partition, attention)
+
+    def attention(
+        self, name: str, number: int, config: LayerConfig, partition: Partition
+    ) -> Attention:
+        return Attention(name, config, partition, window=self.windows.of(number))

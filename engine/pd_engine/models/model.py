@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pd_engine.checkpoint.tensors import TensorSource
-from pd_engine.kernels.interface import AllReduce, Batch, Kernels, KVShape
+from pd_engine.kernels.interface import FP8, AllReduce, Batch, Kernels, KVShape
 from pd_engine.layers.layer import StepContext
 from pd_engine.layers.loader import Loader
 from pd_engine.layers.partition import Partition
@@ -37,14 +37,17 @@ class Model:
         self.positions = loader.positions
         self._decoder, self._all_reduce = decoder, all_reduce
         kv = decoder.token_kv
-        self._kv_shape = KVShape(kv.heads, decoder.cache_layers, kv.head_size)
+        self._kv_shape = KVShape(
+            kv.heads, decoder.cache_layers, kv.head_size, kv.parts, config.fp8_cache
+        )
+        self.cache_dtype = FP8 if config.fp8_cache else self.dtype
         self._replay = self.kernels.record(self._run_layers, config.hidden_size, self._kv_shape)
         self.replays = self._replay is not None
 
     def block_shape(self, block_size: int) -> tuple[int, int, int, int, int]:
         """Of this rank's part of one block of the KV cache."""
-        kv_heads, layers, head_size = self._kv_shape
-        return kv_heads, layers, 2, block_size, head_size
+        kv_heads, layers, head_size, parts, _ = self._kv_shape
+        return kv_heads, layers, parts, block_size, head_size
 
     def forward(self, inputs: Tensor, batch: Batch, cache: Tensor, replay: bool = True) -> Tensor:
         """Returns the hidden states after this stage's layers, and may overwrite `inputs`.

@@ -20,7 +20,9 @@ def read_model(settings: WorkerSettings) -> tuple[ModelFiles, ModelConfig]:
     files = replace(locate(settings.model, settings.model_revision), overrides=overrides)
 
     def parse(files: ModelFiles) -> ModelConfig:
-        return parse_config(files.config(), settings.dtype, settings.max_context_tokens)
+        return parse_config(
+            files.config(), settings.dtype, settings.max_context_tokens, settings.kv_cache_dtype
+        )
 
     config = parse(files)
     # The parser refuses nonsense in any key that it reads, so a key that may hold it is not read.

@@ -8,6 +8,7 @@ from pd_engine.layers.config import LayerConfig
 from pd_engine.layers.partition import Partition
 from pd_engine.models.decoder import Family
 from pd_engine.models.llama import LlamaLayer
+from pd_engine.models.windows import sliding_window
 
 
 class Phi3(Family):
@@ -20,11 +21,14 @@ class Phi3(Family):
     partial_rotation = True
 
     def __init__(self, options: Options) -> None:
-        if options.fields.get("sliding_window") is not None:
-            self.sliding_window = options.positive("sliding_window", int)
+        self.window = sliding_window(options)
+        if self.window:  # `transformers` gives it to every layer, whatever this says.
+            options.only("layer_types")
 
     def layer(
         self, name: str, number: int, config: LayerConfig, partition: Partition
     ) -> LlamaLayer:
-        attention = Attention(f"{name}.self_attn", config, partition, fused=True)
+        attention = Attention(
+            f"{name}.self_attn", config, partition, window=self.window, fused=True
+        )
         return LlamaLayer(name, config, partition, attention, fused_mlp=True)

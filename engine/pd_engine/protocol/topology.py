@@ -1,8 +1,9 @@
 """How a worker's ranks divide a model's layers and heads, and where a rank keeps its KV.
 
-A rank's cache is one contiguous tensor, `[blocks, kv heads, layers, 2, block size, head size]`,
+A rank's cache is one contiguous tensor, `[blocks, kv heads, layers, parts, block size, head size]`,
 over the heads and layers of its shard. So a block is one run of bytes, and within it so is each
 head. The unit that never splits is a *cell*: the keys, then the values, of one head in one layer.
+A latent is one head that every rank of a stage holds, and it has one part in place of those two.
 """
 
 from typing import Literal, NamedTuple
@@ -35,10 +36,11 @@ class Geometry(msgspec.Struct, frozen=True):
     head_size: int
     block_size: int
     item_bytes: int
+    parts: int = 2
 
     @property
     def cell_bytes(self) -> int:
-        return 2 * self.block_size * self.head_size * self.item_bytes
+        return self.parts * self.block_size * self.head_size * self.item_bytes
 
     @property
     def block_bytes(self) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-from pd_engine.kernels.portable import GATHERED_TOKENS
+from pd_engine.kernels.portable_attention import GATHERED_TOKENS
 from pd_engine.models.config import ITEM_BYTES, ModelConfig, partition_of, weight_bytes
 from pd_engine.models.model import Model
 from pd_engine.protocol.commands import Slice, Step
@@ -69,8 +69,8 @@ def _cpu_step_bytes(model: Model, settings: WorkerSettings) -> int:
     width = 4 * config.hidden_size + 3 * len(partition.split(config.intermediate_size))
     layers = 4 * tokens * width
     if not model.kernels.name.startswith("native"):  # torch's attention copies one layer's contexts
-        kv_heads, _, _, _, head_size = model.block_shape(1)
-        layers += 4 * max(GATHERED_TOKENS, config.context_tokens) * 2 * kv_heads * head_size
+        kv_heads, _, parts, _, head_size = model.block_shape(1)
+        layers += 4 * max(GATHERED_TOKENS, config.context_tokens) * parts * kv_heads * head_size
     if not partition.predicts:
         return layers
     scored = _SCORED_LOGIT_BYTES * min(tokens, SCORED_ROWS)

@@ -38,8 +38,8 @@ class Cache:
     def __init__(self, model: Model, block_size: int, blocks: int, slots: int = 0) -> None:
         block = model.block_shape(block_size)
         self.block_size = block_size
-        self.blocks = empty_shareable((blocks, *block), model.dtype, model.device)
-        self.slots = torch.empty(slots, *block, dtype=model.dtype)
+        self.blocks = empty_shareable((blocks, *block), model.cache_dtype, model.device)
+        self.slots = torch.empty(slots, *block, dtype=model.cache_dtype)
         self._copies: deque[_RunningCopy] = deque()
         self._copy_stream: AbstractContextManager[object] = nullcontext()
         if slots and self.blocks.is_cuda:
@@ -82,7 +82,7 @@ class Cache:
 
 def block_bytes(model: Model, block_size: int) -> int:
     """Of this rank's part of one block."""
-    return math.prod(model.block_shape(block_size)) * model.dtype.itemsize
+    return math.prod(model.block_shape(block_size)) * model.cache_dtype.itemsize
 
 
 def _pin(tensor: Tensor, owner: Cache) -> None:

@@ -111,7 +111,8 @@ def _random_step(
         sequences.append(SequenceTokens(cached, [0] * new, array("i", range(first, blocks)[::-1])))
     size = sum(new for _, new in step) + 1 if padded else 0
     ids, batch = lay_out(sequences, block_size, model.device, size)
-    cache = Cache(model, block_size, blocks).blocks.normal_()
+    cache = Cache(model, block_size, blocks).blocks
+    cache.copy_(torch.randn_like(cache, dtype=model.dtype))
     return _random_hidden(model, len(ids)), batch, cache
 
 

@@ -10,11 +10,19 @@ from pathlib import Path
 import pytest
 import torch
 
+from pd_engine.kernels.attention_options import AttentionOptions, Window
 from pd_engine.kernels.cases import PADDING, AttentionShape, attention_case, random_attention_case
 from pd_engine.kernels.interface import KVShape
 from pd_engine.kernels.native import DTYPES, NativeKernels, instruction_sets
 from pd_engine.kernels.portable import TorchKernels
-from tests.support.kernel_checks import assert_close, check_attention, check_linear, check_norms
+from tests.support.kernel_checks import (
+    assert_close,
+    check_attention,
+    check_fp8_numbers,
+    check_linear,
+    check_linear_heads,
+    check_norms,
+)
 
 SMOLLM = AttentionShape(heads=9, kv_heads=3, head_size=64, block_size=16)
 
@@ -68,6 +76,27 @@ def test_attention_matches_torch_on_random_batches(kernels, dtype):
         check_attention(kernels, random_attention_case(seed, dtype))
 
 
+def test_attention_matches_torch_with_any_mix_of_options(kernels, dtype):
+    for seed in range(30):
+        check_attention(kernels, random_attention_case(seed, dtype, plain=False))
+
+
+def test_attention_takes_deepseeks_latent(kernels, dtype):
+    shape = AttentionShape(heads=100, kv_heads=1, head_size=576, block_size=16, value_size=512)
+    check_attention(kernels, attention_case([(130, 1), (5, 2), PADDING], dtype, shape))
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 1, 1, 0), (5, 3, 20, 7, 4), (101, 2, 512, 128, 64)], ids=str
+)
+def test_each_head_is_multiplied_by_its_own_matrix(kernels, dtype, shape):
+    check_linear_heads(kernels, dtype, *shape)
+
+
+def test_fp8_is_rounded_to_the_nearest_even_and_read_exactly(kernels, dtype):
+    check_fp8_numbers(kernels, dtype)
+
+
 def test_attention_matches_torch_on_both_sides_of_every_edge(kernels, dtype):
     edges = [length + step for length in (16, 32, 64, 128, 256) for step in (-1, 0, 1)]
     check_attention(kernels, attention_case([(length - 1, 1) for length in edges], dtype, SMOLLM))
@@ -75,7 +104,7 @@ def test_attention_matches_torch_on_both_sides_of_every_edge(kernels, dtype):
 
 
 def test_attention_takes_the_largest_heads_and_groups(kernels, dtype):
-    shape = AttentionShape(heads=200, kv_heads=1, head_size=512, block_size=16)
+    shape = AttentionShape(heads=200, kv_heads=1, head_size=1024, block_size=16)
     check_attention(kernels, attention_case([(130, 1), (5, 2), PADDING], dtype, shape))
 
 
@@ -97,9 +126,10 @@ def test_a_token_has_the_same_bits_in_any_batch(kernels, dtype):
         )
 
 
+@pytest.mark.parametrize("window", [None, Window(75), Window(141, chunked=True)], ids=str)
 @pytest.mark.parametrize("chunk", [1, 37])
-def test_attention_has_the_same_bits_however_a_prompt_is_cut(kernels, dtype, chunk):
-    case = attention_case([(0, 300)], dtype, SMOLLM)
+def test_attention_has_the_same_bits_however_a_prompt_is_cut(kernels, dtype, chunk, window):
+    case = attention_case([(0, 300)], dtype, SMOLLM, options=AttentionOptions(window=window))
     whole, parts = case.copy().run(kernels), []
     for start in range(0, 300, chunk):
         end = min(start + chunk, 300)

@@ -4,51 +4,78 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from pd_engine.kernels import portable
+from pd_engine.kernels import portable_attention
 from pd_engine.kernels.cases import PADDING, AttentionShape, attention_case, random_attention_case
+from pd_engine.kernels.interface import FP8
 from pd_engine.kernels.portable import TorchKernels
-from tests.support.kernel_checks import assert_close
+from tests.support.kernel_checks import assert_close, check_fp8_numbers, check_linear_heads
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
+def rotated(heads, rope, interleaved):
+    pairs = (heads[:, ::2], heads[:, 1::2]) if interleaved else heads.chunk(2, -1)
+    turned = torch.complex(*pairs) * torch.complex(*rope.chunk(2))
+    return torch.stack([turned.real, turned.imag], 2 if interleaved else 1).flatten(1)
+
+
+def in_window(other, position, window):
+    if window and window.chunked:
+        return other // window.size == position // window.size
+    return not window or position - other < window.size
+
+
 def attend_token_by_token(case):
-    cache, batch = case.cache, case.batch
-    _, kv_heads, _, block_size, head_size = cache.shape
-    qkv = case.qkv.view(len(case.qkv), -1, head_size)
-    heads = qkv.shape[1] - 2 * kv_heads
-    out = torch.zeros(len(qkv), heads, head_size)
+    cache, batch, options = case.cache, case.batch, case.options
+    _, kv_heads, parts, block_size, head_size = cache.shape
+    heads, scales = case.queries.shape[1], torch.tensor(options.cache_scales[:parts])[:, None]
+    out = torch.zeros(len(case.qkv), heads, options.value_size or head_size)
     for sequence, table in enumerate(batch.block_tables):
         for token in range(batch.query_starts[sequence], batch.query_starts[sequence + 1]):
             slot, position = int(batch.slots[token]), int(batch.positions[token])
             if slot < 0:
                 continue
-            turned = torch.complex(*qkv[token].chunk(2, -1)) * torch.complex(
-                *case.rope[position].chunk(2)
-            )
-            query, key, _ = torch.cat([turned.real, turned.imag], -1).split(
-                [heads, kv_heads, kv_heads]
-            )
-            cache[slot // block_size, :, 0, slot % block_size] = key
-            cache[slot // block_size, :, 1, slot % block_size] = qkv[token, -kv_heads:]
-            seen = torch.arange(position + 1)
-            context = cache[table[seen // block_size], :, :, seen % block_size]
-            keys, values = context.repeat_interleave(heads // kv_heads, dim=1).unbind(2)
-            scores = torch.einsum("hd,thd->ht", query, keys) / head_size**0.5
-            out[token] = torch.einsum("ht,thd->hd", scores.softmax(-1), values)
+            query, *kv = case.qkv[token].split([heads, *[kv_heads] * parts])
+            query = rotated(query, case.rope[position], case.interleaved)
+            if cache.dtype != FP8:
+                kv[0] = rotated(kv[0], case.rope[position], case.interleaved)
+            inverses = torch.tensor([1 / scale for scale in options.cache_scales[:parts]])[:, None]
+            cache[slot // block_size, :, :, slot % block_size] = torch.stack(kv, 1) * inverses
+            seen = [at for at in range(position + 1) if in_window(at, position, options.window)]
+            seen = torch.tensor(seen)
+            context = cache[table[seen // block_size], :, :, seen % block_size].float() * scales
+            context = context.repeat_interleave(heads // kv_heads, dim=1)
+            scores = torch.einsum("hd,thd->ht", query, context[:, :, 0]) / head_size**0.5
+            if options.query_scales is not None:
+                scores *= options.query_scales[position]
+            if options.soft_cap:
+                scores = options.soft_cap * (scores / options.soft_cap).tanh()
+            if options.sinks is not None:
+                scores = torch.cat([scores, options.sinks[:, None]], dim=1)
+            values = context[:, :, -1, : options.value_size]
+            out[token] = torch.einsum("ht,thd->hd", scores.softmax(-1)[:, : len(seen)], values)
     return out.flatten(1)
 
 
+@pytest.mark.parametrize("plain", [True, False], ids=["plain", "with options"])
 @pytest.mark.parametrize("seed", range(24))
-def test_attention_equals_its_definition(seed):
-    case = random_attention_case(seed, DTYPES[seed % 3], longest=40)
+def test_attention_equals_its_definition(seed, plain):
+    case = random_attention_case(seed, DTYPES[seed % 3], longest=40, plain=plain)
     exact = case.copy(torch.float32)
     assert_close(case.run(TorchKernels()), attend_token_by_token(exact))
     assert_close(case.pool, exact.pool)
 
 
+def test_each_head_is_multiplied_by_its_own_matrix():
+    check_linear_heads(TorchKernels(), torch.float32, 5, 3, 20, 7, kept=4)
+
+
+def test_fp8_is_rounded_to_the_nearest_even_and_read_exactly():
+    check_fp8_numbers(TorchKernels(), torch.float32)
+
+
 def test_one_long_context_does_not_multiply_the_memory_of_a_large_batch(monkeypatch):
-    monkeypatch.setattr(portable, "GATHERED_TOKENS", 128)
+    monkeypatch.setattr(portable_attention, "GATHERED_TOKENS", 128)
     shape = AttentionShape(heads=2, kv_heads=1, head_size=8, block_size=4)
     case = attention_case([(59, 1), *[(3, 1)] * 20, *[(2, 3), (0, 5)] * 3], torch.float32, shape)
     expected, gathered = attend_token_by_token(case.copy()), []
@@ -63,7 +90,7 @@ def test_one_long_context_does_not_multiply_the_memory_of_a_large_batch(monkeypa
 
 
 def test_a_long_chunk_holds_only_some_of_its_scores_at_a_time(monkeypatch):
-    monkeypatch.setattr(portable, "SCORES_AT_ONCE", 500)
+    monkeypatch.setattr(portable_attention, "SCORES_AT_ONCE", 500)
     case = attention_case([(30, 41), (0, 5)], torch.float32, AttentionShape(2, 1, 8, 4))
     expected, held = attend_token_by_token(case.copy()), []
 

@@ -1,5 +1,6 @@
 """Compiles for sm_90 exactly what the CUDA kernels would launch. test_triton.py runs this file."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,6 +10,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from pd_engine.kernels import attention_tuning
+from pd_engine.kernels.attention_options import AttentionOptions, Window
 from pd_engine.kernels.cases import PADDING, AttentionShape, attention_case
 from pd_engine.kernels.cuda import TritonKernels
 from pd_engine.kernels.cuda_attention import GpuAttention
@@ -17,6 +19,7 @@ from pd_engine.kernels.expert_options import Routing, Scoring
 
 # The least that a block may use on any GPU since Ampere.
 SHARED_MEMORY = 99 << 10
+DEEPSEEK = AttentionShape(heads=128, kv_heads=1, head_size=576, block_size=16, value_size=512)
 
 
 @pytest.fixture
@@ -96,12 +99,40 @@ def test_the_experts_compile_once_for_few_tokens_and_once_for_many(compiled, sha
     assert_fit_sm_90(compiled)
 
 
-def assert_fit_sm_90(compiled):
+def assert_fit_sm_90(compiled, shared_memory=SHARED_MEMORY):
     for name, binaries in compiled.items():
         for binary in binaries.values():
             assert binary.asm["cubin"].startswith(b"\x7fELF")
             assert ".target sm_90" in binary.asm["ptx"]
-            assert binary.metadata.shared <= SHARED_MEMORY, name
+            assert binary.metadata.shared <= shared_memory, name
+
+
+def test_attention_compiles_with_every_option_and_once_for_all_windows(compiled):
+    kernels = TritonKernels(multiprocessors=132, autotune=False)
+    shape = AttentionShape(heads=8, kv_heads=1, head_size=64, block_size=16, fp8=True)
+    tensors = {"sinks": torch.zeros(8), "query_scales": torch.ones(99)}
+    for size in 1, 128, 37:
+        options = AttentionOptions(window=Window(size), soft_cap=50.0, **tensors)
+        case = attention_case([(5, 1)], torch.bfloat16, shape, options=options)
+        replace(case, interleaved=True).run(kernels)
+    chunks = AttentionOptions(window=Window(8192, chunked=True))
+    attention_case([(5, 1)], torch.bfloat16, DEEPSEEK, options=chunks).run(kernels)
+    kernels.gated_linear(*torch.ones(2, 16, 16, dtype=torch.bfloat16), gelu=True)
+
+    assert len(compiled["attend"]) == 2
+    assert_fit_sm_90(compiled)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("shape", [DEEPSEEK, AttentionShape(8, 4, 256, 16)], ids=str)
+def test_wide_heads_fit_any_gpu_at_first_and_an_h100_when_tuned(compiled, shape, dtype, fp8):
+    shape, options = shape._replace(fp8=fp8), AttentionOptions(window=Window(99), soft_cap=50.0)
+    case = attention_case([(5, 1), (0, 2)], dtype, shape, options=options)
+    for number, tilings in enumerate(zip(*attention_tuning.tilings(shape, dtype), strict=True)):
+        GpuAttention(132, *tilings)(case.queries, case.cache, case.batch, case.scale, case.options)
+        assert_fit_sm_90(compiled, 227 << 10 if number else SHARED_MEMORY)
 
 
 @pytest.mark.soak

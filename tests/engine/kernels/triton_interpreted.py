@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from pd_engine.kernels import attention_tuning, cuda_attention, cuda_experts, triton_attention
+from pd_engine.kernels.attention_options import AttentionOptions, CacheScales, Window
 from pd_engine.kernels.cases import PADDING, AttentionShape, attention_case, random_attention_case
 from pd_engine.kernels.comparison import ComparedKernels
 from pd_engine.kernels.cuda import TritonKernels
@@ -23,7 +24,9 @@ from tests.support.kernel_checks import (
     TORCH,
     assert_close,
     check_attention,
+    check_fp8_numbers,
     check_linear,
+    check_linear_heads,
     check_norms,
 )
 
@@ -82,8 +85,32 @@ def attention(dtype, shape=SHAPE, multiprocessors=2, **fields):
 
 def assert_attends_as_torch(attend, case):
     inputs = case.queries, case.filled_cache()
-    expected = TORCH.attend(*(x.float() for x in inputs), case.batch, case.scale)
-    assert_close(attend(*inputs, case.batch, case.scale), expected)
+    rest = case.batch, case.scale, case.options
+    assert_close(attend(*inputs, *rest), TORCH.attend(*(x.float() for x in inputs), *rest))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_attention_with_any_mix_of_options(dtype, seed):
+    case = random_attention_case(seed + 5 * dtype.itemsize, dtype, longest=12, plain=False)
+    check_attention(KERNELS, case)
+
+
+def test_a_latent_is_multiplied_in_two_runs_of_features():
+    shape = AttentionShape(heads=3, kv_heads=1, head_size=40, block_size=4, value_size=32)
+    check_attention(KERNELS, attention_case([(40, 1), (7, 5)], torch.float16, shape))
+    check_linear_heads(KERNELS, torch.float16, 5, 3, 32, 7, kept=8)
+
+
+def test_fp8_is_rounded_to_the_nearest_even_and_read_exactly():
+    check_fp8_numbers(KERNELS, torch.float16)
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_only_a_window_is_split_and_a_sink_counts_once(splits, chunked):
+    options = AttentionOptions(window=Window(301, chunked), sinks=torch.tensor([5.0, 0, -5]))
+    case = attention_case([(3000, 1), (595, 12)], torch.float16, SHAPE, options=options)
+    assert_attends_as_torch(attention(torch.float16, multiprocessors=16), case)
+    assert set(splits) == {3}
 
 
 def test_one_long_context_is_split_however_many_decodes_run_beside_it(splits):
@@ -142,6 +169,10 @@ def test_torchs_fused_attention_takes_the_whole_prompts_that_it_is_faster_for(mo
     only_prompts = attention_case([(0, 30), (0, 21)], dtype, SHAPE)
     assert_attends_as_torch(attention(dtype, fused_from={32: 20}), only_prompts)
     assert fused[2:] == [30, 21]
+    options = AttentionOptions(window=Window(25), cache_scales=CacheScales(0.5, 2))
+    case = attention_case([(0, 26), (0, 25)], dtype, SHAPE._replace(fp8=True), options=options)
+    assert_attends_as_torch(attention(dtype, fused_from={32: 20}), case)
+    assert fused[4:] == [25]
 
 
 @pytest.fixture
@@ -156,11 +187,11 @@ def tune(monkeypatch, tmp_path):
     monkeypatch.setattr(attention_tuning, "tilings", lambda *_: (candidates, candidates))
     launched, paged = [], cuda_attention.GpuAttention._paged
 
-    def planted(self, queries, cache, batch, scale):
+    def planted(self, queries, cache, batch, scale, options):
         launched.append(keys := (self.decode if batch.max_query == 1 else self.prefill).keys)
         if keys == 32:
             raise RuntimeError("out of resource: shared memory")
-        return paged(self, queries, cache, batch, scale * (2 if keys == 16 else 1))
+        return paged(self, queries, cache, batch, scale * (2 if keys == 16 else 1), options)
 
     monkeypatch.setattr(cuda_attention.GpuAttention, "_paged", planted)
     monkeypatch.setattr(attention_tuning.timing, "seconds", lambda *_: launched[-1])

@@ -44,7 +44,7 @@ def test_the_layouts_of_transformers_4_and_5_mean_the_same():
     config = parse_config(old)
 
     assert config == replace(parse_config(new), family=config.family)
-    assert config.rope == Rope(64, 64, 5e5, Llama3Scaling(8, 1, 4, 512))
+    assert config.rope == Rope(64, 5e5, Llama3Scaling(8, 1, 4, 512))
     assert (config.dtype, config.head_size, config.context_tokens) == ("bfloat16", 64, 8192)
 
 
@@ -64,7 +64,8 @@ def test_a_family_has_the_defaults_that_transformers_gives_it(name, head_size, e
 
 def test_a_window_that_is_switched_off_is_no_window():
     fields = LLAMA | family("qwen2") | {"sliding_window": 128, "use_sliding_window": False}
-    assert parse_config(fields).context_tokens == 8192
+    assert parse_config(fields).family.windows.of(29) is None
+    assert parse_config(fields | {"use_sliding_window": True}).family.windows.of(29).size == 128
 
 
 @pytest.mark.parametrize(
@@ -102,9 +103,8 @@ def test_a_window_that_is_switched_off_is_no_window():
         ({"per_layer_config": {"0": {"head_dim": 8}}}, "per_layer_config = "),
         (family("granite") | {"mlp_bias": True}, "mlp_bias = true"),
         (family("granite") | {"residual_multiplier": 0}, "residual_multiplier = 0 is invalid"),
-        (family("smollm3") | {"use_sliding_window": True}, "use_sliding_window = true"),
         (family("smollm3") | {"no_rope_layers": [1, 0]}, "does not cover the 30 layers"),
-        (family("phi3") | {"sliding_window": 2047}, "maxContextTokens to 2047 or fewer"),
+        (family("phi3") | {"sliding_window": 0}, "sliding_window = 0 is invalid"),
         (family("phi3") | {"partial_rotary_factor": 0.3}, "partial_rotary_factor = 0.3 is invalid"),
         (family("phi3") | {"rope_scaling": {"type": "linear"}}, 'rope_scaling.type = "linear"'),
         (
@@ -121,8 +121,11 @@ def test_a_window_that_is_switched_off_is_no_window():
             {"layer_types": ["full_attention"] * 29 + ["sliding_attention"]},
             'layer_types[29] = "sliding_attention" is not implemented',
         ),
-        (family("qwen3") | {"use_sliding_window": True}, "use_sliding_window = true"),
-        (family("mistral"), "set spec.model.maxContextTokens to 4096 or fewer"),
+        (family("qwen3") | {"layer_types": ["sliding_attention"] * 30}, "window, but none is set"),
+        (family("qwen3") | {"layer_types": ["linear_attention"]}, "does not cover the 30 layers"),
+        (family("qwen3") | {"layer_types": ["linear_attention"] * 30}, "layer_types[0] = "),
+        (family("qwen3_next") | {"full_attention_interval": 4}, "= 4 calls for linear attention"),
+        ({"index_topk": 2048}, "index_topk = 2048 calls for sparse attention"),
         ({"num_key_value_heads": 2}, "num_key_value_heads = 2 does not divide the 9 heads"),
         ({"hidden_size": "wide"}, 'hidden_size = "wide" is invalid'),
         ({"num_hidden_layers": 0}, "num_hidden_layers = 0 is invalid"),

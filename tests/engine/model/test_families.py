@@ -89,13 +89,6 @@ def test_the_served_context_chooses_the_long_rope_factors_and_the_fingerprint():
         assert [s.logprobs.chosen for s in samples] == pytest.approx(expected.tolist(), abs=1e-3)
 
 
-def test_a_window_that_covers_the_context_changes_nothing():
-    model = checkpoints.tiny_checkpoint("mistral", sliding_window=48)
-    prompt = reference.random_prompt(40)
-    [samples] = generate(runner_for(model, max_context_tokens=48).step, [ask(prompt)])
-    reference.assert_greedy(model, prompt, tokens_of(samples))
-
-
 @pytest.mark.parametrize(
     ("model", "prompt"),
     [

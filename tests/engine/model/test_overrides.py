@@ -38,7 +38,7 @@ def test_objects_merge_key_by_key_and_null_replaces_a_value():
     files, config = read_model(settings_for(model, config_overrides=json.dumps(overrides)))
 
     assert files.config()["rope_parameters"] == overrides["rope_parameters"] | {"rope_theta": 1e4}
-    assert config.family.sliding_window is None
+    assert config.family.windows.of(0) is None
 
 
 @pytest.mark.parametrize(

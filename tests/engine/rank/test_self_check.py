@@ -36,9 +36,9 @@ def last_column_zeroed(out):
     return out
 
 
-def long_contexts_cut(attend, queries, cache, batch, scale):
+def long_contexts_cut(attend, queries, cache, batch, *rest):
     lengths = batch.lengths.where(batch.lengths < 300, 256)
-    return attend(queries, cache, replace(batch, lengths=lengths), scale)
+    return attend(queries, cache, replace(batch, lengths=lengths), *rest)
 
 
 def one_head_too_many(rotate, heads, *rest):
@@ -61,7 +61,7 @@ PLANTED = [
     ("rms_norm", lambda right, x, weight, eps: right(x, torch.ones_like(weight), eps)),
     ("add_rms_norm", lambda right, x, residual, *rest: right(x, residual.clone(), *rest)),
     ("rms_norm_heads", lambda right, heads, *rest: right(heads[:, 1:], *rest)),
-    ("rotate", lambda right, heads, rope, positions: right(heads, rope, positions + 1)),
+    ("rotate", lambda right, heads, rope, at, *rest: right(heads, rope, at + 1, *rest)),
     ("rotate", one_head_too_many),
     ("store", lambda right, keys, values, *rest: right(values, keys, *rest)),
     ("attend", long_contexts_cut),

@@ -1,124 +1,26 @@
-// Storing keys and values in the paged cache, and causal attention over it.
+// Causal attention over the paged cache.
 //
 // A task takes one KV head and a run of one sequence's query *rows*: a row is one token's query
 // for one of the heads that share that KV head. It packs the context into panels, a *span* at a
-// time, and keeps a running softmax. Spans start at fixed positions and a decode is only a short
+// time, and keeps a running softmax. Spans end at fixed positions and a decode is only a short
 // run of rows, so a token's result does not depend on how its sequence was cut into steps.
 #pragma once
 
 #include <math.h>
 
+#include "cache.h"
 #include "kernels.h"
 #include "panel.h"
 #include "pool.h"
 
-enum {
-    SPAN = 128,
-    TASK_ROWS = 16 * TILE,
-    STORE_TASK_TOKENS = 8,
-    // Positions to fetch before each of the four things that are done to a panel.
-    BURST = PANEL / 4,
+enum { TASK_ROWS = 16 * TILE };
+
+// A row sees the positions from `first` up to `end`. Both rise with the row.
+struct row {
+    long first, end;
+    float scale, sink;
+    element *out;
 };
-
-static const element ZEROS[MAX_HEAD_SIZE];
-
-INLINE element *key_at(const struct cache *cache, long block, long kv_head, long offset) {
-    return (element *)cache->data + block * cache->block_stride + kv_head * cache->head_stride +
-           offset * cache->head_size;
-}
-
-static void store_task(const void *argument, long task) {
-    const struct store_job *job = argument;
-    const struct cache *cache = &job->cache;
-    long size = cache->head_size, end = min((task + 1) * STORE_TASK_TOKENS, job->tokens);
-    for (long token = task * STORE_TASK_TOKENS; token < end; token++) {
-        long slot = job->slots[token];
-        const element *keys = (const element *)job->keys + token * job->key_stride;
-        const element *values = (const element *)job->values + token * job->value_stride;
-        for (long head = 0; slot >= 0 && head < cache->kv_heads; head++) {
-            element *key = key_at(cache, slot / cache->block_size, head, slot % cache->block_size);
-            memcpy(key, keys + head * size, size * sizeof(element));
-            memcpy(key + cache->value_offset, values + head * size, size * sizeof(element));
-        }
-    }
-}
-
-static void store_kv(const struct store_job *job) {
-    pool_run(store_task, job, ceil_div(job->tokens, STORE_TASK_TOKENS), true);
-}
-
-// One KV head of one sequence, as far as a task may read it.
-struct context {
-    const struct cache *cache;
-    const int32_t *table;
-    long kv_head, length;
-};
-
-// Finds the keys of `count` positions, and returns how many of them the context has.
-static long locate(const struct context *c, long start, long count, const element **keys) {
-    const struct cache *cache = c->cache;
-    long size = cache->head_size, block = start / cache->block_size;
-    long offset = start % cache->block_size, found = max(0, min(count, c->length - start));
-    for (long i = 0; i < found; block++, offset = 0) {
-        const element *key = key_at(cache, c->table[block], c->kv_head, offset);
-        for (long end = min(found, i + cache->block_size - offset); i < end; i++, key += size)
-            keys[i] = key;
-    }
-    return found;
-}
-
-// Blocks are scattered, so the hardware cannot guess the next one. While a span is worked on, the
-// following one is fetched: a few positions at a time, since a long burst stalls the core.
-struct lookahead {
-    const element *keys[SPAN];
-    long value_offset, count, fetched;
-};
-
-// Past the end of a context follows the `next` task's.
-INLINE void look_ahead(struct lookahead *a, const struct context *c, const struct context *next,
-                       long start) {
-    long count = min(SPAN, c->length - start), own = locate(c, start + SPAN, count, a->keys);
-    a->count = own + locate(next, max(0, start + SPAN - c->length), count - own, a->keys + own);
-    a->value_offset = c->cache->value_offset;
-    a->fetched = 0;
-}
-
-INLINE void fetch(struct lookahead *a, long positions, long size) {
-    for (long end = min(a->fetched + positions, a->count); a->fetched < end; a->fetched++) {
-        for (long i = 0; i < size; i += 64 / sizeof(element)) {
-            _mm_prefetch(a->keys[a->fetched] + i, _MM_HINT_T1);
-            _mm_prefetch(a->keys[a->fetched] + a->value_offset + i, _MM_HINT_T1);
-        }
-    }
-}
-
-// Values are summed over positions, so here a word holds PER_WORD consecutive positions.
-INLINE slice value_slice(const element *const *values, long at, long size) {
-    slice s = {load_words(values[0] + at, size - at)};
-    if (PER_WORD == 1) s.high = load_words(values[0] + at + LANES, size - at - LANES);
-    else zip_halves(s.low, load_words(values[1] + at, size - at), &s.low, &s.high);
-    return s;
-}
-
-// Keys become panels of PANEL positions, and values panels of PANEL features.
-INLINE void pack_span(const struct context *c, long size, long start, slice *key_panels,
-                      slice *value_panels, struct lookahead *ahead) {
-    const element *keys[SPAN], *values[SPAN];
-    long count = locate(c, start, SPAN, keys);
-    for (long i = 0; i < count; i++) values[i] = keys[i] + c->cache->value_offset;
-    // Never whatever the block holds past the context, since a weight of zero does not hide a NaN.
-    for (long i = count; i % PANEL; i++) keys[i] = values[i] = ZEROS;
-
-    for (long first = 0; first < count; first += PANEL) {
-        fetch(ahead, BURST, size);
-        pack_panel(keys + first, size, key_panels + first / PANEL * (size / PER_WORD));
-        fetch(ahead, BURST, size);
-        for (long i = first; i < first + PANEL; i += PER_WORD)
-            for (long at = 0; at < size; at += PANEL)
-                value_panels[(at / PANEL * SPAN + i) / PER_WORD] =
-                    value_slice(values + i, at, size);
-    }
-}
 
 // A row's softmax so far: its highest score, and the sum of its weights relative to that.
 struct softmax {
@@ -126,15 +28,22 @@ struct softmax {
     float peak;
 };
 
-// Turns `count` scores, of which the row may see the first `visible`, into weights. Returns the
-// factor by which the weights of earlier spans shrink.
-INLINE floats weigh(struct softmax *s, floats *scores, long count, long visible, float scale,
-                    operand *weights) {
+// Where the peak starts. It is finite, so that a span of which a row sees nothing changes nothing.
+static const float NO_PEAK = -1e30f;
+
+INLINE floats only_where(words seen, floats scores) {
+    return (floats)(((words)scores & seen) | ((words)splat(-INFINITY) & ~seen));
+}
+
+// Turns `count` scores, of which the row may see those from `first` up to `end`, into weights.
+// Returns the factor by which the weights of earlier spans shrink.
+INLINE floats weigh(struct softmax *s, floats *scores, long count, long first, long end,
+                    float scale, operand *weights) {
     long vectors = ceil_div(count, LANES);
-    for (long i = max(visible, 0) / LANES; i < vectors; i++) {
-        words seen = (words)(LANE_NUMBERS < (float)(visible - i * LANES));
-        scores[i] = (floats)(((words)scores[i] & seen) | ((words)splat(-INFINITY) & ~seen));
-    }
+    for (long i = 0; i < vectors && i * LANES < first; i++)
+        scores[i] = only_where((words)(LANE_NUMBERS >= (float)(first - i * LANES)), scores[i]);
+    for (long i = max(end, 0) / LANES; i < vectors; i++)
+        scores[i] = only_where((words)(LANE_NUMBERS < (float)(end - i * LANES)), scores[i]);
     floats peaks = splat(s->peak);
     for (long i = 0; i < vectors; i++) peaks = larger(peaks, scores[i]);
     float peak = lane_max(peaks);
@@ -148,54 +57,85 @@ INLINE floats weigh(struct softmax *s, floats *scores, long count, long visible,
     return shrink;
 }
 
-// `visible` rises with the row, and is where each one's view of the context ends.
-INLINE void attend(const struct context *c, const struct context *next, long size, long rows,
-                   float scale, const operand *queries, const long *visible, element **outs) {
-    long depth = size / PER_WORD, vectors = 2 * ceil_div(size, PANEL);
-    slice key_panels[SPAN / PANEL * depth], value_panels[vectors / 2 * SPAN / PER_WORD];
-    floats sums[rows][vectors], scores[TILE][SPAN / LANES];
-    _Alignas(64) operand weights[TILE][SPAN];
-    struct softmax softmax[rows];
-    memset(sums, 0, sizeof sums);
-    for (long row = 0; row < rows; row++) softmax[row] = (struct softmax){splat(0), -INFINITY};
+// Leaves the hyperbolic tangent of each score times `factor`.
+INLINE void squash(floats *scores, long count, float factor) {
+    for (long i = 0; i * LANES < count; i++)
+        scores[i] = 1 - 2 / (exponential(scores[i] * (2 * factor)) + 1);
+}
 
-    for (long start = 0; start < c->length; start += SPAN) {
+INLINE void attend(const struct attend_job *job, const struct context *c,
+                   const struct context *next, struct head_format f, long count_of_rows,
+                   const struct row *rows, const operand *queries) {
+    long depth = f.size / PER_WORD, vectors = 2 * ceil_div(f.value_size, PANEL);
+    slice key_panels[SPAN / PANEL * depth], value_panels[vectors / 2 * SPAN / PER_WORD];
+    floats sums[count_of_rows][vectors], scores[TILE][SPAN / LANES];
+    _Alignas(64) operand weights[TILE][SPAN];
+    struct softmax softmax[count_of_rows];
+    float cap = job->soft_cap;
+    memset(sums, 0, sizeof sums);
+    for (long row = 0; row < count_of_rows; row++)
+        softmax[row] = (struct softmax){splat(0), NO_PEAK};
+
+    for (long start = c->first / PANEL * PANEL, end; start < c->length; start = end) {
+        end = start / SPAN * SPAN + SPAN;
         struct lookahead ahead;
-        look_ahead(&ahead, c, next, start);
-        pack_span(c, size, start, key_panels, value_panels, &ahead);
-        for (long first = 0; first < rows; first += TILE) {
-            long tile = min(TILE, rows - first),
-                 count = min(SPAN, visible[first + tile - 1] - start);
+        look_ahead(&ahead, c, next, end);
+        pack_span(c, f, start, end, key_panels, value_panels, &ahead);
+        for (long first = 0; first < count_of_rows && rows[first].first < end; first += TILE) {
+            long tile = min(TILE, count_of_rows - first);
+            long count = min(end, rows[first + tile - 1].end) - start;
             if (count <= 0) continue;
 
-            struct product p = {
-                queries + first * size,       size, key_panels, depth, scores[0], SPAN / LANES,
-                .ahead = (const char *)scores};
+            struct product p = {.x = queries + first * f.size,
+                                .x_stride = f.size,
+                                .panel = key_panels,
+                                .depth = depth,
+                                .sums = scores[0],
+                                .sums_stride = SPAN / LANES,
+                                .ahead = (const char *)scores};
             for (long at = 0; at < count; at += PANEL, p.panel += depth, p.sums += 2) {
-                fetch(&ahead, BURST, size);
+                fetch(&ahead, BURST, key_bytes(f));
                 multiply(&p, tile);
             }
 
             for (long i = 0, row = first; i < tile; i++, row++) {
-                floats shrink =
-                    weigh(&softmax[row], scores[i], count, visible[row] - start, scale, weights[i]);
+                const struct row *r = rows + row;
+                if (cap) squash(scores[i], count, r->scale / cap);
+                floats shrink = weigh(&softmax[row], scores[i], count, r->first - start,
+                                      r->end - start, cap ? cap : r->scale, weights[i]);
                 for (long at = 0; at < vectors; at++) sums[row][at] *= shrink;
             }
 
-            p = (struct product){weights[0],  SPAN,    value_panels, ceil_div(count, PER_WORD),
-                                 sums[first], vectors, true,         .ahead = (const char *)scores};
-            for (long at = 0; at < size; at += PANEL, p.panel += SPAN / PER_WORD, p.sums += 2) {
-                fetch(&ahead, 2 * BURST, size);
+            p = (struct product){.x = weights[0],
+                                 .x_stride = SPAN,
+                                 .panel = value_panels,
+                                 .depth = ceil_div(count, PER_WORD),
+                                 .sums = sums[first],
+                                 .sums_stride = vectors,
+                                 .accumulate = true,
+                                 .ahead = (const char *)scores};
+            for (long at = 0; at < f.value_size;
+                 at += PANEL, p.panel += SPAN / PER_WORD, p.sums += 2) {
+                fetch(&ahead, 2 * BURST, key_bytes(f));
                 multiply(&p, tile);
             }
         }
-        fetch(&ahead, SPAN, size);
+        fetch(&ahead, SPAN, key_bytes(f));
     }
-    for (long row = 0; row < rows; row++) {
-        float inverse = c->length ? 1 / lane_sum(softmax[row].total) : 0;
-        for (long at = 0; at < size; at += LANES)
-            store(outs[row] + at, size - at, sums[row][at / LANES] * inverse);
+    for (long row = 0; row < count_of_rows; row++) {
+        const struct row *r = rows + row;
+        float total = lane_sum(softmax[row].total), scale = cap ? cap : r->scale;
+        if (job->sinks) total += exponential(splat(r->sink - softmax[row].peak * scale))[0];
+        float inverse = c->length ? job->value_scale / total : 0;
+        for (long at = 0; at < f.value_size; at += LANES)
+            store(r->out + at, f.value_size - at, sums[row][at / LANES] * inverse);
     }
+}
+
+// Where the window begins, for a token whose view ends at `end`.
+INLINE long first_seen(const struct attend_job *job, long end) {
+    if (!job->window || end <= job->window) return 0;
+    return job->chunked ? (end - 1) / job->window * job->window : end - job->window;
 }
 
 // Runs are numbered so that each sequence's first follows from its start, with no table to build.
@@ -226,32 +166,39 @@ static struct run run_of(const struct attend_job *job, long task) {
     long shift = batch->lengths[sequence] - (end_token - 1);
     long length = rows > 0 ? (first + rows - 1) / group + shift : 0;
     const int32_t *table = batch->block_tables + sequence * batch->table_width;
-    return (struct run){{&job->cache, table, kv_head, length}, first, rows, shift};
+    long seen = rows > 0 ? first_seen(job, first / group + shift) : 0;
+    return (struct run){{&job->cache, table, kv_head, seen, length}, first, rows, shift};
 }
 
 static void attention_task(const void *argument, long task) {
     const struct attend_job *job = argument;
     struct run run = run_of(job, task), next = run_of(job, task + 1);
-    long group = job->heads / job->cache.kv_heads, size = job->cache.head_size, rows = run.rows;
-    if (rows <= 0) return;
+    long group = job->heads / job->cache.kv_heads, size = job->cache.head_size;
+    if (run.rows <= 0) return;
 
-    _Alignas(64) operand queries[rows * size];
-    element *outs[TASK_ROWS];
-    long visible[TASK_ROWS];
-    for (long row = 0; row < rows; row++) {
-        long token = (run.first + row) / group;
+    _Alignas(64) operand queries[run.rows * size];
+    struct row rows[TASK_ROWS];
+    for (long row = 0; row < run.rows; row++) {
+        long token = (run.first + row) / group, end = token + run.shift;
         long head = run.context.kv_head * group + (run.first + row) % group;
         const element *query = (const element *)job->queries + token * job->token_stride;
         to_operands(query + head * size, queries + row * size, size);
-        outs[row] = (element *)job->out + (token * job->heads + head) * size;
-        visible[row] = token + run.shift;
+        rows[row] = (struct row){
+            .first = first_seen(job, end),
+            .end = end,
+            .scale = job->query_scales && end ? job->scale * job->query_scales[end - 1] : job->scale,
+            .sink = job->sinks ? job->sinks[head] : 0,
+            .out = (element *)job->out + (token * job->heads + head) * job->value_size};
     }
-    float scale = job->scale;
+#define ATTEND_AS(...)                                                                        \
+    attend(job, &run.context, &next.context, (struct head_format){__VA_ARGS__}, run.rows, rows, \
+           queries)
     // The usual head sizes get code of their own, with no checks for a partial vector.
-    if (size == 64) attend(&run.context, &next.context, 64, rows, scale, queries, visible, outs);
-    else if (size == 128)
-        attend(&run.context, &next.context, 128, rows, scale, queries, visible, outs);
-    else attend(&run.context, &next.context, size, rows, scale, queries, visible, outs);
+    bool fp8 = job->cache.fp8, latent = job->value_size != size;
+    if (size == 64 && !latent && !fp8) ATTEND_AS(64, 64, false);
+    else if (size == 128 && !latent && !fp8) ATTEND_AS(128, 128, false);
+    else ATTEND_AS(size, job->value_size, fp8);
+#undef ATTEND_AS
 }
 
 static void attention(const struct attend_job *job) {

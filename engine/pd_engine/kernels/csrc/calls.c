@@ -16,7 +16,7 @@ static struct cache layer_cache(const struct kernels *kernels, const struct call
                                 const struct step *step) {
     struct cache cache = step->cache;
     long elements = call->cache_layer * step->cache_layer_stride;
-    cache.data = (char *)cache.data + elements * kernels->element_bytes;
+    cache.data = (char *)cache.data + elements * (cache.fp8 ? 1 : kernels->element_bytes);
     return cache;
 }
 
@@ -30,6 +30,7 @@ union job {
     struct router_job router;
     struct route_job route;
     struct experts_job experts;
+    struct heads_job heads;
 };
 
 static union job job_of(const struct kernels *kernels, const struct call *call,
@@ -45,7 +46,8 @@ static union job job_of(const struct kernels *kernels, const struct call *call,
                                           .tokens = tokens,
                                           .outputs = SIZE(0),
                                           .inputs = SIZE(1),
-                                          .gated = SIZE(2)}};
+                                          .gated = SIZE(2),
+                                          .gelu = SIZE(3)}};
         case NORM:
             return (union job){.norm = {.x = TENSOR(0),
                                         .out = TENSOR(1),
@@ -55,6 +57,7 @@ static union job job_of(const struct kernels *kernels, const struct call *call,
                                         .heads = SIZE(0),
                                         .width = SIZE(1),
                                         .token_stride = SIZE(2),
+                                        .float_weight = SIZE(3),
                                         .eps = SCALAR(0)}};
         case ADD:
             return (union job){
@@ -67,7 +70,9 @@ static union job job_of(const struct kernels *kernels, const struct call *call,
                                           .heads = SIZE(0),
                                           .head_size = SIZE(1),
                                           .token_stride = SIZE(2),
-                                          .rope_positions = SIZE(3)}};
+                                          .head_stride = SIZE(3),
+                                          .rope_positions = SIZE(4),
+                                          .interleaved = SIZE(5)}};
         case STORE:
             return (union job){.store = {.keys = TENSOR(0),
                                          .values = TENSOR(1),
@@ -75,14 +80,24 @@ static union job job_of(const struct kernels *kernels, const struct call *call,
                                          .tokens = tokens,
                                          .key_stride = SIZE(0),
                                          .value_stride = SIZE(1),
+                                         .key_factor = 1 / SCALAR(0),
+                                         .value_factor = 1 / SCALAR(1),
                                          .cache = layer_cache(kernels, call, step)}};
         case ATTEND:
             // The scale's inverse is rounded first, so that the usual scale is exactly 1 /
             // sqrtf(size).
             return (union job){.attend = {.queries = TENSOR(0),
                                           .out = TENSOR(1),
+                                          .sinks = TENSOR(2),
+                                          .query_scales = TENSOR(3),
                                           .heads = SIZE(0),
                                           .token_stride = SIZE(1),
+                                          .value_size = SIZE(2),
+                                          .window = SIZE(3),
+                                          .chunked = SIZE(4),
+                                          .scaled_positions = SIZE(5),
+                                          .soft_cap = SCALAR(1),
+                                          .value_scale = SCALAR(2),
                                           .scale = 1 / (float)(1 / SCALAR(0)),
                                           .cache = layer_cache(kernels, call, step),
                                           .batch = step->batch}};
@@ -119,6 +134,16 @@ static union job job_of(const struct kernels *kernels, const struct call *call,
                                            .layer = TENSOR(7),
                                            .tokens = tokens,
                                            .chosen = SIZE(0)}};
+        case LINEAR_HEADS:
+            return (union job){.heads = {.x = TENSOR(0),
+                                         .out = TENSOR(1),
+                                         .packed = TENSOR(2),
+                                         .tokens = tokens,
+                                         .heads = SIZE(0),
+                                         .size = SIZE(1),
+                                         .token_stride = SIZE(2),
+                                         .outputs = SIZE(3),
+                                         .inputs = SIZE(4)}};
     }
     __builtin_unreachable();
 }
@@ -135,6 +160,7 @@ void run_call(const struct kernels *kernels, const struct call *call, const stru
         case ROUTER: kernels->router_logits(&job.router); break;
         case ROUTE: kernels->route(&job.route); break;
         case EXPERTS: kernels->experts(&job.experts); break;
+        case LINEAR_HEADS: kernels->linear_heads(&job.heads); break;
     }
 }
 
@@ -157,7 +183,10 @@ static const char *attend_fault(const struct attend_job *job) {
     const struct batch *batch = &job->batch;
     const struct cache *cache = &job->cache;
     if (cache->head_size < 2 || cache->head_size > MAX_HEAD_SIZE || cache->head_size % 2)
-        return "attend: the head size must be even, from 2 to 512";
+        return "attend: the head size must be even, from 2 to 1024";
+    if (job->value_size < 1 || job->value_size > cache->head_size)
+        return "attend: the value size must be from 1 to the head size";
+    if (job->window < 0 || job->soft_cap < 0) return "attend: a window or a cap is below 0";
     if (cache->kv_heads < 1 || job->heads < 1 || job->heads % cache->kv_heads)
         return "attend: the heads must be a multiple of the KV heads";
     if (!(job->scale > 0)) return "attend: the scale must be above 0";
@@ -171,11 +200,19 @@ static const char *attend_fault(const struct attend_job *job) {
             return "attend: a sequence must have from one token to its length";
         if (length > batch->table_width * cache->block_size)
             return "attend: a length is beyond its block table";
+        if (job->query_scales && length > job->scaled_positions)
+            return "attend: a length is beyond the query scales";
         const int32_t *table = batch->block_tables + sequence * batch->table_width;
         for (long i = 0; i * cache->block_size < length; i++)
             if (table[i] < 0 || table[i] >= cache->blocks)
                 return "attend: a block is outside the cache";
     }
+    return NULL;
+}
+
+static const char *heads_fault(const struct heads_job *job) {
+    if (job->inputs < 1 || job->inputs > job->size || job->inputs > MAX_HEAD_SIZE)
+        return "linear_heads: the inputs must be from 1 to the head size, and at most 1024";
     return NULL;
 }
 
@@ -186,6 +223,7 @@ const char *find_fault(const struct kernels *kernels, const struct call *call,
         case ROTATE: return rotate_fault(&job.rotate);
         case STORE: return store_fault(&job.store);
         case ATTEND: return attend_fault(&job.attend);
+        case LINEAR_HEADS: return heads_fault(&job.heads);
         default: return NULL;
     }
 }

@@ -3,6 +3,7 @@
 
 #include "attention.h"
 #include "experts.h"
+#include "heads.h"
 #include "linear.h"
 #include "norm.h"
 #include "rotate.h"
@@ -21,4 +22,5 @@ const struct kernels VARIANT = {
     .router_logits = router_logits,
     .route = route,
     .experts = experts,
+    .linear_heads = linear_heads,
 };

@@ -6,7 +6,7 @@
 #include <stdint.h>
 
 // Attention keeps its scratch space on the stack.
-enum { MAX_HEAD_SIZE = 512 };
+enum { MAX_HEAD_SIZE = 1024 };
 // So do routing and the experts. expert_options.py has the same figure.
 enum { MAX_EXPERTS = 1024 };
 
@@ -25,6 +25,7 @@ struct linear_job {
     float *scratch;  // [tokens, inputs]
     long tokens, outputs, inputs;
     int gated;
+    bool gelu;  // the gate's activation, in place of SiLU
 };
 
 // `x`, `residual` and `out` are [tokens, heads, width], with the same token stride.
@@ -35,6 +36,7 @@ struct norm_job {
     void *out;  // may be `x`
     long tokens, heads, width, token_stride;
     float eps;
+    bool float_weight;  // the weight is float32, whatever the dtype
 };
 
 struct add_job {
@@ -43,24 +45,34 @@ struct add_job {
     long tokens, width;
 };
 
+struct heads_job {
+    const void *x;  // [tokens, heads, size]
+    const void *packed;
+    void *out;  // [tokens, heads, outputs + size - inputs], contiguous
+    long tokens, heads, size, token_stride, outputs, inputs;
+};
+
 struct rotate_job {
     void *x;  // [tokens, heads, head_size]
     const int32_t *positions;
     const float *rope;  // [rope_positions, head_size]
-    long tokens, heads, head_size, token_stride, rope_positions;
+    long tokens, heads, head_size, token_stride, head_stride, rope_positions;
+    bool interleaved;
 };
 
 // One layer's view of the KV cache.
 struct cache {
     void *data;
     long blocks, kv_heads, block_size, head_size;
-    long block_stride, head_stride, value_offset;
+    long block_stride, head_stride, value_offset;  // a latent's values are at offset 0
+    long fp8;
 };
 
 struct store_job {
-    const void *keys, *values;  // [tokens, kv_heads, head_size]
+    const void *keys, *values;  // [tokens, kv_heads, head_size]; a latent has no values
     const int32_t *slots;
     long tokens, key_stride, value_stride;
+    float key_factor, value_factor;  // for an FP8 cache
     struct cache cache;
 };
 
@@ -72,9 +84,12 @@ struct batch {
 
 struct attend_job {
     const void *queries;  // [tokens, heads, head_size]
-    void *out;            // the same, contiguous
-    long heads, token_stride;
-    float scale;
+    void *out;            // [tokens, heads, value_size], contiguous
+    // The rest are those of attention_options.py, and are zero or NULL if they are unset.
+    const float *sinks, *query_scales;
+    long heads, token_stride, value_size, window, scaled_positions;
+    bool chunked;
+    float scale, soft_cap, value_scale;
     struct cache cache;
     struct batch batch;
 };
@@ -132,6 +147,7 @@ struct kernels {
     void (*router_logits)(const struct router_job *);
     void (*route)(const struct route_job *);
     void (*experts)(const struct experts_job *);
+    void (*linear_heads)(const struct heads_job *);
 };
 
 extern const struct kernels avx512_bfloat16, avx512_float32, avx2_bfloat16, avx2_float32;

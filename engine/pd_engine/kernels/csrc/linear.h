@@ -37,7 +37,9 @@ INLINE void store_sums(const struct linear_job *job, long token, long output, fl
     element *out = (element *)job->out + token * job->outputs + output;
     long left = job->outputs - output;
     if (job->gated) {
-        store(out, left, low / (1 + exponential(-low)) * high);
+        // GELU's tanh approximation is SiLU with a cubic in the sigmoid.
+        floats inner = job->gelu ? low * (1.5957691216f + 0.0713548163f * low * low) : low;
+        store(out, left, low / (1 + exponential(-inner)) * high);
         return;
     }
     if (job->bias) {

@@ -64,9 +64,10 @@ static PyObject *pack(PyObject *module, PyObject *args) {
 static int as_cache(PyObject *fields, void *to) {
     struct cache *cache = to;
     return fields == Py_None ||
-           PyArg_ParseTuple(fields, "O&lllllll", as_address, &cache->data, &cache->blocks,
+           PyArg_ParseTuple(fields, "O&llllllll", as_address, &cache->data, &cache->blocks,
                             &cache->kv_heads, &cache->block_size, &cache->head_size,
-                            &cache->block_stride, &cache->head_stride, &cache->value_offset);
+                            &cache->block_stride, &cache->head_stride, &cache->value_offset,
+                            &cache->fp8);
 }
 
 static int as_batch(PyObject *fields, void *to) {

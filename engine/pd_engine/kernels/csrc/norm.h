@@ -10,16 +10,19 @@
 enum { NORM_TASK_ROWS = 16 };
 
 // `out` may be `x`.
-INLINE void normalize(const element *x, const element *weight, element *out, long width,
-                      float eps) {
+INLINE void normalize(const struct norm_job *job, const element *x, element *out) {
+    long width = job->width;
     floats squares = splat(0);
     for (long i = 0; i < width; i += LANES) {
         floats v = load(x + i, width - i);
         squares += v * v;
     }
-    float scale = 1 / sqrtf(lane_sum(squares) / width + eps);
-    for (long i = 0; i < width; i += LANES)
-        store(out + i, width - i, load(x + i, width - i) * scale * load(weight + i, width - i));
+    float scale = 1 / sqrtf(lane_sum(squares) / width + job->eps);
+    for (long i = 0; i < width; i += LANES) {
+        floats weight = job->float_weight ? load_floats((const float *)job->weight + i, width - i)
+                                          : load((const element *)job->weight + i, width - i);
+        store(out + i, width - i, load(x + i, width - i) * scale * weight);
+    }
 }
 
 INLINE void accumulate(const element *x, element *sum, long width) {
@@ -38,7 +41,7 @@ static void norm_task(const void *argument, long task) {
             accumulate(x, sum, width);
             x = sum;
         }
-        normalize(x, job->weight, (element *)job->out + at, width, job->eps);
+        normalize(job, x, (element *)job->out + at);
     }
 }
 

@@ -16,13 +16,37 @@ INLINE void rotate_head(element *head, const float *rope, long half) {
     }
 }
 
+INLINE floats permute(floats v, words lanes) {
+#ifdef AVX512
+    return _mm512_permutexvar_ps((__m512i)lanes, v);
+#else
+    return _mm256_permutevar8x32_ps(v, (__m256i)lanes);
+#endif
+}
+
+// The same where each pair is two neighbours. Each lane also takes the other feature of its pair.
+INLINE void rotate_interleaved(element *head, const float *rope, long half) {
+    const words lanes = __builtin_convertvector(LANE_NUMBERS, words);
+    for (long i = 0; i < 2 * half; i += LANES) {
+        long pair = i / 2;
+        floats cos = permute(load_floats(rope + pair, half - pair), lanes / 2);
+        floats sin = permute(load_floats(rope + half + pair, half - pair), lanes / 2);
+        floats own = load(head + i, 2 * half - i), other = permute(own, lanes ^ 1);
+        floats negated_if_even = (floats)((words)other ^ ~lanes << 31);
+        store(head + i, 2 * half - i, own * cos + negated_if_even * sin);
+    }
+}
+
 static void rotate_task(const void *argument, long task) {
     const struct rotate_job *job = argument;
     long size = job->head_size, end = min((task + 1) * ROTATE_TASK_TOKENS, job->tokens);
     for (long token = task * ROTATE_TASK_TOKENS; token < end; token++) {
         element *heads = (element *)job->x + token * job->token_stride;
-        for (long head = 0; head < job->heads; head++)
-            rotate_head(heads + head * size, job->rope + job->positions[token] * size, size / 2);
+        const float *rope = job->rope + job->positions[token] * size;
+        for (long head = 0; head < job->heads; head++) {
+            if (job->interleaved) rotate_interleaved(heads + head * job->head_stride, rope, size / 2);
+            else rotate_head(heads + head * job->head_stride, rope, size / 2);
+        }
     }
 }
 
