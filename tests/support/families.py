@@ -11,6 +11,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 WINDOW = 21
 """It is no multiple of a block, and the tests' prompts go far past it."""
 _WINDOWED = {"use_sliding_window": True, "sliding_window": WINDOW}
+_GEMMA = {"sliding_window": WINDOW, "query_pre_attn_scalar": 168, "pad_token_id": None}
 
 
 def qwen3_with_yarn() -> Path:
@@ -72,8 +73,21 @@ def qwen2_with_a_window() -> Path:
     return tiny_checkpoint("qwen2", max_window_layers=1, **_WINDOWED)
 
 
+def gemma2() -> Path:
+    """Both caps are low enough to bend most scores and logits."""
+    caps = {"attn_logit_softcapping": 5.0, "final_logit_softcapping": 7.0}
+    return tiny_checkpoint("gemma2", **_GEMMA, **caps, tie_word_embeddings=True)
+
+
+def gemma3() -> Path:
+    """In its multimodal wrapper. The middle layer sees everything, and has another RoPE."""
+    rope = {"full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6}}
+    text = tiny_checkpoint("gemma3_text", **_GEMMA, sliding_window_pattern=2, rope_parameters=rope)
+    return _wrapped("gemma3", text, {"model_type": "siglip_vision_model"})
+
+
 ALL = [qwen3_with_yarn, smollm3, granite, phi4_mini, mistral3, llava]
-ALL += [mistral_with_a_window, qwen2_with_a_window]
+ALL += [mistral_with_a_window, qwen2_with_a_window, gemma2, gemma3]
 
 
 def _phi3(original, share, window=None, **more):

@@ -26,7 +26,8 @@ class SeededTensors:
         self, name: str, shape: tuple[int, ...], index: tuple[slice, ...], out: Tensor
     ) -> None:
         pool = self._pool.roll(zlib.crc32(name.encode()) % _POOL)
-        pool = pool / shape[-1] ** 0.5 if len(shape) > 1 else 0.2 * pool + ("norm" in name)
+        near_one = "norm" in name or name.endswith(("k_scale", "v_scale"))
+        pool = pool / shape[-1] ** 0.5 if len(shape) > 1 else 0.2 * pool + near_one
         pool, flat = pool.to(out), out.view(-1)
         whole = len(flat) - len(flat) % _POOL
         flat[:whole].view(-1, _POOL).copy_(pool)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from pd_engine.kernels.attention_options import AttentionOptions, Window
+from pd_engine.layers.cache_scales import read_cache_scales, scale_names
 from pd_engine.layers.config import LayerConfig
 from pd_engine.layers.formats.interface import Matrix
 from pd_engine.layers.layer import Layer, StepContext, TokenKV
@@ -80,11 +81,16 @@ class Attention(Layer):
         self._scale = config.attention_scale or 1 / math.sqrt(size)
         self.slices = [TensorSlice(f"{name}.sinks", (heads.total,), (heads.held,))] if sinks else []
         self._options = AttentionOptions(window=window, soft_cap=config.attention_soft_cap)
-        self._temperature = temperature
+        self.optional_tensors = scale_names(name)
+        self._name, self._temperature, self._fp8_cache = name, temperature, config.fp8_cache
         self.variant = window, temperature
 
     def load(self, loader: Loader) -> None:
         super().load(loader)
+        if self._fp8_cache:
+            self._options = replace(
+                self._options, cache_scales=read_cache_scales(loader, self._name)
+            )
         if self.slices:
             self._options = replace(self._options, sinks=loader.read(*self.slices).float())
         if temperature := self._temperature:

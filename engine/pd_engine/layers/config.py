@@ -35,4 +35,6 @@ class LayerConfig:
     logits_soft_cap: float | None = None
     norm_offset: float = 0
     """It is added to the weight of every norm."""
+    gelu: bool = False
+    """An MLP's gate has GELU's tanh approximation in place of SiLU."""
     fp8_cache: bool = False

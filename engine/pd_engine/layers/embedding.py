@@ -50,7 +50,7 @@ class OutputHead(Layer):
         """`embedding` is this rank's, if it has one. A tied head then reads nothing more."""
         self._own = _vocabulary_rows(name, config, partition)
         self._tied, self._embedding = config.tied_head, embedding
-        self._divisor = config.logits_divisor
+        self._divisor, self._cap = config.logits_divisor, config.logits_soft_cap
         if not self._tied:
             self.slices = [self._own]
         else:
@@ -69,6 +69,10 @@ class OutputHead(Layer):
     def __call__(self, kernels: Kernels, x: Tensor) -> Tensor:
         """Returns the logits of this rank's part of the vocabulary."""
         logits = kernels.linear(x, self._weight)
+        if self._cap:
+            return (
+                logits.float().div_(self._divisor * self._cap).tanh_().mul_(self._cap).to(x.dtype)
+            )
         return logits if self._divisor == 1 else logits.div_(self._divisor)
 
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from pd_engine.checkpoint.options import Options
 from pd_engine.kernels.attention_options import AttentionOptions
+from pd_engine.layers.cache_scales import scale_names
 from pd_engine.layers.config import LayerConfig
 from pd_engine.layers.formats.interface import Matrix
 from pd_engine.layers.layer import Layer, StepContext, TokenKV
@@ -105,6 +106,8 @@ class LatentAttention(Layer):
         values = by_heads("o_proj", latent.value_size, hidden)
         output = Matrix.by_columns(values.name, hidden, values.outputs, values.rows)
         self.output = RowParallelLinear(weight_format, output, partition, bias=latent.bias)
+        # Such scales were measured on keys and values. A latent is normalized, and needs none.
+        self.optional_tensors = scale_names(name)
         self.stores = TokenKV(1, cached, parts=1)
         self._latent, self._heads = latent, len(heads.held)
         self._options = AttentionOptions(value_size=latent.rank)
@@ -122,7 +125,7 @@ class LatentAttention(Layer):
         queries = kernels.linear_heads(queries, self.up.keys_transposed)
 
         cache = step.cache.select(2, self.cache_layer)
-        kernels.store(keys, None, cache, step.batch.slots, self._options.cache_scales)
+        kernels.store(keys, None, cache, step.batch.slots)
         latents = kernels.attend(queries, cache, step.batch, latent.scale, self._options)
         values = kernels.linear_heads(latents.view(tokens, heads, latent.rank), self.up.values)
         return self.output(step, values.view(tokens, heads * latent.value_size))
@@ -137,9 +140,9 @@ class _UpProjection(Layer):
     def __init__(self, config: LayerConfig, matrix: Matrix, heads: int, key_size: int) -> None:
         self._format, self._matrix = config.weight_format, matrix
         self._heads, self._key_size = heads, key_size
-        self.slices = self._format.slices(matrix)
+        self.slices = self._format.slices(matrix, plain=True)
 
     def load(self, loader: Loader) -> None:
-        weight = loader.read(*self.slices).unflatten(0, (self._heads, -1))
+        weight = self._format.read_plain(loader, self._matrix).unflatten(0, (self._heads, -1))
         self.keys_transposed = loader.kernels.pack_heads(weight[:, : self._key_size].mT)
         self.values = loader.kernels.pack_heads(weight[:, self._key_size :])

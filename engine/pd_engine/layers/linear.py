@@ -55,10 +55,12 @@ class RowParallelLinear(Linear):
 
 
 class GatedLinear(Layer):
-    """`silu(gate(x)) * up(x)`"""
+    """`silu(gate(x)) * up(x)`, or the same with GELU."""
 
-    def __init__(self, weight_format: WeightFormat, gate: Matrix, up: Matrix) -> None:
-        self._format, self._gate, self._up = weight_format, gate, up
+    def __init__(
+        self, weight_format: WeightFormat, gate: Matrix, up: Matrix, gelu: bool = False
+    ) -> None:
+        self._format, self._gate, self._up, self._gelu = weight_format, gate, up, gelu
         self.slices = weight_format.slices(gate, up)
 
     def load(self, loader: Loader) -> None:
@@ -66,4 +68,4 @@ class GatedLinear(Layer):
         self._weight = loader.kernels.pack_gated(gate, up)
 
     def __call__(self, step: StepContext, x: Tensor) -> Tensor:
-        return step.kernels.gated_linear(x, self._weight)
+        return step.kernels.gated_linear(x, self._weight, self._gelu)

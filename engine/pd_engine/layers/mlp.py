@@ -38,7 +38,7 @@ class GatedMLP(Layer):
         if fused:
             gate, up = Matrix.stacked(f"{name}.gate_up_proj", gate, up)
         down = Matrix.by_columns(f"{name}.down_proj", hidden, width, held)
-        self.gate_up = GatedLinear(config.weight_format, gate, up)
+        self.gate_up = GatedLinear(config.weight_format, gate, up, config.gelu)
         self.down = (
             RowParallelLinear(config.weight_format, down, partition)
             if summed

@@ -11,6 +11,7 @@ from pd_engine.checkpoint.options import Options
 TEXT_PREFIX = "language_model."
 
 WRAPPERS = {
+    "gemma3": "Gemma3ForConditionalGeneration",
     "llava": "LlavaForConditionalGeneration",
     "mistral3": "Mistral3ForConditionalGeneration",
 }
