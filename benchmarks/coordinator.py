@@ -1,5 +1,6 @@
 """The coordinator alone on one core, with stub workers that compute nothing."""
 
+import asyncio
 import os
 import resource
 import sys
@@ -12,6 +13,7 @@ from typing import NamedTuple
 from benchmarks.figure import Figure
 from benchmarks.fleet import Fleet
 from benchmarks.rounds import Work, alternate, require_complete, with_client
+from benchmarks.route_streams import ROUTES, Route, read_streams
 from benchmarks.server import BenchmarkError, Server, free_port
 from benchmarks.stub_workers import SECRET
 from pd_operator.loadgen.arrivals import concurrently
@@ -21,6 +23,7 @@ from pd_operator.plan.environment import variables
 _STREAMS = Work("1,000 streams", 32, 150, requests=1000, streams=1000)
 _OFFERED = 25_000
 """Tokens a second. They come in paced steps, so the coordinator joins them only if it falls behind."""
+_TARGET = 20_000
 _ROUTING = Work("Routing", 256, 2, requests=2000, streams=32)
 ROUTING_WARM_UP = Work("Warm-up", 256, 2, requests=200, streams=32)
 
@@ -85,14 +88,26 @@ def _streaming_figures(rounds: int, core: int) -> list[Figure]:
         results = [
             measure_streaming(server, seed, _STREAMS.output_tokens) for seed in range(rounds)
         ]
+        by_route = defaultdict(list)
+        for _, route in alternate(ROUTES, rounds):
+            by_route[route.title].append(_route_rate(server, route))
     rates, per_cpu_second, per_read = zip(*results, strict=True)
     return [
-        Figure(f"Over 1,000 streams, of {_OFFERED:,} offered", "tokens/s", rates, at_least=20_000),
+        Figure(f"Over 1,000 streams, of {_OFFERED:,} offered", "tokens/s", rates, at_least=_TARGET),
         Figure(
             "For each second of its CPU, opening the streams included", "tokens", per_cpu_second
         ),
         Figure("In each read by the client", "tokens", per_read),
+        *(Figure(title, "tokens/s", its, at_least=_TARGET) for title, its in by_route.items()),
     ]
+
+
+def _route_rate(server: Server, route: Route) -> float:
+    """As in `measure_streaming`, the first token is left out."""
+    each = _STREAMS.output_tokens
+    streams = asyncio.run(read_streams(server.url, route, _STREAMS.streams, each))
+    seconds = max(one.ended_at for one in streams) - min(one.second_token_at for one in streams)
+    return len(streams) * (each - 1) / seconds
 
 
 def _routing_figure(rounds: int, core: int) -> Figure:

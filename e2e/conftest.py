@@ -8,6 +8,7 @@ from e2e.support.fleet import Fleet, namespace
 _NEEDS = {
     "node_access": ("runs a command on a node", ("own", "kind")),
     "machines": ("powers off or cuts off a machine of e2e/cluster", ("own",)),
+    "cluster_ip": ("connects to a Service's own address", ("own",)),
 }
 
 

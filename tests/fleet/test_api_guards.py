@@ -18,6 +18,7 @@ from schemathesis.specs.openapi.checks import (
     status_code_conformance,
 )
 
+from pd_engine.api.dialects import DIALECTS
 from pd_engine.api.http import limits
 from tests.support.checkpoints import CONTEXT_TOKENS, VOCAB_SIZE
 from tests.support.fleet import running_fleet
@@ -192,7 +193,7 @@ def test_generated_requests_get_answers_that_the_openapi_document_describes(flee
         )
         @given(operation.as_strategy(generation_mode=mode))
         def send(case):
-            if isinstance(case.body, dict) and case.path.endswith("completions"):
+            if isinstance(case.body, dict) and case.path in DIALECTS:
                 _make_servable(case.body)
             response = case.call(timeout=DEADLINE_SECONDS)
             case.validate_response(response, checks=checks)
@@ -207,8 +208,9 @@ def _make_servable(body):
     """A random name would stop every request at the door, and a random length take minutes."""
     if isinstance(body.get("model"), str):
         del body["model"]
-    for name in ("max_tokens", "max_completion_tokens", "min_tokens", "n"):
+    for name in ("max_tokens", "max_completion_tokens", "max_output_tokens", "min_tokens", "n"):
         if type(body.get(name)) is int and body[name] > 3:
             body[name] = 3
-    if body.get("max_tokens") is None:
-        body["max_tokens"] = 3
+    for name in ("max_tokens", "max_output_tokens"):
+        if body.get(name) is None:
+            body[name] = 3

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import re
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
@@ -16,6 +17,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from tokenizers import Tokenizer
 
 from tests.support import reference
+from tests.support.agent_api import LEAST_BODIES, typed_events
 from tests.support.checkpoints import BOS, CONTEXT_TOKENS, EOS, tiny_llama
 from tests.support.fleet import MODEL_NAME, Fleet
 from tests.support.fleet_faults import assert_sound
@@ -349,30 +351,40 @@ RESUMED = {
 }
 
 
-@pytest.mark.parametrize("received", [1, 4])
-@pytest.mark.parametrize("case", RESUMED)
-def test_a_resume_does_not_show_in_the_answer(fleet, http, case, received):
-    prompt = random_prompt(50, seed=case)
-    body = {"prompt": prompt, "max_tokens": 80, "ignore_eos": True, "seed": 6} | RESUMED[case]
-    retries, progress = fleet.metric("retries_total"), {}
+def across_a_resume(fleet, ask, has_enough):
+    """Returns what `ask` does, with decode's link broken once the client has enough."""
+    retries = fleet.metric("retries_total")
 
-    def has_received_enough():
+    def trickle():
         """Lets decode's messages through a few bytes at a time, so it cannot finish first."""
         fleet.relay.up.hold(after=32)
         fleet.status()
-        return any(len(choice["tokens"]) >= received for choice in list(progress.values()))
+        return has_enough()
 
     fleet.relay.up.hold()
     with ThreadPoolExecutor(1) as threads:
-        answer = threads.submit(streamed_choices, http, body, progress)
+        answer = threads.submit(ask)
         try:
-            until(has_received_enough, every=0.002)
+            until(trickle, every=0.002)
             fleet.relay.reset()
         finally:
             fleet.relay.heal()
         resumed = answer.result()
     assert fleet.metric("retries_total") > retries
+    return resumed
 
+
+@pytest.mark.parametrize("received", [1, 4])
+@pytest.mark.parametrize("case", RESUMED)
+def test_a_resume_does_not_show_in_the_answer(fleet, http, case, received):
+    prompt = random_prompt(50, seed=case)
+    body = {"prompt": prompt, "max_tokens": 80, "ignore_eos": True, "seed": 6} | RESUMED[case]
+    progress = {}
+    resumed = across_a_resume(
+        fleet,
+        lambda: streamed_choices(http, body, progress),
+        lambda: any(len(choice["tokens"]) >= received for choice in list(progress.values())),
+    )
     for after, before in zip(resumed, streamed_choices(http, body), strict=True):
         assert after | {"top": None} == before | {"top": None}
     if "logprobs" in body:
@@ -380,3 +392,39 @@ def test_a_resume_does_not_show_in_the_answer(fleet, http, case, received):
         assert_logprobs(prompt + resumed[0]["tokens"], resumed[0]["top"], 3)
     if "response_format" in body:
         jsonschema.validate(json.loads(resumed[0]["text"]), DIGITS)
+
+
+@pytest.mark.parametrize("path", LEAST_BODIES)
+def test_a_resume_does_not_show_in_the_events_of_the_other_apis(fleet, http, path):
+    answer_format = {"format": {"type": "json_schema", "schema": DIGITS}}
+    body = LEAST_BODIES[path] | {"text": answer_format, "output_config": answer_format}
+    parts = []
+
+    def pieces():
+        with http.stream("POST", path, json=body | {"stream": True, "seed": 6}) as response:
+            parts.clear()
+            for part in response.iter_text():
+                parts.append(part)
+        events = typed_events(path, "".join(parts))
+        assert events[-1].type in ("response.completed", "message_stop")
+        deltas = [e.delta for e in events if e.type.endswith(("text.delta", "block_delta"))]
+        return [getattr(delta, "text", delta) for delta in deltas]
+
+    resumed = across_a_resume(fleet, pieces, lambda: "".join(parts).count('"delta"') >= 4)
+    assert resumed == pieces()
+    jsonschema.validate(json.loads("".join(resumed)), DIGITS)
+
+
+@pytest.mark.parametrize(
+    "wanted",
+    [
+        {"regex": "(yes|no)!"},
+        {"choice": ["yes!", "no!"]},
+        {"grammar": 'root ::= word "!"\nword ::= "yes" | "no"'},
+    ],
+    ids=lambda wanted: next(iter(wanted)),
+)
+def test_structured_outputs_hold_across_the_handoff(http, wanted):
+    body = {"prompt": "Well?", "n": 4, "structured_outputs": wanted}
+    for choice in http.post("/v1/completions", json=body).json()["choices"]:
+        assert re.fullmatch("(yes|no)!", choice["text"]) and choice["finish_reason"] == "stop"

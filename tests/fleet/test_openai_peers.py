@@ -100,10 +100,8 @@ def test_the_evaluation_harness_scores_as_it_does_with_transformers(
 
         return json.loads(read("results_*"))["results"], answers("choose"), answers("write")
 
-    endpoint = f"base_url={fleet.url}/v1/completions,tokenizer_backend=huggingface"
-    scores, likelihoods, texts = evaluate(
-        "local-completions", f"model={MODEL_NAME},{endpoint},tokenizer={model_folder}"
-    )
+    endpoint = f"base_url={fleet.url}/v1/completions,tokenizer_backend=remote"
+    scores, likelihoods, texts = evaluate("local-completions", f"model={MODEL_NAME},{endpoint}")
     true_scores, true_likelihoods, true_texts = evaluate(
         "hf", f"pretrained={model_folder},dtype=float32"
     )

@@ -7,9 +7,13 @@ import re
 from itertools import pairwise
 from pathlib import Path
 
+from pd_engine.api.dialects.body import Body
 from pd_engine.api.dialects.chat import ChatBody
 from pd_engine.api.dialects.completions import CompletionBody
+from pd_engine.api.dialects.messages_body import MessagesBody
 from pd_engine.api.dialects.openai import GenerationBody
+from pd_engine.api.dialects.responses_body import ResponsesBody
+from pd_engine.api.dialects.sampling import SamplingBody
 from pd_engine.api.http import limits
 
 PAGE = Path(__file__).parents[2] / "docs" / "http.md"
@@ -25,7 +29,7 @@ def _values(schema):
         return " or ".join(named)
     kind = schema.get("type", "object")
     if "maximum" in schema:
-        return f"{kind}, {schema['minimum']:g} to {schema['maximum']:g}"
+        return f"{kind}, {schema['minimum']:,.10g} to {schema['maximum']:,.10g}"
     return f"{kind}, from {schema['minimum']:g}" if "minimum" in schema else kind
 
 
@@ -35,16 +39,18 @@ def _parameters(kind, without=()):
     def default(field):
         if field.is_required():
             return "required"
-        return "" if field.default in (None, [], {}, "") else f"`{json.dumps(field.default)}`"
+        if isinstance(field.default, Body) or field.default in (None, [], {}, ""):
+            return ""
+        return f"`{json.dumps(field.default)}`"
 
     rows = [
         [f"`{name}`", _values(schemas[name]), default(field), field.description]
         for name, field in kind.model_fields.items()
         if name not in without
     ]
-    refused = (f"`{name}`" for name in kind.REFUSED if name not in without)
+    refused = [f"`{name}`" for name in kind.REFUSED if name not in without]
     table = _table(["Parameter", "Values", "Default", "Meaning"], rows)
-    return f"{table}\n\nRefused: {', '.join(refused)}."
+    return f"{table}\n\nRefused: {', '.join(refused)}." if refused else table
 
 
 def _limits():
@@ -71,9 +77,12 @@ def _limits():
 def current_page():
     shared = {*GenerationBody.model_fields, *GenerationBody.REFUSED}
     tables = {
-        "shared": _parameters(GenerationBody),
+        "sampling": _parameters(SamplingBody),
+        "shared": _parameters(GenerationBody, SamplingBody.model_fields),
         "completions": _parameters(CompletionBody, shared),
         "chat": _parameters(ChatBody, shared),
+        "responses": _parameters(ResponsesBody, SamplingBody.model_fields),
+        "messages": _parameters(MessagesBody, SamplingBody.model_fields),
         "limits": _limits(),
     }
     page = PAGE.read_text()

@@ -41,7 +41,7 @@ class ChoiceOutput:
         self._offset = 0
 
     def token(self, sample: Sample, cached_tokens: int) -> list[Event]:
-        events: list[Event] = [] if self.generated_tokens else [self._start(sample)]
+        events: list[Event] = [] if self.generated_tokens else [self._start(sample, cached_tokens)]
         self.generated_tokens += 1
         self.cached_tokens = cached_tokens
         if self._reports_tokens:
@@ -59,9 +59,10 @@ class ChoiceOutput:
         )
         return self._add_text(events, "", finish)
 
-    def _start(self, sample: Sample) -> StartEvent:
+    def _start(self, sample: Sample, cached_tokens: int) -> StartEvent:
         wanted = self._sampling.prompt_logprobs is not None
-        return StartEvent(self.choice.prompt, (sample.prompt_logprobs or []) if wanted else None)
+        logprobs = (sample.prompt_logprobs or []) if wanted else None
+        return StartEvent(self.choice.prompt, logprobs, cached_tokens)
 
     def _add_text(self, events: list[Event], text: str, finish: EndReason | None) -> list[Event]:
         if finish:

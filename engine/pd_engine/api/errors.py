@@ -1,7 +1,7 @@
 """The HTTP status of each error code, and ways to word an error. Its JSON is a dialect's business."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from pd_engine.protocol.errors import Code, Failure, RequestError
 
@@ -33,6 +33,16 @@ def invalid(param: str | None, message: str) -> RequestError:
 
 def too_large(param: str | None, message: str) -> RequestError:
     return RequestError(Code.REQUEST_TOO_LARGE, f"{param}: {message}" if param else message, param)
+
+
+def renamed(failure: Failure, params: Mapping[str, str]) -> Failure:
+    """For a dialect that has other names than chat's for the parameters that errors point to."""
+    if failure.param is None or failure.param not in params:
+        return failure
+    param, message = params[failure.param], failure.message
+    if message.startswith(f"{failure.param}: "):
+        message = param + message.removeprefix(failure.param)
+    return Failure(failure.code, message, param)
 
 
 def excerpt(text: str, length: int = 80) -> str:

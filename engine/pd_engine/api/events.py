@@ -20,6 +20,7 @@ class StartEvent(Struct, gc=False):
     prompt: list[int]
     logprobs: list[Logprobs] | None
     """One for each token of the prompt but the first, if they were asked for."""
+    cached_tokens: int = 0
 
 
 class TokenEvent(Struct, gc=False):

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import msgspec
 from pydantic.json_schema import models_json_schema
 
-from pd_engine.api.dialects import DIALECTS, ERROR_TYPE, models, tokenize
+from pd_engine.api.dialects import DIALECTS, ERROR_TYPE, messages, models, tokenize
 from pd_engine.api.dialects.body import Body
+from pd_engine.api.dialects.messages_body import CountTokensBody
 from pd_engine.api.errors import STATUS
 from pd_engine.api.http.responses import Health
 
@@ -38,6 +39,10 @@ _ROUTES = {
         tokenize.Tokenized, (tokenize.TokenizeTextBody, tokenize.TokenizeChatBody)
     ),
     "/detokenize": _RouteTypes(tokenize.Detokenized, (tokenize.DetokenizeBody,)),
+    "/tokenizer_info": _RouteTypes(tokenize.TokenizerInfo),
+    "/v1/messages/count_tokens": _RouteTypes(
+        messages.TokenCount, (CountTokensBody,), messages.MessageErrorAnswer
+    ),
 }
 
 

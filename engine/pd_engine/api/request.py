@@ -78,7 +78,7 @@ class AnswerChoice(Struct, frozen=True):
 
 class AnswerGrammar(Struct, frozen=True):
     source: str
-    """In llguidance's Lark syntax, with a rule named `start`."""
+    """In llguidance's Lark syntax, with a rule named `start`, or in GBNF, with one named `root`."""
 
 
 AnswerPattern = AnswerRegex | AnswerChoice | AnswerGrammar
@@ -130,6 +130,8 @@ class GenerationRequest(Struct, frozen=True, kw_only=True):
     """A JSON schema that the answer must follow, unless the answer is a tool call."""
     response_pattern: AnswerPattern | None = None
     """The same for an answer that is not JSON. At most one of the two is set."""
+    response_param: str = "response_format"
+    """The parameter that set either of them, for errors."""
     tool_use: ToolUse | None = None
     cache_salt: str = ""
     output: OutputOptions = OutputOptions()

@@ -11,9 +11,10 @@ from starlette.types import Scope
 
 from pd_engine.api import openapi
 from pd_engine.api.backend import Backend
-from pd_engine.api.dialects import DIALECTS, error_encoder, models, tokenize
+from pd_engine.api.dialects import DIALECTS, error_encoder, messages, models, tokenize
 from pd_engine.api.dialects.body import parse
 from pd_engine.api.dialects.interface import Dialect
+from pd_engine.api.dialects.messages_body import CountTokensBody
 from pd_engine.api.errors import excerpt
 from pd_engine.api.handler import GenerationHandler
 from pd_engine.api.http import keys
@@ -63,6 +64,17 @@ def api_app(backend: Backend, api_key: str, stop: asyncio.Event) -> FastAPI:
         body = await backend.read_body(http, partial(parse, tokenize.DetokenizeBody))
         _, model = await backend.model(body.model)
         return await backend.in_thread(lambda: json_response(tokenize.detokenize(body, model)))
+
+    @app.get("/tokenizer_info")
+    async def tokenizer_info() -> Response:
+        served, model = await backend.model(None)
+        return json_response(tokenize.tokenizer_info(model, served.context_tokens))
+
+    @app.post("/v1/messages/count_tokens")
+    async def count_tokens(http: Request) -> Response:
+        body = await backend.read_body(http, partial(parse, CountTokensBody))
+        _, model = await backend.model(body.model)
+        return json_response(await backend.in_thread(messages.count_tokens, body, model))
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:

@@ -5,13 +5,15 @@ To add one, write a module that defines a `Dialect` (see interface.py), and list
 
 from typing import Any
 
-from pd_engine.api.dialects import chat, completions, openai
+from pd_engine.api.dialects import chat, completions, messages, openai, responses
 from pd_engine.api.dialects.interface import Dialect
 from pd_engine.api.errors import ErrorEncoder
 
 DIALECTS: dict[str, Dialect[Any]] = {
     "/v1/completions": completions.DIALECT,
     "/v1/chat/completions": chat.DIALECT,
+    "/v1/responses": responses.DIALECT,
+    "/v1/messages": messages.DIALECT,
 }
 
 ERROR_TYPE = openai.ErrorAnswer

@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from collections.abc import Callable
 from itertools import accumulate
 from typing import Any, ClassVar, TypeVar
 
@@ -28,6 +29,8 @@ class Body(BaseModel):
 
     REFUSED: ClassVar[dict[str, tuple[object, ...]]] = {}
     """Parameters of other servers that we cannot honour, with the values that ask for nothing."""
+    WHY_REFUSED: ClassVar[dict[str, str]] = {}
+    """For those of them where a client can do something else instead."""
 
     @model_validator(mode="before")
     @classmethod
@@ -36,7 +39,8 @@ class Body(BaseModel):
             return given
         for name, harmless in cls.REFUSED.items():
             if given.get(name) is not None and given[name] not in harmless:
-                raise invalid(name, "this parameter is not supported; leave it out")
+                why = cls.WHY_REFUSED.get(name, "this parameter is not supported; leave it out")
+                raise invalid(name, why)
         return {name: value for name, value in given.items() if value is not None}
 
 
@@ -69,6 +73,34 @@ def at_most(limit: int) -> BeforeValidator:
         return entries
 
     return BeforeValidator(check)
+
+
+def only(things: str, *kinds: str, why: str = "") -> BeforeValidator:
+    """Refuses any other `type` by its name, so that a client sees what it has to leave out."""
+
+    def check(kind: object) -> object:
+        if isinstance(kind, str) and kind not in kinds:
+            refusal = f"{excerpt(kind)!r} {things} are not supported, only {', '.join(kinds)}"
+            raise ValueError(f"{refusal}. {why}" if why else refusal)
+        return kind
+
+    return BeforeValidator(check)
+
+
+def shorthand(expand: Callable[[str], object], full: Any) -> BeforeValidator:
+    """Lets a string stand for a value of the type `full`."""
+    return BeforeValidator(
+        lambda value: expand(value) if isinstance(value, str) else value,
+        json_schema_input_type=str | full,
+    )
+
+
+def require(body: B, *fields: str) -> B:
+    """For fields that only some types of an object must have."""
+    for name in fields:
+        if name not in body.model_fields_set:
+            raise ValueError(f"needs `{type(body).model_fields[name].alias or name}`")
+    return body
 
 
 def parse(kind: type[B], raw: bytes) -> B:
@@ -123,6 +155,6 @@ def validate(kind: type[B], given: dict[str, Any]) -> B:
     message = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if fault["type"] == "model_type":
         message = "should be an object"
-    if isinstance(fault["input"], str | int | float):
+    if isinstance(fault["input"], str | int | float) and repr(fault["input"]) not in message:
         message += f" (got {excerpt(msgspec.json.encode(fault['input']).decode())})"
     raise invalid(param, message[0].lower() + message[1:])

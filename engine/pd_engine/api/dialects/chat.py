@@ -9,9 +9,10 @@ from pydantic import Field, PlainValidator
 from pd_engine.api.dialects import openai
 from pd_engine.api.dialects.body import Body
 from pd_engine.api.dialects.chat_messages import ConversationBody, FunctionName, to_conversation
+from pd_engine.api.dialects.conversation import tool_use
 from pd_engine.api.dialects.interface import Dialect
 from pd_engine.api.dialects.openai import Finish, GenerationBody, OpenAiEncoder, Usage, finite
-from pd_engine.api.errors import excerpt, invalid
+from pd_engine.api.errors import invalid
 from pd_engine.api.events import (
     EndEvent,
     Event,
@@ -103,25 +104,13 @@ def _to_request(body: ChatBody) -> GenerationRequest:
 
 
 def _tool_use(body: ChatBody, tools: list[ChatTool]) -> ToolUse | None:
-    mode = body.tool_choice
-    if isinstance(mode, NamedTool):
-        return ToolUse(allowed=_named([mode], tools), required=True, parallel=False)
-    if isinstance(mode, AllowedTools):
-        tools = _named(mode.allowed_tools.tools, tools)
-        mode = mode.allowed_tools.mode
-    required = mode == "required"
-    if required and not tools:
-        raise invalid("tool_choice", '"required" needs tools')
-    if mode == "none" or not tools:
-        return None
-    return ToolUse(allowed=tools, required=required, parallel=body.parallel_tool_calls)
-
-
-def _named(named: list[NamedTool], tools: list[ChatTool]) -> list[ChatTool]:
-    names = {each.function.name for each in named}
-    if unknown := names - {tool.name for tool in tools}:
-        raise invalid("tool_choice", f"{excerpt(min(unknown))!r} is not among the tools")
-    return [tool for tool in tools if tool.name in names]
+    choice, parallel = body.tool_choice, body.parallel_tool_calls
+    if isinstance(choice, NamedTool):
+        return tool_use(tools, "required", [choice.function.name], parallel=False)
+    if isinstance(choice, AllowedTools):
+        names = [each.function.name for each in choice.allowed_tools.tools]
+        return tool_use(tools, choice.allowed_tools.mode, names, parallel=parallel)
+    return tool_use(tools, choice, parallel=parallel)
 
 
 class TokenLogprob(Struct):

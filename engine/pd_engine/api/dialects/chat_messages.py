@@ -2,14 +2,13 @@
 
 from typing import Annotated, Any, Literal
 
-import msgspec
 from pydantic import FailFast, Field, PlainValidator
 
-from pd_engine.api.dialects.body import Body, at_most, check_structure
-from pd_engine.api.errors import excerpt, too_large
+from pd_engine.api.dialects.body import Body, at_most
+from pd_engine.api.dialects.conversation import check_size_of_arguments, parse_arguments
+from pd_engine.api.errors import excerpt
 from pd_engine.api.http import limits
 from pd_engine.api.request import ChatMessage, ChatTool, ChatToolCall, Conversation
-from pd_engine.protocol.errors import RequestError
 
 
 def _text(content: object) -> str:
@@ -97,7 +96,8 @@ class ConversationBody(Body):
 
 
 def to_conversation(body: ConversationBody) -> Conversation:
-    _check_size_of_arguments(body.messages)
+    calls = (call for message in body.messages for call in _calls(message))
+    check_size_of_arguments((call.function.arguments for call in calls), "messages")
     functions = (tool.function for tool in body.tools)
     return Conversation(
         messages=[_to_message(message) for message in body.messages],
@@ -108,14 +108,6 @@ def to_conversation(body: ConversationBody) -> Conversation:
         thinking=False if body.reasoning_effort == "none" else None,
         template_variables=body.chat_template_kwargs,
     )
-
-
-def _check_size_of_arguments(messages: list[Message]) -> None:
-    """Arguments are JSON inside strings, which the limit on the body's values did not count."""
-    given = (call.function.arguments for message in messages for call in _calls(message))
-    text = "".join(arguments for arguments in given if isinstance(arguments, str))
-    if sum(map(text.count, "{[,")) > limits.JSON_VALUES:
-        raise too_large("messages", f"their tool calls have more than {limits.JSON_VALUES} values")
 
 
 def _calls(message: Message) -> list[PastCall]:
@@ -138,13 +130,4 @@ def _to_message(message: Message) -> ChatMessage:
 
 
 def _to_call(call: PastCall) -> ChatToolCall:
-    """OpenAI's clients send arguments as JSON text, and templates expect them parsed."""
-    arguments = call.function.arguments
-    for _ in range(2):  # Some clients encode the text as JSON once more.
-        if isinstance(arguments, str):
-            try:
-                check_structure(arguments.encode())
-                arguments = msgspec.json.decode(arguments or "{}")
-            except (msgspec.DecodeError, RequestError):
-                break  # A model may have written broken JSON. Sent back as history, it stays text.
-    return ChatToolCall(call.id, call.function.name, arguments)
+    return ChatToolCall(call.id, call.function.name, parse_arguments(call.function.arguments))

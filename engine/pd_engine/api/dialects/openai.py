@@ -2,44 +2,39 @@
 
 import time
 from abc import ABC, abstractmethod
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
-from pydantic import BeforeValidator, Field
+from msgspec.structs import replace
+from pydantic import Field
 
-from pd_engine.api.dialects.body import Body, QueuedBody, at_most
+from pd_engine.api.dialects import sampling
+from pd_engine.api.dialects.body import Body
+from pd_engine.api.dialects.sampling import SamplingBody, Stops
+from pd_engine.api.dialects.structured_outputs import Choices, Schema, StructuredOutputs
 from pd_engine.api.errors import STATUS, invalid
 from pd_engine.api.events import Event, UsageEvent
 from pd_engine.api.http import limits
 from pd_engine.api.request import (
+    AnswerPattern,
     Conversation,
     GenerationRequest,
     JsonObject,
     OutputOptions,
-    Probability,
     Prompt,
-    RepetitionPenalty,
-    Temperature,
     ToolUse,
-    TopK,
 )
 from pd_engine.api.text.tokenizer import Tokenizer
 from pd_engine.protocol.errors import Code, Failure
 
 Finish = Literal["stop", "length", "tool_calls"]
-Stop = Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]
 
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _LEAST_LOGPROB = -9999.0
 _EVENT = b"data: %b\n\n"
 _DONE = _EVENT % b"[DONE]"
 _encode = msgspec.json.Encoder().encode
-
-
-def _stops(value: object) -> object:
-    stops = [value] if isinstance(value, str) else value
-    return [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops
 
 
 class StreamOptions(Body):
@@ -56,71 +51,42 @@ class ResponseFormat(Body):
     json_schema: JsonSchema | None = None
 
 
-class GenerationBody(QueuedBody):
+class GenerationBody(SamplingBody):
     """The parameters that completions and chat share."""
 
     REFUSED = {
         "allowed_token_ids": (),
         "bad_words": ([],),
         "best_of": (1,),
-        "guided_choice": (),
-        "guided_grammar": (),
-        "guided_json": (),
-        "guided_regex": (),
         "length_penalty": (1,),
         "logits_processors": ([],),
         "prompt_logprobs": (),
         "return_tokens_as_token_ids": (False,),
-        "structured_outputs": (),
         "truncate_prompt_tokens": (),
         "use_beam_search": (False,),
     }
 
     n: int = Field(1, ge=1, le=limits.CHOICES, description="Choices for each prompt.")
-    stream: bool = Field(False, description="Answer with server-sent events.")
     stream_options: StreamOptions | None = Field(
         None,
         description="`include_usage` adds a last event with the usage. "
         "`continuous_usage_stats` puts the choice's usage so far in every event.",
     )
-    temperature: Temperature | None = Field(
-        None, description="0 is greedy. If unset, the model's, or 1."
-    )
-    top_p: Probability | None = Field(None, description="If unset, the model's, or 1.")
-    top_k: TopK | None = Field(
-        None, description="0 and -1 keep every token. If unset, the model's, or 0."
-    )
-    min_p: Probability | None = Field(None, description="If unset, the model's, or 0.")
-    seed: int | None = Field(None, description="The same seed draws the same tokens.")
-    presence_penalty: float = Field(0, ge=-2, le=2, description="On tokens generated so far.")
-    frequency_penalty: float = Field(0, ge=-2, le=2, description="For each time one was generated.")
-    repetition_penalty: RepetitionPenalty | None = Field(
-        None,
-        description="On tokens of the prompt and the answer. If unset, the model's, or 1.",
-    )
-    logit_bias: Annotated[
-        dict[int, Annotated[float, Field(ge=-100, le=100)]], at_most(limits.BIASED_TOKENS)
-    ] = Field({}, description="Token id to a bias from -100 to 100.")
-    stop: Annotated[
-        list[Stop],
-        at_most(limits.STOP_STRINGS),
-        BeforeValidator(_stops, json_schema_input_type=Stop | list[Stop]),
-    ] = Field([], description="Text that ends the answer, and is left out of it.")
-    stop_token_ids: Annotated[list[int], at_most(limits.STOP_TOKENS)] = Field(
-        [], description="Tokens that do the same."
-    )
+    stop: Stops = Field([], description="Text that ends the answer, and is left out of it.")
     include_stop_str_in_output: bool = Field(False, description="Keep what ended the answer.")
-    ignore_eos: bool = Field(False, description="Go on past the model's own stop tokens.")
-    min_tokens: int = Field(0, ge=0, description="Nothing stops the answer before this many.")
     response_format: ResponseFormat | None = Field(
         None, description="`text`, `json_object` or `json_schema`."
     )
+    structured_outputs: StructuredOutputs | None = Field(
+        None, description="One of `json`, `regex`, `choice` and `grammar`."
+    )
+    guided_json: Schema | None = Field(None, description="The older name of its `json`.")
+    guided_regex: str | None = Field(None, description="The older name of its `regex`.")
+    guided_choice: Choices | None = Field(None, description="The older name of its `choice`.")
+    guided_grammar: str | None = Field(None, description="The older name of its `grammar`.")
     skip_special_tokens: bool = Field(True, description="Leave special tokens out of the text.")
     return_token_ids: bool = Field(
         False, description="Add `token_ids` to each choice, and `prompt_token_ids`."
-    )
-    cache_salt: str = Field(
-        "", max_length=1024, description="Requests share cached prefixes only if their salts agree."
     )
 
 
@@ -137,30 +103,21 @@ def common_request(
 ) -> GenerationRequest:
     """Joins the shared parameters to those that each of the two APIs works out in its own way."""
     options = body.stream_options
-    must_call = tool_use and tool_use.required
-    return GenerationRequest(
-        prompt=prompt,
+    param, wanted = _answer_format(body)
+    if tool_use and tool_use.required:
+        wanted = None
+    return replace(
+        sampling.to_request(body, prompt),
         add_special_tokens=add_special_tokens,
         n=body.n,
         max_tokens=max_tokens,
         default_max_tokens=default_max_tokens,
-        min_tokens=body.min_tokens,
-        temperature=body.temperature,
-        top_p=body.top_p,
-        top_k=body.top_k,
-        min_p=body.min_p,
-        repetition_penalty=body.repetition_penalty,
-        seed=body.seed,
-        presence_penalty=body.presence_penalty,
-        frequency_penalty=body.frequency_penalty,
-        logit_bias=body.logit_bias,
-        stop_token_ids=body.stop_token_ids,
-        ignore_eos=body.ignore_eos,
         logprobs=logprobs,
         prompt_logprobs=prompt_logprobs,
-        response_schema=None if must_call else _schema(body.response_format),
+        response_schema=wanted if isinstance(wanted, dict) else None,
+        response_pattern=None if isinstance(wanted, dict) else wanted,
+        response_param=param,
         tool_use=tool_use,
-        cache_salt=body.cache_salt,
         output=OutputOptions(
             stream=body.stream,
             stop=body.stop,
@@ -170,6 +127,22 @@ def common_request(
             running_usage=bool(body.stream and options and options.continuous_usage_stats),
         ),
     )
+
+
+def _answer_format(body: GenerationBody) -> tuple[str, JsonObject | AnswerPattern | None]:
+    """The one parameter that constrains the answer, and what it asks for."""
+    given: dict[str, JsonObject | AnswerPattern] = {}
+    if (schema := _schema(body.response_format)) is not None:
+        given["response_format"] = schema
+    if body.structured_outputs:
+        given["structured_outputs"] = body.structured_outputs.constraint()
+    for kind in ("json", "regex", "choice", "grammar"):
+        if (value := getattr(body, f"guided_{kind}")) is not None:
+            given[f"guided_{kind}"] = StructuredOutputs.model_validate({kind: value}).constraint()
+    if len(given) > 1:
+        first, second, *_ = given
+        raise invalid(second, f"cannot be set with {first}")
+    return next(iter(given.items()), ("response_format", None))
 
 
 def _schema(response_format: ResponseFormat | None) -> JsonObject | None:
@@ -212,10 +185,14 @@ class Usage(Struct):
     completion_tokens_details: CompletionTokensDetails
 
 
-def encode_error(failure: Failure) -> bytes:
+def error_of(failure: Failure) -> Error:
     status = STATUS[failure.code]
     kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-    return _encode(ErrorAnswer(Error(failure.message, kind, failure.param, failure.code)))
+    return Error(failure.message, kind, failure.param, failure.code)
+
+
+def encode_error(failure: Failure) -> bytes:
+    return _encode(ErrorAnswer(error_of(failure)))
 
 
 def finite(logprob: float) -> float:

@@ -1,4 +1,4 @@
-"""`/tokenize` and `/detokenize`, in the shapes that vLLM gives them."""
+"""`/tokenize`, `/detokenize` and `/tokenizer_info`, in the shapes that vLLM gives them."""
 
 from msgspec import Struct
 from pydantic import Field
@@ -37,6 +37,31 @@ class Detokenized(Struct):
     prompt: str
 
 
+class TokenizerInfo(Struct):
+    """lm-evaluation-harness needs `eos_token` to be present, and takes the tokens as text."""
+
+    tokenizer_class: str | None
+    bos_token: str | None
+    eos_token: str | None
+    pad_token: str | None
+    unk_token: str | None
+    model_max_length: int
+    chat_template: str | None
+
+
+def tokenizer_info(model: ModelInfo, context_tokens: int) -> TokenizerInfo:
+    named = model.special_tokens.get
+    return TokenizerInfo(
+        model.tokenizer_class,
+        named("bos_token"),
+        named("eos_token"),
+        named("pad_token"),
+        named("unk_token"),
+        context_tokens,
+        model.template_source,
+    )
+
+
 def parse_tokenize(raw: bytes) -> TokenizeTextBody | TokenizeChatBody:
     given = decode(raw)
     if given.get("messages") is None:
@@ -52,11 +77,16 @@ def tokenize(
     else:
         conversation = to_conversation(body)
         param, text = "messages", model.template_for(conversation).render(conversation)
-    if len(text) > limits.TOKENIZE_CHARACTERS:
-        raise too_large(param, f"at most {limits.TOKENIZE_CHARACTERS} characters can be tokenized")
-    tokens = model.tokenizer.encode(text, add_special_tokens=body.add_special_tokens)
+    tokens = tokens_of(text, param, model, add_special_tokens=body.add_special_tokens)
     spellings = list(map(model.tokenizer.spelling, tokens)) if body.return_token_strs else None
     return Tokenized(len(tokens), context_tokens, tokens, spellings)
+
+
+def tokens_of(text: str, param: str, model: ModelInfo, *, add_special_tokens: bool) -> list[int]:
+    """For a text that need not fit the context."""
+    if len(text) > limits.TOKENIZE_CHARACTERS:
+        raise too_large(param, f"at most {limits.TOKENIZE_CHARACTERS} characters can be tokenized")
+    return model.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
 
 def detokenize(body: DetokenizeBody, model: ModelInfo) -> Detokenized:

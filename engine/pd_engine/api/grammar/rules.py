@@ -4,9 +4,11 @@ from dataclasses import dataclass, replace
 
 from llguidance import regex_to_lark
 
-from pd_engine.api.errors import invalid
+from pd_engine.api.errors import excerpt, invalid, too_large
+from pd_engine.api.grammar import gbnf
 from pd_engine.api.grammar.calls import calls_after_trigger
 from pd_engine.api.grammar.lark import LarkWriter
+from pd_engine.api.http import limits
 from pd_engine.api.request import (
     AnswerChoice,
     AnswerGrammar,
@@ -102,7 +104,7 @@ def _for_answer(
 ) -> Constraint:
     if not _is_shaped(request):
         return Constraint(expected_reasoning=reasoning)
-    param = "structured_outputs" if request.response_pattern else "response_format"
+    param = request.response_param
     lark = LarkWriter(tokenizer, param)
     start = (
         f"{_thinking(lark, reasoning)} {_answer_opening(lark, reasoning)} {_shape(lark, request)}"
@@ -168,5 +170,14 @@ def _shape(lark: LarkWriter, request: GenerationRequest) -> str:
         case AnswerChoice(choices):
             return lark.either(map(as_json, choices))
         case AnswerGrammar(source):
-            return lark.rule(f"%lark {{\n{source}\n}}")
+            return lark.rule(f"%lark {{\n{_as_lark(source, request.response_param)}\n}}")
     return lark.json(request.response_schema or {})
+
+
+def _as_lark(source: str, param: str) -> str:
+    if len(source) > limits.SCHEMA_BYTES:
+        raise too_large(param, f"the grammar takes more than {limits.SCHEMA_BYTES} bytes")
+    try:
+        return gbnf.to_lark(source) if gbnf.is_gbnf(source) else source
+    except ValueError as error:
+        raise invalid(param, f"the grammar cannot be used: {excerpt(str(error), 300)}") from None

@@ -40,6 +40,10 @@ BIASED_TOKENS = 1024
 """Entries in `logit_bias`."""
 TOOLS = 256
 """Entries in `tools`."""
+ANSWER_CHOICES = 8192
+"""Entries in the `choice` of `structured_outputs`."""
+METADATA = 16
+"""Entries in a response's `metadata`."""
 SCHEMA_BYTES = 256 * KIB
 """The total size of the JSON schemas that one answer must follow."""
 SCHEMA_CPU_SECONDS = 0.75
@@ -51,7 +55,7 @@ RENDERED_CHARACTERS = 16 * MIB
 TEMPLATE_CPU_SECONDS = 2
 """The CPU time that it takes."""
 TOKENIZE_CHARACTERS = 1 * MIB
-"""The text given to `/tokenize`, which need not fit the context."""
+"""The text given to `/tokenize` or `count_tokens`, which need not fit the context."""
 HEAD_SECONDS = 20
 """The time to send the request line and headers."""
 BODY_SECONDS = 60

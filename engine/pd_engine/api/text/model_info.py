@@ -87,6 +87,8 @@ class ModelInfo:
         generation_config = _json_file(assets, "generation_config.json")
         special = _special_tokens(_json_file(assets, "special_tokens_map.json"))
         special |= _special_tokens(tokenizer_config)
+        self.special_tokens = special
+        self.tokenizer_class: str | None = tokenizer_config.get("tokenizer_class")
         self.defaults = _defaults(generation_config)
 
         named = (generation_config or _json_file(assets, "config.json")).get("eos_token_id")
@@ -102,6 +104,11 @@ class ModelInfo:
                 self._templates[name] = ChatTemplate(source, special, chat)
         except jinja2.TemplateError as error:
             self._why_no_template = f"the model's chat template is broken ({error})"
+
+    @property
+    def template_source(self) -> str | None:
+        """The template for a chat without tools."""
+        return self._templates["default"].source if "default" in self._templates else None
 
     def template_for(self, chat: Conversation) -> ChatTemplate:
         name = "tool_use" if chat.tools and "tool_use" in self._templates else "default"
