@@ -55,8 +55,8 @@ bench: install ## Benchmarks; choose some with BENCH="transformers"
 
 soak: install ## The long fault runs; then an upgrade from release 0.1.0, and IPv6, on Kubernetes
 	$(BIN)/pytest -m soak -s
-	UPGRADE_FROM=1c13c14 e2e/run -m 'soak and not ipv6'
-	IP_FAMILY=6 e2e/run -m ipv6
+	UPGRADE_FROM=1c13c14 e2e/run -m 'soak and not ipv6 and not restore'
+	IP_FAMILY=6 e2e/run -m 'ipv6 or restore'
 
 test-gpu: install ## The full check of this machine's GPU; FLAGS="--stage fleet" narrows it
 	$(BIN)/pd-engine doctor --full --device cuda $(FLAGS)

@@ -14,6 +14,7 @@ _NEEDS = {
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "ipv6: needs a cluster that was started with IP_FAMILY=6")
+    config.addinivalue_line("markers", "restore: restores etcd, and so must come last in its run")
     for marker, (meaning, _) in _NEEDS.items():
         config.addinivalue_line("markers", f"{marker}: {meaning}")
 

@@ -4,6 +4,7 @@
 #   NODES=0 ./up.sh       The control plane alone.
 #   IP_FAMILY=6 ./up.sh   A cluster with IPv6 addresses only.
 #   ./up.sh --restart-api Kill the API server and start it again.
+#   ./up.sh --back-up     Take a snapshot of etcd, to which --restore goes back.
 # Boxes: cp (10.200.0.1, owns the bridge) and nodeN (10.200.0.1N, pods 10.244.N.0/24).
 set -euo pipefail
 source "$(dirname "$0")/lib.sh"
@@ -137,11 +138,23 @@ start_api_server() {
   log "API server ready"
 }
 
-restart_api_server() {
+start_etcd() { # Its data is in memory, or writing image layers would stall each of its commits.
+  daemon cp etcd --data-dir /run/etcd --logger zap \
+    --listen-client-urls http://127.0.0.1:2379 --advertise-client-urls http://127.0.0.1:2379
+}
+
+kill_daemon() { # NAME
   local pid
-  pid=$(box_run cp pgrep -x kube-apiserver) # the box sees only its own processes
+  pid=$(box_run cp pgrep -x "$1") # the box sees only its own processes
   box_run cp sh -c "kill -KILL $pid"
   wait_for 30 box_run cp test ! -e "/proc/$pid"
+}
+
+restore_etcd() { # The controllers and kubelets keep their newer caches, and are of little use after.
+  kill_daemon kube-apiserver
+  kill_daemon etcd
+  box_run cp sh -ec 'rm -r /run/etcd; etcdctl snapshot restore /run/backup --data-dir /run/etcd'
+  start_etcd
   start_api_server
 }
 
@@ -150,9 +163,7 @@ start_control_plane() {
   box_run cp sh -ec "ip link add br0 type bridge; ip link set br0 address 02:00:00:00:00:01
     ip addr add $CP_IP/$LAN_BITS dev br0; ip link set br0 up
     echo 0 | tee /proc/sys/net/bridge/bridge-nf-call-ip*tables >/dev/null"
-  # Its data is in memory, or writing image layers would stall each of its commits.
-  daemon cp etcd --data-dir /run/etcd --logger zap \
-    --listen-client-urls http://127.0.0.1:2379 --advertise-client-urls http://127.0.0.1:2379
+  start_etcd
   start_api_server
   daemon cp kube-controller-manager --kubeconfig "$PKI/controller-manager.kubeconfig" \
     --leader-elect=false --secure-port 0 --use-service-account-credentials \
@@ -277,6 +288,8 @@ main() {
 
 case ${1:-} in
   --box-init) box_init "$2" ;;
-  --restart-api) restart_api_server ;;
+  --restart-api) kill_daemon kube-apiserver; start_api_server ;;
+  --back-up) box_run cp etcdctl snapshot save /run/backup ;;
+  --restore) restore_etcd ;;
   *) main ;;
 esac

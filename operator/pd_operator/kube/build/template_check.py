@@ -25,11 +25,12 @@ _QUANTITIES = ("requests", "limits", "overhead", "sizeLimit", "divisor")
 
 
 def template_faults(spec: PDClusterSpec) -> list[str]:
-    sections = {"prefill": spec.prefill, "decode": spec.decode, "coordinator": spec.coordinator}
+    templates: dict[str, object] = {role: spec.pool(role).template for role in ROLES}
+    templates["coordinator"] = spec.coordinator.template
     faults = [
         fault
-        for name, section in sections.items()
-        for fault in _faults(section.template, "V1PodTemplateSpec", f"spec.{name}.template")
+        for name, template in templates.items()
+        for fault in _faults(template, "V1PodTemplateSpec", f"spec.{name}.template")
     ]
     return faults or _merge_faults(spec)
 
