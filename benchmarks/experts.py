@@ -6,6 +6,7 @@ import multiprocessing
 import time
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ _ONE_STREAM = Work("One stream", 16, 64, requests=1, streams=1)
 _MANY_STREAMS = Work("16 streams", 16, 24, requests=16, streams=16)
 _PEER_DTYPES = "bfloat16", "float32"
 """Torch is faster in float32 on a CPU that has no instructions for bfloat16."""
-_PEER_STEPS = 6
+_PEER_TOKENS = 6
 _UNCACHED_BYTES = 1 << 30
 
 
@@ -92,18 +93,26 @@ def _memory_bandwidth() -> float:
 
 
 def _peer_rate(dtype: str, seed: int) -> float:
-    """The best case for `transformers`: its fastest step, with no padding, `generate` or HTTP."""
+    """The best case for `transformers`: its fastest decode step, with no padding and no HTTP."""
     import torch
 
-    tokens = torch.tensor([body["prompt"] for body in _MANY_STREAMS.bodies(seed)])
-    model, cache, seconds = _peer(dtype), None, []
+    prompts = torch.tensor([body["prompt"] for body in _MANY_STREAMS.bodies(seed)])
+    times = []
+
+    def note_time(tokens: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        times.append(time.monotonic())
+        return logits
+
     with torch.inference_mode():
-        for _ in range(1 + _PEER_STEPS):
-            start = time.monotonic()
-            out = model(tokens, past_key_values=cache, logits_to_keep=1)
-            tokens, cache = out.logits.argmax(-1), out.past_key_values
-            seconds.append(time.monotonic() - start)
-    return len(tokens) / min(seconds[1:])
+        _peer(dtype).generate(
+            prompts,
+            attention_mask=torch.ones_like(prompts),
+            do_sample=False,
+            min_new_tokens=_PEER_TOKENS,
+            max_new_tokens=_PEER_TOKENS,
+            logits_processor=[note_time],
+        )
+    return len(prompts) / min(later - earlier for earlier, later in pairwise(times))
 
 
 @functools.cache

@@ -131,6 +131,9 @@ def _write_model(folder, model_type, seed, max_shard_size, overrides):
             parameter.data = noise * gains.get(name.split(".")[-2], 1) / parameter.shape[1] ** 0.5
         else:
             parameter.data = noise * 0.2 + ("norm" in name)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.copy_(torch.randn(buffer.shape, generator=generator) * 0.2)
     transformers.utils.logging.disable_progress_bar()
     model.save_pretrained(folder, max_shard_size=max_shard_size)
     generation = {"bos_token_id": BOS, "eos_token_id": EOS}

@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from tests.support import mixtures
 from tests.support.checkpoints import cache_folder, tiny_checkpoint, tiny_llama, tiny_mistral
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 48}
@@ -88,6 +89,7 @@ def gemma3() -> Path:
 
 ALL = [qwen3_with_yarn, smollm3, granite, phi4_mini, mistral3, llava]
 ALL += [mistral_with_a_window, qwen2_with_a_window, gemma2, gemma3]
+ALL += mixtures.ALL
 
 
 def _phi3(original, share, window=None, **more):

@@ -51,6 +51,8 @@ class Layer:
     stores: TokenKV | None = None
     variant: Hashable = None
     """What makes it call other kernels than a layer of the same type and sizes, such as a window."""
+    step_width: int = 0
+    """About how many float32s a step needs for each token, if it may be more than an MLP does."""
     cache_layer: int
     """For a layer that stores something: its index in the rank's cache, which the decoder sets."""
 

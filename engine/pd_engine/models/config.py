@@ -151,11 +151,15 @@ def refuse_unused(names: Iterable[str], config: ModelConfig) -> None:
     That does not hold for leftovers, nor for a module beside the decoder and its output head, such
     as a vision tower or the value head of reinforcement learning.
     """
+    beyond = range(config.layers, config.layers + config.family.unused_layers)
+    unused = tuple(f"{config.tensor_prefix}model.layers.{number}." for number in beyond)
     known: set[str] = set()
     for layer in config.whole.walk():
         known.update((piece.name for piece in layer.slices), layer.optional_tensors)
     modules = {"model", "lm_head", *(name.partition(".")[0] for name in known)}
     for name in names:
+        if name.startswith(unused):
+            continue
         if name not in known and name.partition(".")[0] in modules and not _LEFTOVER.search(name):
             raise load_failed(f"the checkpoint's {name} has no place in the model of config.json")
 

@@ -36,6 +36,8 @@ class Family(ABC):
     """What the entries of `layer_types` may be."""
     head_size: int | None = None
     """The size that RoPE is made for, if `head_dim` does not state it."""
+    unused_layers: int = 0
+    """How many layers a checkpoint may have after the model's own, which serving does not need."""
 
     @abstractmethod
     def __init__(self, options: Options) -> None:

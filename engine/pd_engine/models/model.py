@@ -36,6 +36,7 @@ class Model:
         self.kernels, self.device, self.dtype = loader.kernels, loader.device, loader.dtype
         self.positions = loader.positions
         self._decoder, self._all_reduce = decoder, all_reduce
+        self.step_width = max(layer.step_width for layer in decoder.walk())
         kv = decoder.token_kv
         self._kv_shape = KVShape(
             kv.heads, decoder.cache_layers, kv.head_size, kv.parts, config.fp8_cache

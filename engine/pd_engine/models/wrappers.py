@@ -12,6 +12,7 @@ TEXT_PREFIX = "language_model."
 
 WRAPPERS = {
     "gemma3": "Gemma3ForConditionalGeneration",
+    "llama4": "Llama4ForConditionalGeneration",
     "llava": "LlavaForConditionalGeneration",
     "mistral3": "Mistral3ForConditionalGeneration",
 }
@@ -25,6 +26,8 @@ def text_model(options: Options) -> Options | None:
         return None
     options.only("architectures", [WRAPPERS[kind]])
     text, key = options.section("text_config"), "tie_word_embeddings"
+    if kind == "llama4":
+        return text
     if kind == "llava":
         tied = options.get(key, bool, False) | text.get(key, bool, False)
     else:

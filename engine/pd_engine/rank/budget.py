@@ -67,7 +67,7 @@ def _cpu_step_bytes(model: Model, settings: WorkerSettings) -> int:
     config, partition = model.config, model.partition
     tokens, sequences = settings.batch_limits(cuda=False)
     width = 4 * config.hidden_size + 3 * len(partition.split(config.intermediate_size))
-    layers = 4 * tokens * width
+    layers = 4 * tokens * (width + model.step_width)
     if not model.kernels.name.startswith("native"):  # torch's attention copies one layer's contexts
         kv_heads, _, parts, _, head_size = model.block_shape(1)
         layers += 4 * max(GATHERED_TOKENS, config.context_tokens) * parts * kv_heads * head_size

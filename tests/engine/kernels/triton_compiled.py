@@ -77,12 +77,13 @@ def test_each_kernel_compiles_once_for_all_batches(compiled, dtype, heads, kv_he
 DEEPSEEK_V3 = Routing(
     experts=256, chosen=8, scoring=Scoring.SIGMOID, groups=8, chosen_groups=4, group_leaders=2
 )
+DEEPSEEK_V3_RANK = MixtureShape(DEEPSEEK_V3, range(32, 64), 7168, 2048, selection_bias=True)
 
 
 @pytest.mark.parametrize(
     ("shape", "dtype"),
     [
-        (MixtureShape(DEEPSEEK_V3, range(3), 512, 512, selection_bias=True), torch.bfloat16),
+        (DEEPSEEK_V3_RANK, torch.bfloat16),
         *[
             pytest.param(shape, torch.float32, marks=pytest.mark.soak)
             for shape in AWKWARD_MIXTURES.values()
@@ -90,9 +91,12 @@ DEEPSEEK_V3 = Routing(
     ],
 )
 def test_the_experts_compile_once_for_few_tokens_and_once_for_many(compiled, shape, dtype):
-    kernels, mixture = TritonKernels(multiprocessors=132, autotune=False), Mixture(shape, dtype)
+    """Tensors on the meta device have no values, so waiting for one fails, as it would in a graph."""
+    kernels = TritonKernels(multiprocessors=132, autotune=False)
+    mixture = Mixture(shape, dtype, torch.device("meta"))
+    packed = mixture.pack(kernels)
     for tokens in 1, 16, 35, 256, 1001:
-        mixture.run(kernels, mixture.tokens(tokens), mixture.pack(kernels))
+        mixture.run(kernels, mixture.tokens(tokens), packed)
 
     once = dict.fromkeys(["router_logits", "route", "sort_pairs", "expert_gating", "combine"], 1)
     assert {name: len(each) for name, each in compiled.items()} == once | {"grouped_linear": 4}

@@ -5,7 +5,7 @@ import pytest
 from pd_engine.protocol.commands import Slice, Step
 from pd_engine.protocol.errors import Code
 from pd_engine.protocol.topology import Shape
-from tests.support import checkpoints, families, reference
+from tests.support import checkpoints, families, mixtures, reference
 from tests.support.rank_pool import RankPool
 from tests.support.ranks import ask, generate, runner_for, start, tokens_of
 
@@ -51,6 +51,9 @@ def name_of(value):
         (olmo2_with_one_kv_head, Shape(2, 1)),
         *[(checkpoint, Shape(2, 2)) for checkpoint in families.ALL],
         (families.phi4_mini, Shape(4, 1)),
+        (mixtures.mixtral, Shape(4, 1)),
+        (mixtures.gpt_oss, Shape(4, 1)),
+        (mixtures.deepseek_v3, Shape(4, 1)),
     ],
     ids=name_of,
 )
