@@ -39,7 +39,7 @@ def test_a_token_gives_its_events_in_order():
     output, scores = OutputOptions(running_usage=True), Logprobs(-1, [])
     output = output_for(prompt=[[5, 6]], max_tokens=1, logprobs=0, prompt_logprobs=0, output=output)
     assert output.token(Sample(EXCLAMATION, scores, [scores]), cached_tokens=1) == [
-        StartEvent([5, 6], [scores]),
+        StartEvent([5, 6], [scores], cached_tokens=1),
         TokenEvent(EXCLAMATION, scores, offset=0),
         TextEvent("!"),
         UsageEvent(prompt_tokens=2, cached_tokens=1, generated_tokens=1),
