@@ -1,13 +1,17 @@
 """Continuous batching with chunked prefill: plans each step, and sends out the tokens it produced.
 
 A step is one flat batch. It has one token for each sequence that is decoding, and the oldest prompts
-fill the rest of the token budget. Several steps are in flight at once, so that the ranks never wait
-for the leader. Without pipeline parallelism, the next step is sent before this one's tokens are
-known. With it, there is one step for each stage, and each step has different sequences.
+fill the rest of the token budget. Short prompts pass long ones, but only in every second step, so a
+long one is never starved.
+
+Several steps are in flight at once, so that the ranks never wait for the leader. Without pipeline
+parallelism, the next step is sent before this one's tokens are known. With it, there is one step for
+each stage, and each step has different sequences.
 """
 
 from collections import defaultdict
 from dataclasses import dataclass
+from math import inf
 
 from pd_engine.leader import exports
 from pd_engine.leader.block_manager import BlockManager
@@ -18,6 +22,13 @@ from pd_engine.protocol.commands import Slice, Step, StepEnded
 from pd_engine.protocol.messages import Chunk, ReplyOutcome, Tokens
 from pd_engine.protocol.sampling import Sample
 from pd_engine.protocol.topology import Shape
+
+SLOW_CHUNK_SECONDS = 0.2
+"""Nothing is queued behind a chunk that takes this long. The ranks then idle for a millisecond or so
+between chunks, but a short prompt waits for one chunk and not for two."""
+
+_Want = tuple[Sequence, int]
+"""A sequence, and how many of its tokens a step could compute."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +50,20 @@ class _ScheduledSequence:
     """For an export, what decode may read after the step."""
 
 
+def _passing(prompts: list[_Want], budget: int) -> list[_Want]:
+    """The prompts that would not finish in this step, and are under half as long as an older one.
+
+    Only then does passing save one prompt more time than it costs the other. The shortest come first.
+    """
+    passing, longest = [], 0
+    for sequence, tokens in prompts:
+        budget -= tokens
+        if budget < 0 and 2 * tokens < longest:
+            passing.append((sequence, tokens))
+        longest = max(longest, tokens)
+    return sorted(passing, key=lambda want: want[1])
+
+
 class Scheduler:
     def __init__(
         self,
@@ -54,11 +79,16 @@ class Scheduler:
         self._sequences = sequences
         self._config = config
         self._stages = config.shape.pipeline
+        self._oldest_were_passed = False
+        self._full_steps: set[int] = set()
+        """Those in flight that have a chunk of a prompt and use the whole token budget."""
+        self._full_step_seconds = inf
 
     def advance(self) -> None:
         while self._make_room():
             self._sequences.admit()
-            is_busy = len(self.steps_in_flight) >= max(2, self._stages)
+            is_slow = self._full_steps and self._full_step_seconds >= SLOW_CHUNK_SECONDS
+            is_busy = len(self.steps_in_flight) >= max(1 if is_slow else 2, self._stages)
             if is_busy or not self._schedule_step(self._running()):
                 return
         # The last decoding sequence has no block. After a switch of role, exports may hold the
@@ -73,6 +103,9 @@ class Scheduler:
         failures = {key: failure for report in reports for key, failure in report.failures.items()}
         outputs: defaultdict[int, list[tuple[int, Sample]]] = defaultdict(list)
         finished = []
+        if number in self._full_steps:
+            self._full_steps.remove(number)
+            self._full_step_seconds = max(report.seconds for report in reports)
         for scheduled in self.steps_in_flight.pop(number):
             sequence = scheduled.sequence
             sequence.steps_in_flight -= 1
@@ -143,10 +176,13 @@ class Scheduler:
         return True
 
     def _schedule_step(self, running: list[Sequence]) -> bool:
-        wants = [(sequence, self._schedulable_tokens(sequence)) for sequence in running]
-        decodes_per_step = -(-len(running) // self._stages)
-        decodes = [want for want in wants if want[1] == 1][:decodes_per_step]
-        prompts = [want for want in wants if want[1] > 1]
+        decodes: list[_Want] = []
+        prompts: list[_Want] = []
+        for sequence in running:
+            if wanted := self._schedulable_tokens(sequence):
+                is_decoding = wanted == 1 and sequence.scheduled_tokens >= len(sequence.data.prompt)
+                (decodes if is_decoding else prompts).append((sequence, wanted))
+        del decodes[-(-len(running) // self._stages) :]
         if not decodes and not prompts and not self._sequences.retired:
             return False
 
@@ -154,12 +190,17 @@ class Scheduler:
         self._sequences.retired = []
         batch = self.steps_in_flight[step.number] = []
         budget = self._config.batch_tokens
-        for sequence, wanted in decodes + prompts:
+        # The passing prompts get the step to themselves, or they would wait for one more chunk.
+        passing = [] if self._oldest_were_passed else _passing(prompts, budget - len(decodes))
+        self._oldest_were_passed = bool(passing)
+        for sequence, wanted in decodes + (passing or prompts):
             if not budget:
                 break
             count = min(wanted, budget)
             budget -= count
             batch.append(self._add_slice(step, sequence, count))
+        if prompts and not budget:
+            self._full_steps.add(step.number)
         self._outbox.commands.append(step)
         return True
 

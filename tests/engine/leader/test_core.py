@@ -24,12 +24,12 @@ def unloaded(role="decode", **settings):
     return Leader(given, pid=1, now=0)
 
 
-def loaded(role="decode", **settings):
+def loaded(role="decode", blocks=8, **settings):
     leader = unloaded(role, **settings)
     leader.opened(SESSION)
     facts = commands.ModelFacts("weights", "", Geometry(1, 1, 8, 4, 4), context_tokens=100)
     leader.reported(0, commands.Joined("i", 0, 2, "pod", "node"), 0)
-    leader.reported(0, commands.Loaded(facts, None, 8, Assets(50, {})), 0)
+    leader.reported(0, commands.Loaded(facts, None, blocks, Assets(50, {})), 0)
     leader.reported(0, commands.Allocated("Tcp", b"", "native"), 0)
     leader.advance(0)
     return leader
