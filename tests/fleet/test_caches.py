@@ -5,6 +5,7 @@ import contextlib
 import pytest
 
 from tests.support.checkpoints import KV_BYTES_PER_TOKEN
+from tests.support.choices import assert_choices_share_their_prompt
 from tests.support.fleet import running_fleet
 from tests.support.fleet_faults import BLOCK, assert_sound
 from tests.support.fleet_processes import freeze, thaw
@@ -71,6 +72,11 @@ def test_answers_are_the_same_with_the_prefix_cache_off(uncached):
     assert [answer.tokens for answer in answers] == [greedy(uncached.model, prompt, 8)] * 2
     assert [cached_tokens(answer) for answer in answers] == [0, 0]
     uncached.assert_settled()
+
+
+def test_choices_share_their_prompt_with_the_prefix_cache_off_and_leave_nothing_cached(uncached):
+    assert_choices_share_their_prompt(uncached)
+    until(lambda: not any(w["blocks"]["cached"] for w in uncached.status()["workers"]))
 
 
 def test_aborting_a_preempted_request_releases_its_host_slots(uncached):

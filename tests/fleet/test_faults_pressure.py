@@ -65,7 +65,7 @@ def test_a_storm_of_long_prompts_and_cancels_wedges_nothing(fleet):
     assert fleet.health() == 200
 
 
-def test_more_choices_than_the_pool_holds_each_get_their_own_handoff(fleet):
+def test_more_choices_than_the_pool_holds_each_get_their_own_answer(fleet):
     answers = fleet.complete_all([new_prompt(300) for _ in range(4)], 8, n=3, stream=False)
     for answer in answers:
         choices = answer.events[0]["choices"]
@@ -74,8 +74,10 @@ def test_more_choices_than_the_pool_holds_each_get_their_own_handoff(fleet):
         ]
         for choice in choices:
             assert_greedy(fleet.model, answer.prompt, choice["token_ids"])
-    attempts = [commit.attempt for commit in fleet.decode.tap.down.seen(m.Commit)]
+    handed_over, joined = (fleet.decode.tap.down.seen(kind) for kind in (m.Commit, m.Generate))
+    attempts = [message.attempt for message in handed_over + joined]
     assert len(attempts) == len(set(attempts)) == 4 * 3
+    assert len(handed_over) >= 4 and joined
 
 
 def test_answers_of_one_and_two_tokens_fit_at_the_edge_of_the_pool(fleet):

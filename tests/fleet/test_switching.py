@@ -74,7 +74,8 @@ def test_a_switch_under_load_takes_under_a_second_keeps_every_pid_and_fails_no_r
 def test_a_spare_worker_covers_for_the_last_prefill_worker_with_its_prefix_cache(up):
     # Both decode workers get the prompt, so that whichever one moves has it in its cache.
     body = request(1, prompt=list(range(3, 70)))
-    assert post(up, "/v1/completions", body | {"max_tokens": 200, "n": 16}).status_code == 200
+    many = body | {"max_tokens": 200, "prompt": [body["prompt"]] * 16}
+    assert post(up, "/v1/completions", many).status_code == 200
     expected, (prefill,) = complete(up), up.workers("prefill")
     survivors = {worker["pid"] for worker in up.workers("decode")}
     os.kill(prefill["pid"], signal.SIGKILL)

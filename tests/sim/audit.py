@@ -85,6 +85,8 @@ class WorkerAudit:
 
     def at_rest(self):
         require(not self._owes_transfer_ended, "no TransferEnded for {}", self._owes_transfer_ended)
+        shared = self._serving and self._serving.block_manager._shared
+        require(not shared, "prompts {} are still shared by nobody", shared)
         if self._serving and not self._worker.settings.prefix_caching:
             block_manager = self._serving.block_manager
             kept = block_manager.device.counts().cached, block_manager.host.counts().cached
@@ -215,9 +217,16 @@ class CoordinatorAudit:
         self._exports = set()
         self._held = set()
         self._transferred = set()
+        self._choices = {}
+        """By session and attempt, the shared prompt of each choice that a worker is to generate."""
+        self._keep_prompts = set()
 
     def receiving(self, session, message):
-        if isinstance(message, messages.Reply):
+        if isinstance(message, messages.Offer):
+            if message.shares_prompts or message.prefix_caching:
+                self._keep_prompts.add(session)
+        elif isinstance(message, messages.Reply):
+            self._choices.pop((session, message.attempt), None)
             self._routes.discard((session, message.attempt))
             if (session, message.attempt) in self._exports and message.outcome is ReplyOutcome.DONE:
                 self._held.add(message.attempt)
@@ -230,6 +239,7 @@ class CoordinatorAudit:
     def sending(self, session, message):
         if isinstance(message, SUBMISSIONS):
             self._routes.add((session, message.attempt))
+        self._check_sharing(session, message)
         if isinstance(message, messages.Prefill):
             self._exports.add((session, message.attempt))
         elif isinstance(message, messages.Release):
@@ -256,3 +266,16 @@ class CoordinatorAudit:
             routes >= self._routes, "routes {} were freed without a reply", self._routes - routes
         )
         require(routes <= self._routes, "routes {} outlived their reply", routes - self._routes)
+
+    def _check_sharing(self, session, message):
+        """Only a choice that resumes, with tokens of its own, has a handoff beside a sibling."""
+        if isinstance(message, messages.Abort):
+            self._choices.pop((session, message.attempt), None)
+        elif isinstance(message, messages.Reserve | messages.Generate):
+            prompt = message.data.shared_prompt
+            if not prompt or session not in self._keep_prompts:
+                return
+            if isinstance(message, messages.Reserve) and not message.data.generated:
+                siblings = [k for k, p in self._choices.items() if (k[0], p) == (session, prompt)]
+                require(not siblings, "a second handoff of a prompt, beside {}", siblings)
+            self._choices[session, message.attempt] = prompt

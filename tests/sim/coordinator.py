@@ -141,6 +141,8 @@ class Coordinator(Process):
         for effect in advanced:
             match effect:
                 case effects.Send(session, message):
+                    if isinstance(message, messages.Generate) and message.data.shared_prompt:
+                        self.world.reached["choice without a handoff"] += 1
                     self.audit.sending(session, message)
                     packets.setdefault(session, []).append(message)
                 case effects.Close(session):

@@ -41,6 +41,8 @@ class Fleet:
         self.network = Network(world)
         self.all_workers = {}
         """Every worker that there has been, by incarnation."""
+        self.first_release_share = 0
+        """How many of the new workers know nothing of shared prompts, like those of release 0.1.0."""
         self.pods = {}
         self.status = PDClusterStatus()
         self._terminating = set()

@@ -1,5 +1,7 @@
 """One seed's run: a random fleet, random clients and random faults, followed by the final checks."""
 
+from msgspec.structs import replace
+
 from pd_engine.protocol.errors import Code, Failure
 from pd_engine.protocol.sampling import Sampling
 from pd_engine.protocol.tenant import Caller, Tenant
@@ -13,6 +15,7 @@ BUSY_SECONDS = 1.5
 ANSWER_SECONDS = 60
 """Counted from the last fault. Each of three attempts may wait `queueSeconds` in three queues."""
 SHAPES = [(1, 1), (1, 1), (1, 1), (2, 1), (1, 2), (4, 1), (2, 2)]
+CHOICES = [1, 1, 1, 1, 1, 2, 5]
 CALLERS = [Caller(), Caller(Tenant("heavy", 3)), Caller(Tenant("batch", 1, 10), 10)]
 
 
@@ -65,6 +68,7 @@ def leftovers(fleet):
             left += [(rank.name, "sequences") for rank in worker.ranks if rank.sequences]
     for coordinator in fleet.coordinators:
         left += [(coordinator.name, attempt) for attempt in coordinator.core.handoffs.attempts]
+        left += [(coordinator.name, choice.key) for choice in coordinator.core.requests.shared.of]
         for known in coordinator.core.membership.workers.values():
             left += [(coordinator.name, known.name, *known.routes)] * bool(
                 known.routes or known.open_transfers
@@ -88,6 +92,7 @@ class Run:
         self.world = World(seed)
         self.random = self.world.random
         self.fleet = Fleet(self.world, random_spec(self.random), self.random.choice([1, 1, 2]))
+        self.fleet.first_release_share = self.random.choice([0, 0, 0.5])
         self.clients = []
         self.disturbed_until = 0
         self._faults = list(faults)
@@ -118,19 +123,22 @@ class Run:
             seed=random.randrange(4),
         )
         caller = CALLERS[sum(prompt) % len(CALLERS)]
-        client = Client(f"client-{len(self.clients)}", prompt, sampling, caller=caller)
+        name = f"client-{len(self.clients)}"
+        choices = [
+            Client(f"{name}.{n}", prompt, replace(sampling, choice=n), caller=caller, key=(name, n))
+            for n in range(random.choice(CHOICES))
+        ]
         coordinator = random.choice(self.fleet.coordinators)
         if coordinator.alive:
-            self.clients.append(client)
-            coordinator.submit(client)
+            self.clients += choices
+            coordinator.submit(*choices)
 
     def _play(self):
         world, random = self.world, self.random
         self.fleet.start()
         self.disturbed_until = world.now + BUSY_SECONDS
         arrivals = [
-            random.uniform(0, BUSY_SECONDS) ** 2 / BUSY_SECONDS
-            for _ in range(random.randint(3, 12))
+            random.uniform(0, BUSY_SECONDS) ** 2 / BUSY_SECONDS for _ in range(random.randint(3, 9))
         ]
         for seconds in arrivals:
             world.after(seconds, world.outside, self.ask)

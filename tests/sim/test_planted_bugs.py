@@ -9,6 +9,7 @@ from pd_engine.coordinator.attempt import AttemptState
 from pd_engine.coordinator.core import Coordinator
 from pd_engine.coordinator.handoff import Handoffs
 from pd_engine.coordinator.membership import Membership
+from pd_engine.coordinator.shared_prompts import SharedPrompt, SharedPrompts
 from pd_engine.leader.block_manager import BlockManager
 from pd_engine.leader.imports import Imports
 from pd_engine.leader.sequence import Sequence, SequenceKind
@@ -146,6 +147,32 @@ def switch_fails_the_old_work(real, self, role):
 @bug(Membership, "switched", ["switch_role"], "no injected fault explains|did not come to rest")
 def switch_leaves_the_worker_in_its_old_pool(real, self, worker, hello):
     worker.hello = replace(hello, role=worker.hello.role)
+
+
+@bug(SharedPrompts, "ended", ["cancel"], "no answer for")
+def choices_wait_for_a_carrier_that_has_ended(real, self, request, generator, now):
+    if (shared := self.of.get(request)) and shared.carrier is request:
+        shared.waiting.clear()
+    real(self, request, generator, now)
+
+
+@bug(SharedPrompt, "is_on", ["cancel"], "a second handoff")
+def every_choice_has_its_own_handoff(real, self, worker, now):
+    return False
+
+
+@bug(BlockManager, "share", ["cancel"], "used the wrong KV")
+def a_prompts_last_block_is_shared_too(real, self, sequence):
+    real(self, sequence)
+    prompt, shared = sequence.data.prompt, sequence.shared
+    if shared and len(prompt) % self.block_size:
+        # That block is only partly the prompt's, and each choice fills the rest in its own way.
+        sequence.hashes.append(bytes(prompt))
+
+
+@bug(BlockManager, "unshare", ["cancel"], "cached for nobody")
+def shared_blocks_outlive_their_request(real, self, session, number=None):
+    self._shared = {k: v for k, v in self._shared.items() if k != (session, number or k[1])}
 
 
 @pytest.mark.parametrize(("owner", "method", "buggy", "faults", "complaint"), BUGS)

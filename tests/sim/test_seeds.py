@@ -18,7 +18,7 @@ ALWAYS_REACHED = (
     *(f"fault during attempt {stage.name}" for stage in AttemptState),
     *(f"fault during sequence {state}" for state in SEQUENCE_STATES),
     *("preemption", "host restore", "event retried", "ending superseded"),
-    *("handed back by a switch", "covered for a last worker"),
+    *("handed back by a switch", "covered for a last worker", "choice without a handoff"),
     *("exit QuarantineExpired", "exit StepStalled", "exit RankLost"),
 )
 

@@ -3,13 +3,15 @@
 import itertools
 import zlib
 
+from msgspec.structs import replace
+
 from pd_engine.leader.core import Leader
 from pd_engine.leader.shell import AwakeClock
-from pd_engine.protocol import commands
+from pd_engine.protocol import commands, messages
 from pd_engine.protocol.errors import Cause, FatalError
-from tests.sim.audit import WorkerAudit
+from tests.sim.audit import SUBMISSIONS, WorkerAudit
 from tests.sim.rank import Rank
-from tests.sim.world import Process
+from tests.sim.world import Process, require
 
 TICK_SECONDS = 0.25
 
@@ -22,6 +24,8 @@ class Worker(Process):
         self.weights = zlib.crc32(settings.model.encode())
         self.clock = AwakeClock(self.world.now)
         self.skew = 0
+        share = fleet.first_release_share
+        self.shares_prompts = not share or self.world.random.random() >= share
         self.core = Leader(settings, pid=0, now=self.now())
         self.audit = WorkerAudit(self)
         self.ends = {}
@@ -48,6 +52,10 @@ class Worker(Process):
 
     def received(self, end, message):
         self.log("<-", message)
+        if not self.shares_prompts:
+            require(not isinstance(message, messages.Unshare), "{} cannot read that", self.name)
+            if isinstance(message, SUBMISSIONS):
+                message = replace(message, data=replace(message.data, shared_prompt=0))
         self.message_log.append((end, message))
         self.audit.receiving(end.id, message)
         self._tell(self.core.received, end.id, message, self.now())
@@ -119,7 +127,12 @@ class Worker(Process):
         for command in effects.commands:
             self.log("ranks:", command)
         for session, end in self.ends.items():
-            if packet := [message for to, message in effects.messages if to == session]:
+            if packet := [self._as_sent(sent) for to, sent in effects.messages if to == session]:
                 end.send(*packet)
         if effects.drained:
             self.die(0)
+
+    def _as_sent(self, message):
+        if isinstance(message, messages.Offer):
+            return replace(message, shares_prompts=self.shares_prompts)
+        return message

@@ -208,8 +208,8 @@ class Coordinator:
                         self._end_waiting(entry, self._no_capacity(cohort))
 
     def advance(self, now: float) -> list[Effect]:
-        if self._room_changed:
-            self._room_changed = False
+        if self._room_changed or self.requests.shared.has_released:
+            self._room_changed = self.requests.shared.has_released = False
             for cohort in self.membership.cohorts.values():
                 self._dispatch(cohort, now)
         while self._has_arrivals and (entry := self.admission.surplus()):
@@ -240,10 +240,15 @@ class Coordinator:
     def _dispatch(self, cohort: Cohort, now: float) -> None:
         """Nothing passes the request whose turn it is, so short prompts never starve a long one."""
         while request := cohort.queue.first():
-            placement = routing.place(cohort, request, self._adaptive, now)
+            self.requests.hash_prompt(request)
+            shared = self.requests.shared.of.get(request)
+            placement = routing.place(cohort, request, shared, self._adaptive, now)
             if isinstance(placement, routing.Placement):
                 cohort.queue.start(request)
-                self.handoffs.begin(request, placement)
+                self.handoffs.begin(request, placement, now)
+            elif placement == "carrier":
+                cohort.queue.start(request)
+                self.requests.shared.wait(request)
             elif refusal := routing.never_fits(cohort, request, self._adaptive):
                 self.requests.end(request, refusal)
             else:

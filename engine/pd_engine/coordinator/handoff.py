@@ -40,10 +40,11 @@ class Handoffs:
         self._effects = effects
         self._membership = membership
         self._requests = requests
+        self._shared = requests.shared
         self._transfer_seconds = transfer_seconds
         self._last_id = 0
 
-    def begin(self, request: EngineRequest, placement: Placement) -> None:
+    def begin(self, request: EngineRequest, placement: Placement, now: float) -> None:
         self._last_id += 1
         decode = placement.decode.worker
         prefill = placement.prefill.worker if placement.prefill else None
@@ -52,8 +53,10 @@ class Handoffs:
         self.attempts[attempt.id] = attempt
         request.attempt = attempt.id
         self._add_route(attempt, placement.decode, submitted=True)
+        data = self._shared.data_for(request, decode)
+        self._shared.began(request, decode, now)
         if not prefill or not placement.prefill:
-            self._send(decode, messages.Generate(attempt.id, request.current_data()))
+            self._send(decode, messages.Generate(attempt.id, data))
             self._requests.note(request, Event.GENERATING, decode.name)
             return
         self._add_route(attempt, placement.prefill, submitted=False)
@@ -62,7 +65,7 @@ class Handoffs:
             decode.pairs[source.incarnation] = PairHealth()
             self._send(decode, messages.Introduce(source))
         decode.open_transfers.add(attempt.id)
-        self._send(decode, messages.Reserve(attempt.id, request.current_data(), source.incarnation))
+        self._send(decode, messages.Reserve(attempt.id, data, source.incarnation))
         self._requests.note(request, Event.RESERVING, decode.name)
 
     def received(
@@ -95,6 +98,8 @@ class Handoffs:
             if attempt_id in worker.routes:
                 attempt = self.attempts[attempt_id]
                 if attempt.state is AttemptState.DECODING:
+                    if self._shared.of:
+                        self._shared.arrived(attempt.request, worker, now)
                     self._deliver(worker, attempt, sample, now)
 
     def transfer_ended(self, worker: Worker, message: messages.TransferEnded, now: float) -> None:
@@ -139,6 +144,7 @@ class Handoffs:
             self._effects.append(HandoffEnded(outcome))
         attempt.move(AttemptState.ENDED)
         attempt.request.attempt = None
+        self._shared.ended(attempt.request, attempt.decode, now)
         for worker in attempt.workers:
             if route := worker.routes.get(attempt.id):
                 if route.submitted:
@@ -154,9 +160,8 @@ class Handoffs:
         assert prefill
         attempt.move(AttemptState.PREFILLING)
         prefill.routes[attempt.id].submitted = True
-        self._send(
-            prefill, messages.Prefill(attempt.id, request.current_data(), message.cached_tokens)
-        )
+        data = self._shared.data_for(request, prefill)
+        self._send(prefill, messages.Prefill(attempt.id, data, message.cached_tokens))
         detail = f"{message.cached_tokens} tokens cached"
         self._requests.note(request, Event.RESERVED, attempt.decode.name, detail)
         self._requests.note(request, Event.PREFILLING, prefill.name)
@@ -171,6 +176,7 @@ class Handoffs:
         if chunk.sample:
             attempt.move(AttemptState.READING)
             attempt.exported_at = now
+            self._shared.computed(attempt.request, worker, now)
             self._deliver(worker, attempt, chunk.sample, now)
         if attempt.state is not AttemptState.ENDED:  # The first token may have been a stop token.
             attempt.blocks_read += len(chunk.blocks)
@@ -203,6 +209,7 @@ class Handoffs:
         attempt.move(AttemptState.DECODING)
         self._pair(attempt).failures = 0
         self._send(attempt.decode, messages.Commit(attempt.id, attempt.request.generated[-1]))
+        self._shared.arrived(attempt.request, attempt.decode, now)
         size = attempt.blocks_read * attempt.decode.serves.block_bytes
         self._effects.append(HandoffEnded("committed", size, now - attempt.exported_at))
         self._requests.note(attempt.request, Event.COMMITTED, attempt.decode.name, f"{size} bytes")

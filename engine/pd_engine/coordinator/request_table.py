@@ -3,6 +3,7 @@
 from pd_engine.coordinator.cohort import Cohort
 from pd_engine.coordinator.effects import Deliver, Effect, End, Event, Note
 from pd_engine.coordinator.membership import Membership
+from pd_engine.coordinator.shared_prompts import SharedPrompts
 from pd_engine.protocol import hashing
 from pd_engine.protocol.errors import Code, Failure
 from pd_engine.protocol.request import Ending, EngineRequest
@@ -25,6 +26,7 @@ class RequestTable:
         self, effects: list[Effect], membership: Membership, settings: CoordinatorSettings
     ) -> None:
         self.live: dict[tuple[str, int], EngineRequest] = {}
+        self.shared = SharedPrompts(effects, self._enqueue)
         self._effects = effects
         self._membership = membership
         self._settings = settings
@@ -40,14 +42,31 @@ class RequestTable:
     def accept(self, request: EngineRequest, cohort: Cohort, now: float) -> None:
         self._arrivals += 1
         request.arrival, request.queued_at = self._arrivals, now
-        request.prefixes = self._prefixes(request, cohort.block_size)
+        sibling = self.live.get((request.request_id, request.index - 1))
+        if sibling and sibling.prompt is request.prompt and self.cohort(sibling) is cohort:
+            self.shared.join(request, sibling)
         self.live[request.key] = request
         cohort.queue.add(request)
         self.note(request, Event.QUEUED)
 
+    def hash_prompt(self, request: EngineRequest) -> None:
+        """This waits for the request's turn, so that a batch of long prompts is not hashed at once."""
+        if request.prefixes:
+            return
+        shared, size = self.shared.of.get(request), self.cohort(request).block_size
+        if shared and shared.prefixes:
+            request.prefixes = shared.prefixes
+            return
+        routed = request.prompt[: min(len(request.prompt) - 1, ROUTED_BLOCKS * size)]
+        hashes = hashing.chain(hashing.root(request.cache_salt), routed, size)
+        request.prefixes = list(map(hashing.short, hashes))
+        if shared:
+            shared.prefixes = request.prefixes
+
     def deliver(self, request: EngineRequest, sample: Sample, worker: str) -> FinishReason | None:
         if not request.generated:
             self.note(request, Event.FIRST_TOKEN, worker)
+            sample = self.shared.with_logprobs(request, sample)
         request.generated.append(sample.token)
         self.cohort(request).queue.charge_token(request)
         self._effects.append(Deliver(request, sample))
@@ -100,17 +119,10 @@ class RequestTable:
     ) -> None:
         self._effects.append(Note(request, event, worker, detail))
 
-    def _prefixes(self, request: EngineRequest, block_size: int) -> list[int]:
-        sibling = self.live.get((request.request_id, request.index - 1))
-        if sibling and sibling.prompt is request.prompt:
-            return sibling.prefixes
-        routed = request.prompt[: min(len(request.prompt) - 1, ROUTED_BLOCKS * block_size)]
-        hashes = hashing.chain(hashing.root(request.cache_salt), routed, block_size)
-        return list(map(hashing.short, hashes))
-
     def _enqueue(self, request: EngineRequest) -> None:
         self.cohort(request).queue.put_back(request)
 
     def _forget(self, request: EngineRequest) -> None:
         del self.live[request.key]
+        self.shared.leave(request)
         self.cohort(request).queue.remove(request)

@@ -3,13 +3,16 @@
 Before a cached block is reused, its contents are copied to host memory. The ranks hold a step back
 until the copies of its new blocks have ended, so it may be queued right behind them. A read could
 overtake a copy, so a sequence whose admission needed a copy waits for that copy to end.
+
+The choices of one request share their prompt's blocks through the same cache. Without prefix caching,
+those blocks get hashes that no other request can hit, and are withdrawn when the last choice ends.
 """
 
 from dataclasses import dataclass
 
 from pd_engine.leader.ledger import Ledger
 from pd_engine.leader.outbox import Outbox
-from pd_engine.leader.sequence import Sequence, SequenceKind
+from pd_engine.leader.sequence import Sequence, SequenceKind, SharedBlocks
 from pd_engine.protocol import hashing
 from pd_engine.protocol.commands import Copy
 from pd_engine.protocol.topology import blocks_for
@@ -34,6 +37,31 @@ class BlockManager:
         self._outbox = outbox
         self._prefix_caching = prefix_caching
         self._copies: dict[int, _PendingCopy] = {}
+        self._shared: dict[tuple[int, int], SharedBlocks] = {}
+        """By session and `SequenceData.shared_prompt`."""
+
+    def share(self, sequence: Sequence) -> None:
+        """Joins a new sequence to the other choices of its prompt, which is hashed only once."""
+        data, size = sequence.data, self.block_size
+        if not data.shared_prompt:
+            return
+        key = sequence.session, data.shared_prompt
+        if key not in self._shared:
+            salt = data.cache_salt if self._prefix_caching else f"{key[0]}/shared/{key[1]}"
+            hashes = hashing.chain(hashing.root(salt), data.prompt[:-1], size)
+            self._shared[key] = SharedBlocks(data, hashes)
+        shared = self._shared[key]
+        # The number alone is no proof that the tokens are the same.
+        if (shared.data.prompt, shared.data.cache_salt) == (data.prompt, data.cache_salt):
+            sequence.shared, sequence.hashes = shared, list(shared.hashes)
+
+    def unshare(self, session: int, number: int | None = None) -> None:
+        """Forgets one shared prompt, or all those of a session."""
+        keys = [(session, number)] if number else [key for key in self._shared if key[0] == session]
+        for key in keys:
+            if shared := self._shared.pop(key, None):
+                self._discard(shared.hashes)
+                shared.hashes = []
 
     def blocks_needed(self, sequence: Sequence) -> int:
         """Enough blocks for its tokens and, if it will decode, one more."""
@@ -81,12 +109,14 @@ class BlockManager:
     def publish(self, sequence: Sequence) -> None:
         """Offers the prefix cache the sequence's whole blocks whose KV is computed or committed."""
         if self._prefix_caching:
-            self._publish(sequence)
+            self._publish(sequence, len(sequence.block_table))
+        elif sequence.shared:
+            self._publish(sequence, len(sequence.shared.hashes))
 
     def release_preempted(self, sequence: Sequence) -> None:
         """Releases a preempted sequence's blocks, to be saved to the host when others take them."""
         if self.host.total:
-            self._publish(sequence)
+            self._publish(sequence, len(sequence.block_table))
         self.release(sequence)
 
     def release(self, sequence: Sequence) -> None:
@@ -95,15 +125,18 @@ class BlockManager:
 
     def discard_saved(self, sequence: Sequence) -> None:
         """Without prefix caching, blocks saved at a preemption are useless once the sequence ends."""
-        if not self._prefix_caching:
-            self.device.withdraw(sequence.hashes)
-            self.host.withdraw(sequence.hashes)
-            hashes = set(sequence.hashes)
-            for copy in self._copies.values():
-                copy.saved = [entry for entry in copy.saved if entry[1] not in hashes]
+        self._discard(sequence.hashes[len(sequence.shared.hashes) if sequence.shared else 0 :])
 
-    def _publish(self, sequence: Sequence) -> None:
-        whole = sequence.computed_tokens // self.block_size
+    def _discard(self, hashes: list[bytes]) -> None:
+        if not self._prefix_caching:
+            self.device.withdraw(hashes)
+            self.host.withdraw(hashes)
+            withdrawn = set(hashes)
+            for copy in self._copies.values():
+                copy.saved = [entry for entry in copy.saved if entry[1] not in withdrawn]
+
+    def _publish(self, sequence: Sequence, most_blocks: int) -> None:
+        whole = min(sequence.computed_tokens // self.block_size, most_blocks)
         if whole > sequence.published_blocks:
             self._extend_hashes(sequence)
             for index in range(sequence.published_blocks, whole):

@@ -89,6 +89,8 @@ class Leader:
             self.serving.sources.introduce(session, message.source)
         elif isinstance(message, messages.Forget):
             self.serving.sources.forget(session, message.incarnation)
+        elif isinstance(message, messages.Unshare):
+            self.serving.block_manager.unshare(session, message.shared_prompt)
         else:
             self.serving.follow_up(session, message)
 

@@ -6,6 +6,15 @@ from enum import Enum, auto
 from pd_engine.protocol.sampling import Sampling, SequenceData
 
 
+@dataclass(slots=True, eq=False)
+class SharedBlocks:
+    """The whole blocks of a prompt that several choices of one request have."""
+
+    data: SequenceData
+    """That of the first choice to come."""
+    hashes: list[bytes]
+
+
 class SequenceKind(Enum):
     EXPORT = auto()
     """Computes the prompt and the first token, and holds the KV for a decode worker to read."""
@@ -62,6 +71,7 @@ class Sequence:
     """The prompt, and then what has been generated."""
     hashes: list[bytes] = field(default_factory=list)
     """The hashes of its whole blocks, as far as they have been needed."""
+    shared: SharedBlocks | None = None
 
     number: int = 0
     """Identifies it to the ledger and the ranks. It gets a new one each time it is admitted."""

@@ -33,7 +33,8 @@ class SequenceTable:
 
     def admit(self) -> None:
         while self.waiting and len(self.admitted) < self.max_sequences:
-            if not self._block_manager.admit(self.waiting[0]):
+            first = self.waiting[0]
+            if self._sibling_computes_prompt(first) or not self._block_manager.admit(first):
                 return
             sequence = self.waiting.popleft()
             self.admitted[sequence] = None
@@ -81,6 +82,21 @@ class SequenceTable:
         if sequence.block_table and not sequence.steps_in_flight:
             self._retire(sequence)
             self._block_manager.release(sequence)
+
+    def _sibling_computes_prompt(self, sequence: Sequence) -> bool:
+        """If a shared prompt was evicted, one choice computes it again and the others then find it.
+
+        Such a sibling has all its blocks and needs no other worker, so the wait cannot deadlock.
+        """
+        if sequence.shared is None:
+            return False
+        shared_tokens = len(sequence.shared.hashes) * self._block_manager.block_size
+        return any(
+            other.shared is sequence.shared
+            and other.kind is not SequenceKind.IMPORT
+            and other.computed_tokens < shared_tokens
+            for other in self.admitted
+        )
 
     def _retire(self, sequence: Sequence) -> None:
         if sequence.sent_blocks:

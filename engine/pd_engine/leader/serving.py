@@ -86,6 +86,7 @@ class Serving:
                 text = f"{message.source} is no prefill worker with this worker's fingerprint"
                 return Failure(Code.KV_HANDOFF_MISMATCH, text)
             self.imports.open(sequence, message.source)
+        self.block_manager.share(sequence)
         self.sequences.add(sequence)
         return None
 
@@ -142,6 +143,7 @@ class Serving:
     def closed(self, session: int) -> None:
         for sequence in [s for s in self.sequences.live.values() if s.session == session]:
             self.sequences.end(sequence, ReplyOutcome.ABORTED)
+        self.block_manager.unshare(session)
         self.sources.closed(session)
 
     def hand_back(self, admitted_too: bool) -> None:

@@ -88,6 +88,7 @@ class WorkerStartup:
             kernels=self._allocated[0].kernels,
             rank_pids=[self._joined[rank].pid for rank in self._ranks],
             pods=self._pods(),
+            shares_prompts=True,
         )
 
     def _pods(self) -> list[PodInfo]:

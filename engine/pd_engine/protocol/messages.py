@@ -70,6 +70,8 @@ class Offer(SessionMessage, frozen=True, kw_only=True):
     kernels: str = ""
     rank_pids: list[int] = []
     pods: list[PodInfo] = []
+    shares_prompts: bool = False
+    """Whether it understands `SequenceData.shared_prompt` and `Unshare`."""
 
 
 class BlockCounts(msgspec.Struct, frozen=True):
@@ -259,6 +261,12 @@ class Abort(SessionMessage, frozen=True):
     attempt: int
 
 
+class Unshare(SessionMessage, frozen=True):
+    """Every choice with this `SequenceData.shared_prompt` has ended."""
+
+    shared_prompt: int
+
+
 class ReplyOutcome(StrEnum):
     DONE = "done"
     """The answer is complete or, for a `Prefill`, the blocks were held until `Release`."""
@@ -287,6 +295,7 @@ ToLeader = (
     | Release
     | Commit
     | Abort
+    | Unshare
 )
 ToCoordinator = (
     Hello

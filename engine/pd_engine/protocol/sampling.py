@@ -47,6 +47,9 @@ class SequenceData(msgspec.Struct, frozen=True):
     """The tokens generated so far. Penalties and the grammar's state are rebuilt from them."""
     sampling: Sampling
     cache_salt: str = ""
+    shared_prompt: int = 0
+    """If not 0, the session's number for a prompt that several choices have. The leader lets them
+    share its blocks until `Unshare`, even without prefix caching."""
 
 
 class Logprobs(msgspec.Struct, frozen=True, array_like=True):

@@ -14,7 +14,7 @@ from pd_engine.link.session import Frame, FrameKind
 from pd_engine.protocol import messages
 
 RELEASED = Path(__file__).with_name("wire-0.1.0.txt").read_text().splitlines()
-ONLY_WHEN_ANNOUNCED = {"Assign"}
+ONLY_WHEN_ANNOUNCED = {"Assign", "Unshare"}
 """Later messages, each sent only to a peer that has said that it understands it."""
 
 
