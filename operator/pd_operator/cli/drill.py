@@ -1,6 +1,5 @@
 """`pdcluster drill`: shows users, on their own fleet, what a crash or a freeze does to requests."""
 
-import asyncio
 import sys
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from pd_operator.cli.errors import TargetError
+from pd_operator.cli.interruption import run_interruptibly
 from pd_operator.cli.target import (
     AdminPort,
     ApiKey,
@@ -137,12 +137,10 @@ def drill(
             if not yes:
                 _confirm(f"{cluster.namespace}/{cluster.name}")
         try:
-            asyncio.run(run(target.api_url, list(target.admin_urls.values())))
+            work = run(target.api_url, list(target.admin_urls.values()))
+            run_interruptibly(work, report=lambda: _print_table(done))
         except RunError as error:
             raise TargetError(str(error)) from None
-        finally:
-            if done:
-                _print_table(done)
 
     for violation in done[-1].violations:
         print(f"error: {done[-1].title}: {violation}", file=sys.stderr)
@@ -161,6 +159,8 @@ def _confirm(cluster: str) -> None:
 
 
 def _print_table(scenarios: Sequence["Scenario"]) -> None:
+    if not scenarios:
+        return
     from rich import box
     from rich.console import Console
     from rich.table import Table

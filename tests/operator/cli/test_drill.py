@@ -1,9 +1,11 @@
 """The drill on a real fleet; and, through a proxy that lies, on one that breaks its promises."""
 
 import asyncio
+import contextlib
 import json
 import os
 import re
+import signal
 import subprocess
 from urllib.parse import urlsplit
 
@@ -157,6 +159,28 @@ def test_a_fleet_that_neither_notices_nor_recovers_fails_the_drill(up):
     assert "the fleet was not whole again within 1 s" in result.stderr
     [row] = [line for line in result.stdout.splitlines() if "freeze" in line]
     assert row.split()[-4:] == ["-", "-", "0", "-"]  # its answers were not judged
+
+
+@pytest.mark.parametrize("signals", [[signal.SIGTERM], [signal.SIGINT] * 1000], ids=["term", "int"])
+def test_a_drill_that_is_stopped_prints_its_table_once_and_leaves_nothing_frozen(up, signals):
+    harm = "--role", "prefill", "--fault", "freeze", "--freeze-seconds", "60", "-c", "1"
+    command = [PDCLUSTER, "drill", *ports(up.url, up.admin_url), *harm]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+
+    def frozen():
+        return psutil.STATUS_STOPPED in {process.status() for process in up.descendants()}
+
+    with subprocess.Popen(command, text=True, **pipes) as stopped:
+        up.wait_until(frozen, "the freeze")
+        for number in signals:
+            stopped.send_signal(number)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                stopped.wait(0.001)
+        table, errors = stopped.communicate()
+    assert stopped.returncode in (128 + signals[0], -signal.SIGINT)
+    assert table.count("no fault") == 1
+    assert "Traceback" not in errors
+    up.wait_until(lambda: not frozen() and len(up.workers()) == 2, "the thaw")
 
 
 def test_each_role_is_killed_and_frozen_and_the_fleet_comes_back(up):
