@@ -112,6 +112,22 @@ def test_a_killed_worker_and_a_frozen_one_are_replaced(up):
     assert complete(up) == expected
 
 
+def test_with_tmpdir_full_a_change_waits_and_a_dead_coordinator_still_comes_back(up):
+    [folder] = up.file.parent.glob("pdcluster-*")
+    (folder / "coordinators.new").symlink_to("/dev/full")
+    expected, coordinator = complete(up), psutil.Process(up.fleet()["pid"])
+    up.apply({"coordinator": {"maxQueuedRequests": 98}}, wait=False)
+    up.wait_for_output("No space left on device")
+    assert (complete(up), up.fleet()["pid"]) == (expected, coordinator.pid)
+    coordinator.kill()
+    up.wait_until(lambda: coordinator not in up.descendants(), "the coordinator's end")
+    assert complete(up) == expected
+    up.apply({"coordinator": {"maxQueuedRequests": 97}}, wait=False)
+    (folder / "coordinators.new").unlink()
+    up.wait_until_settled()
+    assert up.output.count("No space left on device") == 1
+
+
 def test_a_killed_coordinator_is_replaced_and_no_connection_is_refused(up):
     expected, workers = complete(up), incarnations(up)
     coordinator = psutil.Process(up.fleet()["pid"])

@@ -56,6 +56,8 @@ class LocalCoordinator:
         self._launcher = launcher
         self._api, self._admin = api, admin
         self._coordinator_list = coordinator_list
+        self._listed_ports: list[int] = []
+        self._has_warned = False
         self._dashboard_port = dashboard_port
         self.api_url, self.admin_url = url_of(api, api_scheme()), url_of(admin)
         self._current: _Instance | None = None
@@ -123,10 +125,13 @@ class LocalCoordinator:
             self._environment = wanted
         now, environment, timeouts = time.monotonic(), self._environment, spec.timeouts
         if self._current:
-            self._check(self._current, environment, timeouts.replace_seconds)
+            self._check(self._current, timeouts.replace_seconds)
         self._former = [instance for instance in self._former if instance.process.exit is None]
-        if self._current is None and now >= self._retry_at:
-            await self._start(environment)
+        is_due = (
+            self._current.environment != environment if self._current else now >= self._retry_at
+        )
+        if is_due and (link_port := self._list_next_port()):
+            await self._start(environment, link_port)
         for instance in self._former:
             if instance.kill_at is None and self._current and self._current.answered:
                 instance.kill_at = now + timeouts.drain_seconds + EXIT_SECONDS
@@ -134,7 +139,7 @@ class LocalCoordinator:
             elif instance.kill_at is not None and now >= instance.kill_at:
                 instance.process.kill()
 
-    def _check(self, current: _Instance, wanted: Mapping[str, str], replace_seconds: float) -> None:
+    def _check(self, current: _Instance, replace_seconds: float) -> None:
         limit_seconds = (
             max(replace_seconds, _MIN_SILENCE_SECONDS) if current.answered else _STARTUP_SECONDS
         )
@@ -146,10 +151,6 @@ class LocalCoordinator:
             self._record_failure(
                 current, "CoordinatorLost", f"silent for {current.silent_seconds:g} s"
             )
-        elif current.environment != wanted:
-            log.info("Replacing the coordinator, whose settings have changed")
-            self._former.append(current)
-            self._current = None
 
     def _record_failure(self, current: _Instance, reason: str, message: str) -> None:
         self.problem = Problem(reason=reason, message=f"coordinator: {message}")
@@ -159,8 +160,31 @@ class LocalCoordinator:
         self._former.append(current)
         self._current = None
 
-    async def _start(self, environment: Mapping[str, str]) -> None:
-        link_port = free_port()
+    def _list_next_port(self) -> int | None:
+        """Tells the workers where the next coordinator will listen, and returns that port.
+
+        If the file cannot be written, only a port that it already lists will do.
+        """
+        in_use = [instance.link_port for instance in self._instances]
+        ports, draft = [*in_use, free_port()], self._coordinator_list.with_suffix(".new")
+        try:
+            draft.write_text("".join(f"{LOOPBACK}:{port}\n" for port in ports))
+            draft.replace(self._coordinator_list)
+        except OSError as error:
+            spare = next((port for port in self._listed_ports if port not in in_use), None)
+            if not (spare or self._has_warned):
+                self._has_warned = True
+                waits = "The new coordinator starts once there is room in TMPDIR"
+                log.warning("Cannot write %s: %s. %s", draft, error.strerror, waits)
+            return spare
+        self._listed_ports, self._has_warned = ports, False
+        return ports[-1]
+
+    async def _start(self, environment: Mapping[str, str], link_port: int) -> None:
+        if self._current:
+            log.info("Replacing the coordinator, whose settings have changed")
+            self._former.append(self._current)
+            self._current = None
         ours = variables(
             link_port=link_port,
             port_fd=self._api.fileno(),
@@ -171,6 +195,3 @@ class LocalCoordinator:
             "coordinator", {**environment, **ours}, [self._api, self._admin]
         )
         self._current = _Instance(process, environment, link_port)
-        draft = self._coordinator_list.with_suffix(".new")
-        draft.write_text("".join(f"{LOOPBACK}:{each.link_port}\n" for each in self._instances))
-        draft.replace(self._coordinator_list)
