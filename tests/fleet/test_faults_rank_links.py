@@ -7,8 +7,10 @@ that a read has ended.
 from typing import get_args
 
 import pytest
+from msgspec.structs import replace
 
 from pd_engine.protocol import commands as c
+from tests.support.checkpoints import KV_BYTES_PER_TOKEN
 from tests.support.fleet_faults import (
     BLOCK,
     POOL_TOKENS,
@@ -87,6 +89,32 @@ PROVOKED_BY = {
     c.ForgetSource: reconnect_prefill,
     c.DrainAsked: evict_the_second_pod,
 }
+
+
+def test_a_restore_that_fails_on_one_rank_is_a_cache_miss(shared, tap):
+    """The second rank is told of a host slot that it lacks, so its blocks keep another prompt's KV."""
+    ports = {"rank_port": tap.target_port, "followers": {"rank_port": tap.port}}
+    shared.wait_ready(
+        shared.restart(shared.decode, **ports, **TWO_PODS | {"host_cache_tokens": 8192})
+    )
+    prompt = new_prompt(10 * BLOCK + 5)
+
+    def blocks_read_after_an_eviction():
+        assert_right(shared, shared.complete(new_prompt(POOL_TOKENS - BLOCK), 2))
+        before = shared.metric("handoff_bytes_total")
+        assert_right(shared, shared.complete(prompt, 8))
+        return (shared.metric("handoff_bytes_total") - before) / (BLOCK * KV_BYTES_PER_TOKEN)
+
+    def misdirect(copy):
+        return replace(copy, restores=[(10**6, block) for _, block in copy.restores])
+
+    assert_right(shared, shared.complete(prompt, 8))
+    assert blocks_read_after_an_eviction() == 1
+    trap = tap.down.edit(c.Copy, misdirect, when=lambda copy: copy.restores)
+    assert blocks_read_after_an_eviction() == 11
+    assert c.CopyEnded(trap.wait().number, ok=False) in tap.up.seen(c.CopyEnded)
+    assert "A copy between the cache and host memory failed" in shared.decode.pods[1].log
+    shared.assert_settled()
 
 
 @pytest.mark.parametrize(
