@@ -4,6 +4,7 @@ import json
 import resource
 import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import psutil
@@ -21,12 +22,15 @@ from schemathesis.specs.openapi.checks import (
 from pd_engine.api.dialects import DIALECTS
 from pd_engine.api.http import limits
 from tests.support.checkpoints import CONTEXT_TOKENS, VOCAB_SIZE
+from tests.support.choices import assert_choices_share_their_prompt
 from tests.support.fleet import running_fleet
 from tests.support.fleet_waiting import DEADLINE_SECONDS, until
+from tests.support.random_requests import assert_answers, random_request
 from tests.support.reference import assert_greedy, random_prompt
 from tests.support.scripted_api import raw_post
 
 MEMORY_ALLOWANCE = 256 * limits.MIB
+LONG = [pytest.mark.soak, pytest.mark.timeout(3600)]
 USER = {"role": "user", "content": "a"}
 
 
@@ -125,6 +129,27 @@ def test_the_edges_of_every_range_are_served(fleet, edge):
     assert len(fleet.complete([7], 3, **{"temperature": 1} | edge).tokens) == 3
 
 
+@pytest.mark.parametrize(
+    ("seeds", "most_tokens"),
+    [
+        pytest.param(range(24), 300, id="quick"),
+        pytest.param(range(24, 624), 2 * CONTEXT_TOKENS, id="soak", marks=LONG),
+    ],
+)
+def test_requests_from_the_whole_range_of_every_parameter_are_served(fleet, seeds, most_tokens):
+    def check(seed):
+        path, body = random_request(seed, most_tokens)
+        try:
+            assert_answers(body, client.post(path, json=body))
+        except AssertionError as error:
+            error.add_note(f"seed {seed}: {path} {str(body)[:2000]}")
+            raise
+
+    options = {"base_url": fleet.url, "timeout": DEADLINE_SECONDS, "trust_env": False}
+    with httpx.Client(**options) as client, ThreadPoolExecutor(3) as clients:
+        list(clients.map(check, seeds))
+
+
 def test_a_client_that_stops_reading_is_cancelled_and_delays_nobody(fleet):
     body = {"messages": [USER], "stream": True, "logprobs": True, "top_logprobs": 20, "n": 8}
     cancelled, prompt = fleet.metric("requests_total", code="cancelled"), random_prompt(30)
@@ -141,11 +166,14 @@ def test_a_client_that_stops_reading_is_cancelled_and_delays_nobody(fleet):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_frees_its_blocks(fleet, stream):
     cancelled = fleet.metric("requests_total", code="cancelled")
-    committed = fleet.metric("handoffs_total", outcome="committed")
     call = fleet.send(random_prompt(9, seed=stream), CONTEXT_TOKENS - 9, stream=stream, n=2)
-    until(lambda: fleet.metric("handoffs_total", outcome="committed") == committed + 2)
+    until(lambda: fleet.view(fleet.decode)["routes"] == 2)
     call.cancel()
     until(lambda: fleet.metric("requests_total", code="cancelled") == cancelled + 1)
+
+
+def test_many_choices_cost_one_prefill_and_one_handoff(fleet):
+    assert_choices_share_their_prompt(fleet)
 
 
 def test_a_clients_text_reaches_no_log_header_metric_or_admin_page(fleet):
