@@ -87,20 +87,21 @@ class RequestFilter:
         return parser
 
     def _parse(self, data: bytes) -> None:
-        try:
+        while True:
             try:
                 self._parser.feed_data(data)
+                return
             except httptools.HttpParserUpgrade as upgrade:
-                self._parse_again_without_upgrade(data[upgrade.args[0] :])
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            raise invalid(None, "the request is not valid HTTP/1.1") from None
-
-    def _parse_again_without_upgrade(self, rest: bytes) -> None:
-        """The parser stops at the end of a head that offers an upgrade, so a new one takes over."""
-        self._headers = [header for header in self._headers if header[0].lower() != b"upgrade"]
-        head = self._head()
-        self._parser = self._new_parser()
-        self._parser.feed_data(head + rest)
+                headers = [header for header in self._headers if header[0].lower() != b"upgrade"]
+                if headers == self._headers:  # It is a CONNECT, which would stop every parser.
+                    break
+                # The parser stops at the end of a head that offers an upgrade, so a new one takes over.
+                self._headers = headers
+                data = self._head() + data[upgrade.args[0] :]
+                self._parser = self._new_parser()
+            except httptools.HttpParserError:
+                break
+        raise invalid(None, "the request is not valid HTTP/1.1")
 
     def _head(self) -> bytes:
         method, version = self._parser.get_method(), self._parser.get_http_version().encode()
