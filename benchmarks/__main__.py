@@ -23,6 +23,7 @@ from benchmarks import (
     overload,
     prefix_cache,
     regression,
+    tenants,
     versus_transformers,
     versus_vllm,
 )
@@ -39,6 +40,7 @@ COMPARISONS = {
     "coordinator": coordinator,
     "prefix-cache": prefix_cache,
     "overload": overload,
+    "tenants": tenants,
     "detection": detection,
     "host-overhead": host_overhead,
     "load-memory": load_memory,

@@ -78,6 +78,7 @@ def up(
     kind = {"apiVersion": "pdcluster.dev/v1alpha1", "kind": "PDCluster"}
     scripts = Path(sys.executable).parent
     with Fleet(name, spec["model"]["name"]) as fleet:
+        fleet.api_key = environment.get("PDCLUSTER_API_KEY", "")
         manifest = OUTPUT / f"{name}.yaml"
         manifest.write_text(
             json.dumps({**kind, "metadata": {"name": name}, "spec": spec}, indent=2)

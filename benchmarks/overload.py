@@ -14,8 +14,8 @@ from pd_operator.loadgen.arrivals import concurrently, on_schedule, poisson
 from pd_operator.loadgen.client import Answer
 from pd_operator.loadgen.workload import Workload
 
-_WORKLOAD = Workload(range(16, 49), range(4, 21))
-_BATCH_REQUESTS = 32
+WORKLOAD = Workload(range(16, 49), range(4, 21))
+BATCH_REQUESTS = 32
 _SECONDS, _RAMP_SHARE = 13, 0.25
 
 
@@ -45,16 +45,16 @@ def small_pair(
     name: str, environment: Mapping[str, str] = {}
 ) -> AbstractContextManager[fleet.Fleet]:
     """A pair whose batch and queue are small enough for one client process to overload."""
-    pool, queue = {"maxBatchRequests": _BATCH_REQUESTS}, {"maxQueuedRequests": _BATCH_REQUESTS}
+    pool, queue = {"maxBatchRequests": BATCH_REQUESTS}, {"maxQueuedRequests": BATCH_REQUESTS}
     return fleet.up(name, 1, 1, pool=pool, coordinator=queue, environment=environment)
 
 
 def peak_rate(server: Server, seed: int, seconds: float = _SECONDS) -> float:
     """Requests completed a second while the batch is kept exactly full."""
     end = time.monotonic() + seconds
-    requests = takewhile(lambda _: time.monotonic() < end, _WORKLOAD.requests(seed))
-    answers = with_client(server, lambda c: concurrently(c.stream, requests, _BATCH_REQUESTS))
-    return _steady_rate(require_complete(server, answers), seconds)
+    requests = takewhile(lambda _: time.monotonic() < end, WORKLOAD.requests(seed))
+    answers = with_client(server, lambda c: concurrently(c.stream, requests, BATCH_REQUESTS))
+    return steady_rate(require_complete(server, answers), seconds)
 
 
 def flooded(
@@ -62,16 +62,16 @@ def flooded(
 ) -> tuple[float, Latencies]:
     """Returns the requests completed a second, and how long the refusals took."""
     offsets = takewhile(lambda offset: offset < seconds, poisson(offered, seed))
-    requests = _WORKLOAD.requests(seed)
+    requests = WORKLOAD.requests(seed)
     answers = with_client(server, lambda client: on_schedule(client.stream, requests, offsets))
     refused = [one.ended_at - one.sent_at for one in answers if one.code == "overloaded"]
     if not refused:
         raise BenchmarkError("the fleet refused nothing, so it was not overloaded")
     served = require_complete(server, [one for one in answers if one.code != "overloaded"])
-    return _steady_rate(served, seconds), Latencies(refused)
+    return steady_rate(served, seconds), Latencies(refused)
 
 
-def _steady_rate(answers: list[Answer], seconds: float) -> float:
+def steady_rate(answers: list[Answer], seconds: float) -> float:
     """Leaves out the ramp at the start, and the tail after the load has stopped."""
     start, ramp = min(answer.sent_at for answer in answers), _RAMP_SHARE * seconds
     return sum(ramp <= one.ended_at - start < seconds for one in answers) / (seconds - ramp)

@@ -48,7 +48,7 @@ WARM_UP = Work("Warm-up", 128, 8, requests=16, streams=16)
 
 def with_client(server: Server, load: Callable[[Client], Awaitable[T]]) -> T:
     async def run() -> T:
-        async with Client(server.url) as client:
+        async with Client(server.url, api_key=server.api_key) as client:
             await client.choose_model(server.model)
             return await load(client)
 

@@ -57,6 +57,7 @@ class Server:
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.log = OUTPUT / f"{name}.log"
+        self.api_key = ""
         self.startup_seconds = 0.0
         self._programs: list[subprocess.Popen[bytes]] = []
         self._started_at = time.monotonic()
@@ -99,7 +100,8 @@ class Server:
     def wait_for(self, url: str, body: Mapping[str, object] | None = None) -> bytes:
         """Repeats the request until `url` answers with 200, and returns the answer."""
         data = json.dumps(body).encode() if body else None
-        request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
+        key = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+        request = urllib.request.Request(url, data, {"Content-Type": "application/json", **key})
         while True:
             with suppress(OSError), _DIRECT.open(request, timeout=300) as reply:
                 return bytes(reply.read())

@@ -113,6 +113,8 @@ class FleetView(Document):
     can_serve: bool = False
     asleep: bool = False
     """Whether the fleet is scaled to zero or waking, so that requests wait for `wakeSeconds`."""
+    tenants_problem: Annotated[str, _shortened_to(MAX_MESSAGE_CHARACTERS)] | None = None
+    """What is wrong with the tenants file, while the last good one is still in force."""
     requests: RequestCounts = Field(default_factory=RequestCounts)
     waiting: WaitingCounts = Field(default_factory=WaitingCounts)
     load: LoadView | None = None

@@ -138,6 +138,20 @@ tests:
 
   - interval: 1m
     input_series:
+      - {series: 'pdcluster_tenants_file_broken{pdcluster="sick"}', values: 1x10}
+      - {series: 'pdcluster_tenants_file_broken{pdcluster="well"}', values: 1 1 0x8}
+    alert_rule_test:
+      - {alertname: PDClusterTenantsFileBroken, eval_time: 4m}
+      - alertname: PDClusterTenantsFileBroken
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, pdcluster: sick}
+            exp_annotations:
+              summary: The tenants file of sick is broken, so no new coordinator can start.
+              runbook_url: docs/runbook.md#pdclustertenantsfilebroken
+
+  - interval: 1m
+    input_series:
       - {series: pdcluster_operator_reconcile_errors_total, values: 0 3x20 3+1x20}
     alert_rule_test:
       - {alertname: PDClusterReconcileFailing, eval_time: 18m}

@@ -8,6 +8,8 @@ import json
 import logging
 from datetime import UTC, datetime
 
+LINES_A_WINDOW, WINDOW_SECONDS = 50, 10
+
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}
 _ESCAPES = {code: repr(chr(code))[1:-1] for code in (*range(32), *range(127, 160), 0x2028, 0x2029)}
 
@@ -46,8 +48,32 @@ class _Json(logging.Formatter):
         return json.dumps(line, default=str)
 
 
+class _Budget(logging.Filter):
+    """Keeps a client from filling the log, by passing only so many lines from each place in the code.
+
+    The next line that passes says how many were left out.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._windows: dict[tuple[str, int], tuple[float, int]] = {}
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if record.levelno < logging.WARNING:
+            return True
+        place = record.pathname, record.lineno
+        began, count = self._windows.get(place, (record.created, 0))
+        if not 0 <= record.created - began < WINDOW_SECONDS:
+            if count > LINES_A_WINDOW:
+                record.left_out = count - LINES_A_WINDOW
+            began, count = record.created, 0
+        self._windows[place] = began, count + 1
+        return count < LINES_A_WINDOW
+
+
 def configure(process: str, log_format: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Json(process) if log_format == "json" else _Text(process))
+    handler.addFilter(_Budget())
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.getLogger("pd_engine").setLevel(logging.INFO)

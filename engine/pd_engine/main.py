@@ -18,6 +18,7 @@ _NEEDED_FIELDS = (
     "model.configOverrides",
     "model.chatTemplate",
     "model.toolFormat",
+    "coordinator.tenantsSecretRef",
 )
 """An engine ignores variables that it does not know. So for a field that changes the answers, the
 operator also passes a flag, at which an engine that is too old exits."""

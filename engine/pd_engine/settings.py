@@ -55,6 +55,8 @@ class CoordinatorSettings(Settings, frozen=True, kw_only=True):
     linger_seconds: float = 0
     """How long to keep accepting after SIGTERM, while a Service stops sending connections."""
     api_key: str = ""
+    tenants_file: str = ""
+    """A YAML list of tenants and their keys. It is read again when it changes."""
     tls_cert_file: str = ""
     """If it is set, the API port speaks TLS. It and the key are read again when they change."""
     tls_key_file: str = ""

@@ -88,6 +88,15 @@ class ScriptedCoordinator:
             raise RequestError(Code.MODEL_NOT_FOUND, "no such model", "model")
         return self.served
 
+    def served_models(self):
+        return [self.served]
+
+    def tenants_changed(self, names, problem):
+        self.tenants, self.tenants_problem = names, problem
+
+    def gateway_metrics(self):
+        return b""
+
     def submit(self, request, sink):
         self.sinks.append(sink)
         self.requests.append(request)

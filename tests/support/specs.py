@@ -44,6 +44,7 @@ EVERY_FIELD = {
     "coordinator": {
         "replicas": 3,
         "apiKeySecretRef": {"name": "api", "key": "key"},
+        "tenantsSecretRef": {"name": "tenants", "key": "tenants.yaml"},
         "tlsSecretRef": {"name": "api-tls"},
         "keepAliveSeconds": 90,
         "allowedOrigins": ["https://chat.example.com", "http://[::1]:3000"],

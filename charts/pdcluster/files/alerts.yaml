@@ -75,6 +75,14 @@ groups:
           summary: "{{ $labels.worker }} has KV blocks in quarantine."
           runbook_url: docs/runbook.md#pdclusterblocksquarantined
 
+      - alert: PDClusterTenantsFileBroken
+        expr: max by (namespace, pdcluster) (pdcluster_tenants_file_broken) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The tenants file of {{ $labels.pdcluster }} is broken, so no new coordinator can start."
+          runbook_url: docs/runbook.md#pdclustertenantsfilebroken
+
       - alert: PDClusterOperatorDown
         expr: absent(up{job="pdcluster-operator"} == 1)
         for: 5m

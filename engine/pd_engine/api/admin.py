@@ -9,17 +9,14 @@ from pd_engine.api.dialects import DIALECTS, error_encoder
 from pd_engine.api.dialects.body import parse
 from pd_engine.api.errors import excerpt, invalid
 from pd_engine.api.http.app import new_app
-from pd_engine.api.http.responses import Health, error_response, json_response
-from pd_engine.api.http.uploads import Uploads
+from pd_engine.api.http.intake import Ticket
+from pd_engine.api.http.responses import Health, error_response, json_response, metrics_response
 from pd_engine.api.interface import CoordinatorInterface
 from pd_engine.protocol.errors import Code, Failure, RequestError
-
-_PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
 
 def admin_app(coordinator: CoordinatorInterface, stop: asyncio.Event) -> FastAPI:
     app = new_app(stop, error_encoder)
-    uploads = Uploads()
 
     @app.get("/ready")
     async def ready() -> Response:
@@ -29,7 +26,7 @@ def admin_app(coordinator: CoordinatorInterface, stop: asyncio.Event) -> FastAPI
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(coordinator.metrics(), media_type=_PROMETHEUS_TEXT)
+        return metrics_response(coordinator.metrics())
 
     @app.get("/admin/fleet")
     async def fleet() -> Response:
@@ -37,8 +34,8 @@ def admin_app(coordinator: CoordinatorInterface, stop: asyncio.Event) -> FastAPI
 
     @app.post(ASSIGNMENTS_PATH)
     async def assign(http: Request) -> Response:
-        async with uploads.read(http) as raw:
-            coordinator.assign(await asyncio.to_thread(parse, SignedAssignments, raw))
+        raw = await Ticket.current().read_body(http)
+        coordinator.assign(await asyncio.to_thread(parse, SignedAssignments, raw))
         return json_response(Health("ok"))
 
     @app.get("/admin/requests")

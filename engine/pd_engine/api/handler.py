@@ -10,15 +10,16 @@ from starlette.types import Receive, Scope, Send
 
 from pd_engine.api.backend import Backend
 from pd_engine.api.dialects.body import parse
-from pd_engine.api.dialects.interface import BodyT, Dialect, Encoder
+from pd_engine.api.dialects.interface import BodyT, Dialect, Encoder, Fingerprinted
 from pd_engine.api.errors import failure_of
 from pd_engine.api.events import Event, has_prompt_logprobs
 from pd_engine.api.http.connection import Connection
+from pd_engine.api.http.intake import Ticket
 from pd_engine.api.http.responses import error_response
 from pd_engine.api.prepare import PreparedRequest, prepare
 from pd_engine.api.stream import EventStream, Superseded, Update
 from pd_engine.protocol.errors import Code, RequestError
-from pd_engine.protocol.tenant import ANYONE, Caller
+from pd_engine.protocol.tenant import Caller
 
 _MOST_STARTS = 3
 """A request starts again when a rollout replaces its model, but not without end."""
@@ -27,6 +28,14 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+
+
+def _say_what_replied(request: PreparedRequest, encoder: Encoder) -> None:
+    """The model's fingerprint follows the revision, which does not cover the weights themselves."""
+    if isinstance(encoder, Fingerprinted):
+        first = request.choices[0]
+        parts = first.revision, first.fingerprint[:8]
+        encoder.set_fingerprint("-".join(filter(None, parts)))
 
 
 class GenerationHandler(Response, Generic[BodyT]):
@@ -64,15 +73,18 @@ class GenerationHandler(Response, Generic[BodyT]):
 
     async def _answer(self, http: Request, request_id: str, send: Send) -> bytes:
         """Returns what is left to send: a whole answer, or the end of a stream."""
-        backend = self._backend
-        backend.coordinator.admit(request_id, ANYONE)
+        backend, ticket = self._backend, Ticket.current()
+        tenant = ticket.tenant
+        backend.coordinator.admit(request_id, tenant)
         body = await backend.read_body(http, partial(parse, self._dialect.body_type))
-        caller = Caller(ANYONE, ANYONE.priority_of(body.priority))
-        backend.coordinator.require_room(caller.tenant, caller.priority)
+        caller = Caller(tenant, tenant.priority_of(body.priority), ticket.body_bytes)
+        backend.coordinator.require_room(tenant, caller.priority)
         for _ in range(_MOST_STARTS):
             request, encoder = await self._prepare(body, request_id)
             for choice in request.choices:
-                choice.caller = caller
+                choice.caller, choice.cache_salt = caller, tenant.salt(choice.cache_salt)
+            await backend.submissions.wait(len(request.choices))
+            ticket.release()
             with suppress(Superseded):
                 if request.output.stream:
                     return await self._streamed(request, encoder, Connection.of(http.scope), send)
@@ -115,6 +127,7 @@ class GenerationHandler(Response, Generic[BodyT]):
                 for update in updates:
                     keep(*update)
                 stream.forward_to(keep)
+        _say_what_replied(request, encoder)
         return await self._backend.in_thread(encoder.whole, choices, stream.usage())
 
     async def _streamed(
@@ -131,6 +144,7 @@ class GenerationHandler(Response, Generic[BodyT]):
         with EventStream(request, self._backend.coordinator) as stream:
             while updates := await stream.take():
                 if not self._stream_encoder:
+                    _say_what_replied(request, encoder)
                     start = {"type": "http.response.start", "status": 200}
                     await send(start | {"headers": _STREAM_HEADERS})
                     self._stream_encoder = encoder

@@ -1,5 +1,6 @@
 """What the API needs from the coordinator behind it. Call it on the event loop only."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -47,6 +48,9 @@ class CoordinatorInterface(Protocol):
     async def model(self, name: str | None) -> ServedModel:
         """Raises `model_not_found`, or `no_capacity` if no worker became ready in time."""
 
+    def served_models(self) -> list[ServedModel]:
+        """The ones that take new requests now."""
+
     def submit(self, request: EngineRequest, sink: TokenSink) -> None:
         """Never raises: a refusal goes to the sink. Submit a request's choices in one go."""
 
@@ -58,6 +62,12 @@ class CoordinatorInterface(Protocol):
 
         It is called exactly once for each such request, including one that was refused.
         """
+
+    def tenants_changed(self, names: Collection[str], problem: str | None) -> None:
+        """Records the tenants in force, and what is wrong with their file, if anything."""
+
+    def gateway_metrics(self) -> bytes:
+        """For `/metrics` on the API port."""
 
     def assign(self, signed: SignedAssignments) -> None:
         """For `/admin/assignments`. Raises `invalid_api_key` if the signature is wrong."""

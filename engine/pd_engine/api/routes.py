@@ -17,24 +17,28 @@ from pd_engine.api.dialects.interface import Dialect
 from pd_engine.api.dialects.messages_body import CountTokensBody
 from pd_engine.api.errors import excerpt
 from pd_engine.api.handler import GenerationHandler
-from pd_engine.api.http import keys
 from pd_engine.api.http.app import new_app
-from pd_engine.api.http.responses import Health, error_response, json_response
+from pd_engine.api.http.keys import WRONG_KEY, Keys
+from pd_engine.api.http.responses import Health, json_response, metrics_response
 from pd_engine.protocol.errors import Code, RequestError
+from pd_engine.protocol.tenant import ANYONE, Tenant
+
+_KEYLESS = ("/health", "/metrics")
+"""Load balancers and gateways read these, and have no key."""
 
 
-def api_app(backend: Backend, api_key: str, stop: asyncio.Event) -> FastAPI:
+def api_app(backend: Backend, keys: Keys, stop: asyncio.Event) -> FastAPI:
     coordinator = backend.coordinator
     started = int(time.time())
 
-    def require_key(scope: Scope) -> Response | None:
-        if scope["path"] == "/health" or keys.has_key(scope, api_key):
-            return None
+    def identify(scope: Scope) -> Tenant:
+        if tenant := ANYONE if scope["path"] in _KEYLESS else keys.tenant_of(scope):
+            return tenant
         if scope["path"] in DIALECTS:
             coordinator.answered(scope["state"]["request_id"], Code.INVALID_API_KEY)
-        return error_response(keys.WRONG_KEY, error_encoder(scope["path"]))
+        raise RequestError(Code.INVALID_API_KEY, WRONG_KEY)
 
-    app = new_app(stop, error_encoder, require_key if api_key else None)
+    app = new_app(stop, error_encoder, identify)
 
     # Plain routes skip FastAPI's dependency injection, whose cost adds up under overload.
     for path, dialect in DIALECTS.items():
@@ -80,7 +84,12 @@ def api_app(backend: Backend, api_key: str, stop: asyncio.Event) -> FastAPI:
     async def health() -> Response:
         if not coordinator.can_serve():
             raise RequestError(Code.NO_CAPACITY, "no request could be served now")
+        await backend.require_usable_model()
         return json_response(Health("ok"))
+
+    @app.get("/metrics")
+    async def gauges() -> Response:
+        return metrics_response(coordinator.gateway_metrics())
 
     @app.get("/openapi.json")
     async def document() -> Response:

@@ -7,12 +7,15 @@ import os
 from pd_engine.api.admin import admin_app
 from pd_engine.api.backend import Backend
 from pd_engine.api.dialects import error_encoder
+from pd_engine.api.http.acceptor import connection_limits
 from pd_engine.api.http.cors import allow_origins
+from pd_engine.api.http.keys import Keys
 from pd_engine.api.http.port import Port
 from pd_engine.api.http.tls import Certificate
 from pd_engine.api.interface import CoordinatorInterface
 from pd_engine.api.routes import api_app
 from pd_engine.api.text.template import ChatSettings
+from pd_engine.lifetime import spawn
 from pd_engine.protocol.errors import Code
 from pd_engine.settings import CoordinatorSettings
 
@@ -32,9 +35,13 @@ async def serve(
     chat = ChatSettings(settings.chat_template, settings.tool_format, settings.reasoning_format)
     chat.check()
     backend = Backend(coordinator, chat)
-    app = allow_origins(api_app(backend, settings.api_key, stop), settings.allowed_origins)
-    api = Port("API", app, error_encoder, settings.keep_alive_seconds)
-    admin = Port("admin", admin_app(coordinator, stop), error_encoder, settings.keep_alive_seconds)
+    keys = Keys(settings.api_key, settings.tenants_file, coordinator.tenants_changed)
+    following_keys = spawn(keys.follow())
+    app = allow_origins(api_app(backend, keys, stop), settings.allowed_origins)
+    keep_alive = settings.keep_alive_seconds
+    for_api, for_admin = connection_limits()
+    api = Port("API", app, error_encoder, keep_alive, for_api)
+    admin = Port("admin", admin_app(coordinator, stop), error_encoder, keep_alive, for_admin)
     try:
         await api.open(settings.listen_host, settings.port, settings.port_fd, tls)
         await admin.open(settings.listen_host, settings.admin_port, settings.admin_port_fd)
@@ -48,6 +55,7 @@ async def serve(
             log.warning("draining took over %g s; failing what is left", settings.drain_seconds)
             await api.fail_requests(Code.NO_CAPACITY, "the server is shutting down")
     finally:
+        following_keys.cancel()
         if following:
             following.cancel()
         await api.close()

@@ -23,19 +23,22 @@ class Admission:
         self._limit = max_queued_requests
 
     def open(self, request_id: str, tenant: Tenant) -> Failure | None:
-        most = tenant.max_concurrent_requests
-        if most is not None and self.open_requests[tenant.name] >= most:
-            message = f"the tenant {tenant.name} has reached its maxConcurrentRequests of {most}"
-            return Failure(Code.OVERLOADED, f"{message}; try again when one has ended")
+        """Call `close` for it even if it is refused."""
         self._tenants[request_id] = tenant.name
         self.open_requests[tenant.name] += 1
-        return None
+        most = tenant.max_concurrent_requests
+        if most is None or self.open_requests[tenant.name] <= most:
+            return None
+        message = f"the tenant {tenant.name} has reached its maxConcurrentRequests of {most}"
+        return Failure(Code.OVERLOADED, f"{message}; try again when one has ended")
 
-    def close(self, request_id: str) -> None:
+    def close(self, request_id: str) -> str | None:
+        """Returns the name of its tenant, if it had one."""
         if (name := self._tenants.pop(request_id, None)) is not None:
             self.open_requests[name] -= 1
             if not self.open_requests[name]:
                 del self.open_requests[name]
+        return name
 
     def has_room(self, tenant: Tenant, priority: int | None) -> bool:
         """Whether a new request could wait, if need be in another's place.

@@ -51,7 +51,7 @@ class Handoffs:
         state = AttemptState.RESERVING if prefill else AttemptState.DECODING
         attempt = Attempt(self._last_id, request, state, decode, prefill)
         self.attempts[attempt.id] = attempt
-        request.attempt = attempt.id
+        request.attempt, request.revision = attempt.id, decode.hello.revision
         self._add_route(attempt, placement.decode, submitted=True)
         data = self._shared.data_for(request, decode)
         self._shared.began(request, decode, now)

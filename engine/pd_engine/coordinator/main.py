@@ -2,6 +2,9 @@
 
 import asyncio
 import gc
+import resource
+import sys
+from contextlib import suppress
 
 import msgspec
 
@@ -17,6 +20,12 @@ async def run(settings: CoordinatorSettings) -> None:
     if settings.listen_host == "0.0.0.0" and ":" in settings.host:
         # The operator means every address, and cannot know that the pod will get one of IPv6.
         settings = msgspec.structs.replace(settings, listen_host="::")
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):  # macOS calls its hard limit infinite, and refuses that.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    # The loop takes the GIL anew for each socket that is ready, and by default a busy thread would
+    # keep it waiting for 5 ms each time.
+    sys.setswitchinterval(0.0002)
     stop = asyncio.Event()
     on_termination(stop.set)
     shell = CoordinatorShell(settings, stop)

@@ -6,13 +6,14 @@ from statistics import fmean
 from typing import get_args
 
 import prometheus_client
-from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from pd_engine.coordinator import fleet
 from pd_engine.coordinator.effects import HandoffOutcome
 from pd_engine.coordinator.membership import Membership
+from pd_engine.coordinator.usage import TenantMetrics
 from pd_engine.coordinator.worker import Worker, WorkerState
 from pd_engine.protocol.errors import Code
 from pd_engine.protocol.messages import STEP_BUCKETS
@@ -26,10 +27,11 @@ _BLOCK_STATES = ("free", "cached", "held", "quarantined")
 
 
 class Metrics(Collector):
-    def __init__(self, cluster: str, membership: Membership) -> None:
+    def __init__(self, cluster: str, membership: Membership, tenants: TenantMetrics) -> None:
         prometheus_client.disable_created_metrics()
         self._cluster = cluster
         self._membership = membership
+        self._tenants = tenants
         self._own = CollectorRegistry()
         self._prefill_workers: set[str] = set()
 
@@ -63,7 +65,7 @@ class Metrics(Collector):
             self._prefill.remove(name)
         loaded = {w.name: w for w in workers if w.offer and w.state is not WorkerState.LOST}
         families = (*self._own.collect(), *self._of_pools(workers), *_of_workers(loaded))
-        for family in families:
+        for family in (*families, *self._tenants.collect()):
             for sample in family.samples:
                 sample.labels["pdcluster"] = self._cluster
             yield family
@@ -93,6 +95,25 @@ class Metrics(Collector):
     def _histogram(self, name: str, text: str, *labels: str) -> Histogram:
         name = f"pdcluster_{name}_seconds"
         return Histogram(name, text, labels, registry=self._own, buckets=LATENCY_BUCKETS)
+
+
+def gateway_exposition(membership: Membership, waiting: int, running: int) -> bytes:
+    """The three gauges that the Gateway API's endpoint picker reads, under the names that it expects.
+
+    It takes one series of each, so they have no labels.
+    """
+    cohorts = membership.cohorts.values()
+    blocks = [worker.status.blocks for cohort in cohorts for worker in cohort.decode.workers]
+    total = sum(each.total for each in blocks)
+    used = sum(each.held + each.quarantined for each in blocks) / total if total else 1
+    registry = CollectorRegistry()
+    for name, text, value in (
+        ("num_requests_waiting", "Sequences in this coordinator's queue.", waiting),
+        ("num_requests_running", "This coordinator's sequences on workers.", running),
+        ("kv_cache_usage_perc", "The decode pool's KV cache in use, from 0 to 1.", used),
+    ):
+        Gauge(f"vllm:{name}", text, registry=registry).set(value)
+    return prometheus_client.generate_latest(registry)
 
 
 def _gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:

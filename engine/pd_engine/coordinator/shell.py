@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
@@ -13,12 +13,14 @@ from pd_admin.fleet import FleetView, RequestCounts, WaitingCounts
 from pd_admin.timeline import TimelineView
 from pd_engine.api.interface import ServedModel, TokenSink
 from pd_engine.coordinator import fleet
+from pd_engine.coordinator.cohort import Cohort
 from pd_engine.coordinator.core import Coordinator
 from pd_engine.coordinator.effects import Close, Deliver, Effect, End, Event, Note, Send
-from pd_engine.coordinator.metrics import Metrics
+from pd_engine.coordinator.metrics import Metrics, gateway_exposition
 from pd_engine.coordinator.observer import RequestObserver
 from pd_engine.coordinator.readiness import Readiness
 from pd_engine.coordinator.timelines import Timelines
+from pd_engine.coordinator.usage import TenantMetrics
 from pd_engine.link.interface import Peer
 from pd_engine.protocol.errors import Code, RequestError
 from pd_engine.protocol.messages import Assign, Hello, Offer, ToCoordinator
@@ -44,12 +46,18 @@ def _fatal_on_error() -> Iterator[None]:
         asyncio.get_running_loop().call_exception_handler(context)
 
 
+def _served(cohort: Cohort) -> ServedModel:
+    assert cohort.assets is not None
+    return ServedModel(cohort.fingerprint, cohort.assets, cohort.context_tokens)
+
+
 class CoordinatorShell:
     def __init__(self, settings: CoordinatorSettings, stop: asyncio.Event) -> None:
         self._settings = settings
         self._stop = stop
         self._core = Coordinator(settings)
-        self._metrics = Metrics(settings.cluster, self._core.membership)
+        self._tenants = TenantMetrics(self._core.admission.open_requests)
+        self._metrics = Metrics(settings.cluster, self._core.membership, self._tenants)
         self._timelines = Timelines()
         self._peers: dict[int, Peer] = {}
         self._clients: dict[tuple[str, int], tuple[TokenSink, RequestObserver]] = {}
@@ -95,7 +103,7 @@ class CoordinatorShell:
         self._core.closed(peer.id, reason, time.monotonic())
         self._flush()
 
-    # The API calls these. `Gateway` describes them.
+    # The API calls these. `CoordinatorInterface` describes them.
 
     def model_names(self) -> list[str]:
         return self._core.model_names()
@@ -111,14 +119,16 @@ class CoordinatorShell:
 
     async def model(self, name: str | None) -> ServedModel:
         await self._await_tokenizer(name)
-        cohort = self._core.choose_cohort(name)
-        assert cohort.assets is not None
-        return ServedModel(cohort.fingerprint, cohort.assets, cohort.context_tokens)
+        return _served(self._core.choose_cohort(name))
+
+    def served_models(self) -> list[ServedModel]:
+        return [_served(cohort) for cohort in self._core.open_cohorts()]
 
     def submit(self, request: EngineRequest, sink: TokenSink) -> None:
         now = time.monotonic()
         timeline = self._timelines.of(request.request_id, now)
-        self._clients[request.key] = sink, RequestObserver(self._metrics, timeline, now)
+        usage = self._tenants.of(request.caller.tenant.name)
+        self._clients[request.key] = sink, RequestObserver(self._metrics, usage, timeline, now)
         with _fatal_on_error():
             self._core.submit(request, now)
         self._flush_soon()
@@ -129,9 +139,18 @@ class CoordinatorShell:
             self._flush()
 
     def answered(self, request_id: str, code: str) -> None:
-        self._core.admission.close(request_id)
+        if tenant := self._core.admission.close(request_id):
+            self._tenants.of(tenant).requests[code] += 1
         self._metrics.requests[code].inc()
         self._timelines.end(request_id, code, time.monotonic())
+
+    def tenants_changed(self, names: Collection[str], problem: str | None) -> None:
+        self._tenants.changed(names, problem)
+
+    def gateway_metrics(self) -> bytes:
+        requests = self._core.requests
+        running = len(requests.live) - requests.queued
+        return gateway_exposition(self._core.membership, self._queued(), running)
 
     def assign(self, signed: SignedAssignments) -> None:
         if not signed.is_signed_with(self._settings.secret):
@@ -159,6 +178,7 @@ class CoordinatorShell:
             draining=self._stop.is_set(),
             can_serve=self._core.can_serve(now),
             asleep=self._core.is_asleep(),
+            tenants_problem=self._tenants.problem,
             requests=RequestCounts(
                 queued=self._queued(), active=len(requests.live) - requests.queued
             ),
@@ -239,11 +259,13 @@ class CoordinatorShell:
                 self._metrics.handoff.observe(effect.seconds)
 
     def _note(self, note: Note, now: float) -> None:
-        self._clients[note.request.key][1].noted(note, now)
+        observer = self._clients[note.request.key][1]
+        observer.noted(note, now)
         if note.event is Event.CANCELLED:
             del self._clients[note.request.key]
         elif note.event in (Event.FAILED, Event.RETRIED):
             if str(note.detail).startswith(Code.OVERLOADED):
                 return  # Logging each refusal would flood the log under overload.
-            facts = {"request_id": note.request.request_id}
-            log.warning("a request %s: %s", note.event, note.detail, extra=facts)
+            if observer.is_first(note.event):
+                facts = {"request_id": note.request.request_id}
+                log.warning("a request %s: %s", note.event, note.detail, extra=facts)

@@ -22,6 +22,7 @@ class Timeline:
     prompt_tokens: int = 0
     completion_tokens: int = 0
     events: list[tuple[float, int, str, str | None, str | None]] = field(default_factory=list)
+    logged: tuple[Event, ...] = ()
 
     def seconds(self, now: float) -> float:
         return (now if self.ended is None else self.ended) - self.started

@@ -37,6 +37,8 @@ class EngineRequest:
     """When its current wait began. The wait is limited to `queueSeconds`."""
     attempt: int | None = field(init=False, default=None)
     """The id of its current attempt, or None while it is queued."""
+    revision: str = field(init=False, default="")
+    """Of the worker that generates it, or was last chosen to."""
     retries: int = field(init=False, default=0)
     first_failure: Failure | None = field(init=False, default=None)
     """The error that the client will see if the retries fail too."""

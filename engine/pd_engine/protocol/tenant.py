@@ -18,6 +18,10 @@ class Tenant:
             return self.priority or 0
         return asked if self.priority is None else max(asked, self.priority)
 
+    def salt(self, cache_salt: str) -> str:
+        """No two tenants can arrive at the same salt, so they never share a cached prefix."""
+        return cache_salt if self is ANYONE else f"{len(self.name)}:{self.name}:{cache_salt}"
+
 
 ANYONE = Tenant("default", priority=None)
 """The only tenant of a fleet that has no tenants file."""

@@ -263,6 +263,10 @@ class Coordinator(Section):
     api_key_secret_ref: KeyReference | None = None
     """The Secret that holds the API key which clients must present. On a local fleet, set the
     variable `PDCLUSTER_API_KEY` instead."""
+    tenants_secret_ref: KeyReference | None = None
+    """The Secret that holds the [tenants](tenants.md): a YAML list of names, API keys, weights,
+    priorities and limits. A change takes effect without a restart. On a local fleet, set the
+    variable `PDCLUSTER_TENANTS_FILE` instead."""
     tls_secret_ref: Reference | None = None
     """A Secret of type `kubernetes.io/tls`, with which the API port speaks HTTPS. A renewed
     certificate is served without a restart. On a local fleet, set the variables
@@ -274,8 +278,8 @@ class Coordinator(Section):
     """The origins whose web pages may call the API (CORS), such as `https://chat.example.com`. The
     entry `*` allows every origin."""
     max_queued_requests: Count = 1024
-    """The most requests that may wait in each coordinator's queue. Further requests are refused
-    with the error `overloaded`."""
+    """The most requests that may wait in each coordinator's queue. Beyond that, the one with
+    the least claim to a place gets the error `overloaded`."""
     resources: Resources = Field(default_factory=Resources)
     """The resources of each pod's engine container. They override those in `template`."""
     template: dict[str, Any] = {}

@@ -38,7 +38,10 @@ Host = Annotated[str, typer.Option(help="A local fleet's address.")]
 Port = Annotated[int, typer.Option(min=1, max=65535, help="A local fleet's API port.")]
 AdminPort = Annotated[int, typer.Option(min=1, max=65535, help="A local fleet's admin port.")]
 ApiKey = Annotated[
-    str, typer.Option(envvar="PDCLUSTER_API_KEY", show_default=False, help="The API's key.")
+    str,
+    typer.Option(
+        envvar="PDCLUSTER_API_KEY", show_default=False, help="The API's key, or a tenant's."
+    ),
 ]
 
 _TIMEOUT_SECONDS = 10

@@ -29,6 +29,7 @@ def up(
 
     It heals, scales and rolls as on Kubernetes, and applies FILE again whenever you save it.
     Ctrl-C finishes the requests in flight and stops. Set PDCLUSTER_API_KEY to require a key,
+    PDCLUSTER_TENANTS_FILE for several,
     and PDCLUSTER_TLS_CERT_FILE and PDCLUSTER_TLS_KEY_FILE to serve HTTPS.
 
     \b

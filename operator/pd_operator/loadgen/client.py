@@ -121,6 +121,8 @@ class Client:
             async with self._session.request("POST" if body else "GET", url, json=body) as reply:
                 if reply.status != 200:
                     _, message = await _error_of_reply(reply)
+                    if reply.status == 401:
+                        message = "give a valid key with --api-key or in PDCLUSTER_API_KEY"
                     raise RunError(f"{url} answered {reply.status}: {message}")
                 return await reply.json(content_type=None)
         except (aiohttp.ClientError, TimeoutError) as error:

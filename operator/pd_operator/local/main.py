@@ -103,7 +103,7 @@ async def _wait(event: asyncio.Event) -> None:
 
 
 def _has_api_key() -> bool:
-    return bool(os.environ.get("PDCLUSTER_API_KEY"))
+    return bool(os.environ.get("PDCLUSTER_API_KEY") or os.environ.get("PDCLUSTER_TENANTS_FILE"))
 
 
 def _print_example_request(manifest_file: ManifestFile, coordinator: LocalCoordinator) -> None:

@@ -21,7 +21,14 @@ _KUBERNETES_ONLY = {
     "spec.model": ("tokenSecretRef", "cacheClaimName", "volume"),
     "spec.prefill": _POOL_FIELDS,
     "spec.decode": _POOL_FIELDS,
-    "spec.coordinator": ("replicas", "apiKeySecretRef", "tlsSecretRef", "resources", "template"),
+    "spec.coordinator": (
+        "replicas",
+        "apiKeySecretRef",
+        "tenantsSecretRef",
+        "tlsSecretRef",
+        "resources",
+        "template",
+    ),
 }
 _INSTEAD = {
     "spec.model.tokenSecretRef": "set HF_TOKEN instead",
@@ -29,6 +36,7 @@ _INSTEAD = {
     "spec.model.volume": "model.name is read as a path on this machine",
     "spec.coordinator.replicas": "a local fleet runs one",
     "spec.coordinator.apiKeySecretRef": "set PDCLUSTER_API_KEY instead, or the API needs no key",
+    "spec.coordinator.tenantsSecretRef": "set PDCLUSTER_TENANTS_FILE instead",
     "spec.coordinator.tlsSecretRef": "set PDCLUSTER_TLS_CERT_FILE and PDCLUSTER_TLS_KEY_FILE instead",
 }
 

@@ -72,7 +72,11 @@ def evaluate(
         )
 
     obstacle = problem or work
-    degradation = problem or warnings.summarize(w for pool in pools for w in pool.active)
+    degradation = (
+        problem
+        or warnings.of_tenants(views.fleet)
+        or warnings.summarize(w for pool in pools for w in pool.active)
+    )
     return {
         "Available": _availability(spec, observed, pools, pairing, views, obstacle),
         "Ready": ConditionValue(False, obstacle.reason, obstacle.message)

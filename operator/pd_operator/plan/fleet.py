@@ -24,6 +24,7 @@ def combine(answers: Iterable[FleetView | None]) -> FleetView:
         draining=bool(fleets) and all(fleet.draining for fleet in fleets),
         can_serve=any(fleet.can_serve for fleet in fleets),
         asleep=bool(fleets) and all(fleet.asleep for fleet in fleets),
+        tenants_problem=min(filter(None, (f.tenants_problem for f in fleets)), default=None),
         requests=RequestCounts(
             queued=sum(fleet.requests.queued for fleet in fleets),
             active=sum(fleet.requests.active for fleet in fleets),

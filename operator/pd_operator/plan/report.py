@@ -11,8 +11,9 @@ from pd_operator.plan.observed import Observed
 from pd_operator.plan.pairing import Pairing
 from pd_operator.plan.pool import PoolPlan
 from pd_operator.plan.views import CoordinatorViews
+from pd_operator.plan.warnings import TENANTS_INVALID
 
-_CLUSTER_WARNING_REASONS = ("FingerprintMismatch", "ProgressDeadlineExceeded")
+_CLUSTER_WARNING_REASONS = ("FingerprintMismatch", "ProgressDeadlineExceeded", TENANTS_INVALID)
 """These reasons concern no single worker, so their Events are made from the conditions."""
 
 

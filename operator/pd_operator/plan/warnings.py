@@ -7,11 +7,13 @@ because its replacement would run on the same software and hardware and warn in 
 import re
 from collections.abc import Iterable
 
-from pd_admin.fleet import MAX_WARNINGS, WorkerView, WorkerWarning
+from pd_admin.fleet import MAX_WARNINGS, FleetView, WorkerView, WorkerWarning
 from pd_operator.api.status import Problem, Worker
 
 WORKERS_WITH_MESSAGES = 10
 """Further workers of a pool keep only their reasons, or a large fleet's status could outgrow etcd."""
+
+TENANTS_INVALID = "InvalidTenants"
 
 _ONE_WORD = re.compile("[A-Z][A-Za-z0-9]*")
 
@@ -37,6 +39,14 @@ def summarize(workers: Iterable[Worker | WorkerView]) -> Problem | None:
     others = sum(any(w.reason == first.reason for w in worker.warnings) for worker in warned[1:])
     who = f"{warned[0].name} and {others} more" if others else warned[0].name
     return Problem(reason=first.reason, message=f"{who}: {first.message}")
+
+
+def of_tenants(fleet: FleetView) -> Problem | None:
+    """A broken tenants file is only a warning too, because the last good one stays in force."""
+    if fleet.tenants_problem is None:
+        return None
+    message = f"The tenants file is broken, so the last good one is used: {fleet.tenants_problem}"
+    return Problem(reason=TENANTS_INVALID, message=message)
 
 
 def drop_surplus_messages(workers: list[Worker]) -> list[Worker]:

@@ -64,6 +64,7 @@ def health(status: PDClusterStatus) -> Health:
 def _is_only_a_warning(status: PDClusterStatus) -> bool:
     workers = (worker for role in ROLES for worker in status.pool(role).workers)
     reasons = {warning.reason for worker in workers for warning in worker.warnings}
+    reasons.add(warnings.TENANTS_INVALID)
     degraded = status.condition("Degraded")
     return degraded is not None and degraded.status == "True" and degraded.reason in reasons
 
@@ -80,7 +81,7 @@ def health_without_status(fleet: FleetView) -> Health:
         return Health(state="Degraded")
     if states != {"Ready"}:
         return Health(state="Progressing")
-    if warning := warnings.summarize(fleet.workers):
+    if warning := warnings.of_tenants(fleet) or warnings.summarize(fleet.workers):
         return Health(state="Degraded", reason=warning.reason, message=warning.message)
     return Health(state="Ready")
 

@@ -42,6 +42,7 @@ spec:
   coordinator:
     replicas: 3
     apiKeySecretRef: {name: api, key: key}
+    tenantsSecretRef: {name: tenants, key: tenants.yaml}
     tlsSecretRef: {name: api-tls}
     keepAliveSeconds: 90
     allowedOrigins: ["https://chat.example.com"]

@@ -25,7 +25,14 @@ def test_what_only_kubernetes_can_honour_is_named_and_left_out():
         *(f"{role}.{field}" for role in ("prefill", "decode") for field in pool),
         *(
             f"coordinator.{field}"
-            for field in ("replicas", "apiKeySecretRef", "tlsSecretRef", "resources", "template")
+            for field in (
+                "replicas",
+                "apiKeySecretRef",
+                "tenantsSecretRef",
+                "tlsSecretRef",
+                "resources",
+                "template",
+            )
         ),
         "scheduling",
     ]

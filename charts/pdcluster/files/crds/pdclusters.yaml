@@ -535,6 +535,25 @@ spec:
                     required:
                     - name
                     - key
+                  tenantsSecretRef:
+                    description: 'The Secret that holds the [tenants](tenants.md): a YAML list of names, API keys, weights,
+                      priorities and limits. A change takes effect without a restart. On a local fleet, set the variable `PDCLUSTER_TENANTS_FILE`
+                      instead.'
+                    type: object
+                    properties:
+                      name:
+                        description: The name of a Secret in the PDCluster's namespace.
+                        type: string
+                        maxLength: 1024
+                        pattern: ^[^ \t\r\n]+$
+                      key:
+                        description: The key of the entry within the Secret.
+                        type: string
+                        maxLength: 1024
+                        pattern: ^[^ \t\r\n]+$
+                    required:
+                    - name
+                    - key
                   tlsSecretRef:
                     description: A Secret of type `kubernetes.io/tls`, with which the API port speaks HTTPS. A renewed certificate
                       is served without a restart. On a local fleet, set the variables `PDCLUSTER_TLS_CERT_FILE` and `PDCLUSTER_TLS_KEY_FILE`
@@ -566,8 +585,8 @@ spec:
                       pattern: ^(\*|[a-z][a-z0-9+.-]*://[a-z0-9._:\[\]-]+)$
                     maxItems: 64
                   maxQueuedRequests:
-                    description: The most requests that may wait in each coordinator's queue. Further requests are refused
-                      with the error `overloaded`.
+                    description: The most requests that may wait in each coordinator's queue. Beyond that, the one with the
+                      least claim to a place gets the error `overloaded`.
                     type: integer
                     maximum: 2147483647
                     minimum: 1

@@ -158,6 +158,7 @@ class ChatCompletion(Struct, omit_defaults=True, tag_field="object", tag="chat.c
     id: str
     created: int
     model: str
+    system_fingerprint: str
     choices: list[ChatChoice]
     usage: Usage
     prompt_token_ids: list[int] | None = None
@@ -195,6 +196,7 @@ class ChatChunk(Struct, omit_defaults=True, tag_field="object", tag="chat.comple
     id: str
     created: int
     model: str
+    system_fingerprint: str
     choices: list[ChunkChoice]
     usage: Usage | None = None
     prompt_token_ids: list[int] | None = None

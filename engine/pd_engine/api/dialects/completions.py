@@ -84,6 +84,7 @@ class Completion(Struct, omit_defaults=True, tag_field="object", tag="text_compl
     id: str
     created: int
     model: str
+    system_fingerprint: str
     choices: list[CompletionChoice]
     usage: Usage | None = None
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar, runtime_checkable
 
 from pd_engine.api.dialects.body import QueuedBody
 from pd_engine.api.errors import ErrorEncoder
@@ -28,6 +28,14 @@ class Encoder(Protocol):
 
     def whole(self, choices: list[list[Event]], usage: UsageEvent) -> bytes:
         """Encodes an answer that is not streamed, from all the events of each choice."""
+
+
+@runtime_checkable
+class Fingerprinted(Protocol):
+    """An encoder whose API has a field that says what replied."""
+
+    def set_fingerprint(self, system_fingerprint: str) -> None:
+        """Is called before anything is encoded."""
 
 
 @dataclass(frozen=True, kw_only=True)

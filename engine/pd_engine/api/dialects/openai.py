@@ -206,12 +206,15 @@ class OpenAiEncoder(ABC):
     def __init__(
         self, body: GenerationBody, answer_id: str, model_name: str, tokenizer: Tokenizer
     ) -> None:
-        self._head = answer_id, int(time.time()), model_name
+        self._head = answer_id, int(time.time()), model_name, ""
         self._tokenizer = tokenizer
         self._with_ids = body.return_token_ids
         options = body.stream_options
         self._final_usage = bool(options and options.include_usage)
         self._running_usage = bool(options and options.continuous_usage_stats)
+
+    def set_fingerprint(self, system_fingerprint: str) -> None:
+        self._head = *self._head[:3], system_fingerprint
 
     def chunk(self, choice: int, events: list[Event]) -> bytes:
         usage = None

@@ -10,15 +10,18 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pd_engine.api.errors import ErrorEncoders, excerpt, failure_of
+from pd_engine.api.http.connection import Connection
+from pd_engine.api.http.intake import Intake
 from pd_engine.api.http.responses import error_response, new_request_id
-from pd_engine.protocol.errors import Code, Failure
+from pd_engine.protocol.errors import Code, Failure, RequestError
+from pd_engine.protocol.tenant import ANYONE, Tenant
 
-Guard = Callable[[Scope], Response | None]
-"""Sees each request before it is routed, and refuses it by returning a response."""
+Identify = Callable[[Scope], Tenant]
+"""Sees each request before it is routed, and refuses it by raising `RequestError`."""
 
 
 def new_app(
-    stop: asyncio.Event, error_encoder: ErrorEncoders, guard: Guard | None = None
+    stop: asyncio.Event, error_encoder: ErrorEncoders, identify: Identify = lambda _: ANYONE
 ) -> FastAPI:
     async def no_route(http: Request, error: Exception) -> Response:
         assert isinstance(error, HTTPException)
@@ -29,35 +32,40 @@ def new_app(
         return response
 
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    app.add_middleware(_Middleware, stop=stop, error_encoder=error_encoder, guard=guard)
+    app.add_middleware(_Middleware, stop=stop, error_encoder=error_encoder, identify=identify)
     app.add_exception_handler(HTTPException, no_route)
     return app
 
 
 class _Middleware:
     def __init__(
-        self, app: ASGIApp, stop: asyncio.Event, error_encoder: ErrorEncoders, guard: Guard | None
+        self, app: ASGIApp, stop: asyncio.Event, error_encoder: ErrorEncoders, identify: Identify
     ) -> None:
         self._app = app
         self._stop = stop
         self._error_encoder = error_encoder
-        self._guard = guard
+        self._identify = identify
+        self._intake = Intake()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request_id = scope["state"]["request_id"] = new_request_id()
         # Anthropic's clients read the second name, and OpenAI's the first.
         ids = (b"x-request-id", request_id.encode()), (b"request-id", request_id.encode())
 
+        is_crowded = Connection.of(scope).place.is_crowded
+
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 message["headers"] = [*message["headers"], *ids]
-                if self._stop.is_set():
+                if is_crowded or self._stop.is_set():
                     message["headers"].append((b"connection", b"close"))
             await send(message)
 
         try:
-            refusal = self._guard(scope) if self._guard else None
-            await (refusal or self._app)(scope, receive, send_with_headers)
+            if is_crowded:
+                raise RequestError(Code.OVERLOADED, "too many requests are open; try again later")
+            with self._intake.ticket(self._identify(scope)):
+                await self._app(scope, receive, send_with_headers)
         except ClientDisconnect:
             pass
         except Exception as error:

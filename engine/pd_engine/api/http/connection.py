@@ -8,6 +8,7 @@ import asyncio
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from http import HTTPStatus
 from typing import Any, cast
 
@@ -16,15 +17,30 @@ from starlette.types import Scope
 
 from pd_engine.api.errors import STATUS, ErrorEncoders
 from pd_engine.api.http import limits
+from pd_engine.api.http.acceptor import Place
+from pd_engine.api.http.pacer import Pacer
 from pd_engine.api.http.request_filter import RequestFilter
 from pd_engine.api.http.responses import new_request_id
 from pd_engine.protocol.errors import Failure, RequestError
 
 _SEND_BUFFER_BYTES = 256 * limits.KIB
 """Without this bound, the kernel keeps megabytes for each client that has stopped reading."""
+_READ_BYTES = 64 * limits.KIB
+_DEFERRED_READ_BYTES = 4 * limits.KIB
+"""What is taken from a socket that must then wait for its turn. The rest stays in the kernel."""
+_READS_A_TURN = 32
+"""Each read counts as one, and as one more for every `_DEFERRED_READ_BYTES`."""
 
 
-class Connection(asyncio.Protocol):
+class Reader:
+    """What a port's connections share for reading."""
+
+    def __init__(self) -> None:
+        self.buffer = memoryview(bytearray(_READ_BYTES))
+        self.pacer = Pacer(_READS_A_TURN)
+
+
+class Connection(asyncio.BufferedProtocol):
     """Stands between the socket and uvicorn's protocol, which it treats as any `asyncio.Protocol`."""
 
     _transport: asyncio.Transport
@@ -35,8 +51,13 @@ class Connection(asyncio.Protocol):
         open_connections: set["Connection"],
         error_encoder: ErrorEncoders,
         keep_alive_seconds: float,
+        reader: Reader,
+        place: Place,
     ) -> None:
         """`new_protocol` is given what each request's scope should have as its `state`."""
+        self.place = place
+        self._reader = reader
+        self._unfed = b""
         self._uvicorn = new_protocol({"connection": self})
         self._filter = RequestFilter(self._head_ended, self._uvicorn.data_received)
         self._open_connections = open_connections
@@ -94,6 +115,7 @@ class Connection(asyncio.Protocol):
         self._responding = False
         self._open_requests -= 1
         if not self._open_requests and self in self._open_connections:
+            self._update_place()
             self._close_after(
                 limits.DRAINING_IDLE_SECONDS if self._draining else self._keep_alive_seconds
             )
@@ -105,7 +127,7 @@ class Connection(asyncio.Protocol):
         gets an answer instead, whose `Connection: close` tells it to go elsewhere.
         """
         self._draining = True
-        if not self._open_requests and not self._filter.in_head:
+        if not self._open_requests and not self._filter.in_head and not self._unfed:
             self._close_after(limits.DRAINING_IDLE_SECONDS)
 
     def interrupt(self, error: Exception) -> None:
@@ -123,6 +145,7 @@ class Connection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._open_connections.add(self)
+        self.place.evict = self.abort
         self._uvicorn.connection_made(transport)
         with suppress(OSError):  # The client may have gone already.
             connected = transport.get_extra_info("socket")
@@ -131,23 +154,29 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._open_connections.discard(self)
+        self.place.free()
         self._uvicorn.connection_lost(exc)
         self._cancel_close()
         self._cancel_unread_timer()
         self.interrupt(ClientDisconnect())
-        # Both refer back to this object, and would otherwise wait for the garbage collector.
-        del self._uvicorn, self._filter
+        # These refer back to this object, and would otherwise wait for the garbage collector.
+        del self._uvicorn, self._filter, self.place.evict
 
-    def data_received(self, data: bytes) -> None:
-        was_in_head = self._filter.in_head
-        try:
-            self._filter.feed(data)
-        except RequestError as error:
-            self._refuse(error.failure)
+    def get_buffer(self, sizehint: int) -> memoryview:
+        buffer = self._reader.buffer
+        return buffer if self._reader.pacer.has_room else buffer[:_DEFERRED_READ_BYTES]
+
+    def buffer_updated(self, nbytes: int) -> None:
+        data, pacer = bytes(self._reader.buffer[:nbytes]), self._reader.pacer
+        cost = 1 + nbytes // _DEFERRED_READ_BYTES
+        if pacer.has_room:
+            pacer.call(cost, partial(self._feed, data))
             return
-        # Most heads arrive in one piece, and need no timer. More bytes never extend the deadline.
-        if self._filter.in_head and not was_in_head and not self._open_requests:
-            self._close_after(limits.HEAD_SECONDS)
+        if not self._unfed:
+            pacer.call(cost, self._resume_and_feed)
+        self._unfed += data
+        self._transport.pause_reading()
+        self._update_place()
 
     def eof_received(self) -> bool | None:
         return self._uvicorn.eof_received()
@@ -160,6 +189,32 @@ class Connection(asyncio.Protocol):
     def resume_writing(self) -> None:
         self._uvicorn.resume_writing()
         self._cancel_unread_timer()
+        self._update_place()
+
+    def _resume_and_feed(self) -> None:
+        data, self._unfed = self._unfed, b""
+        if not self._transport.is_closing():
+            # Reading resumes first, because uvicorn may want to pause it for reasons of its own.
+            self._transport.resume_reading()
+            self._feed(data)
+
+    def _feed(self, data: bytes) -> None:
+        was_in_head = self._filter.in_head
+        try:
+            self._filter.feed(data)
+        except RequestError as error:
+            self._refuse(error.failure)
+            return
+        self._update_place()
+        # Most heads arrive in one piece, and need no timer. More bytes never extend the deadline.
+        if self._filter.in_head and not was_in_head and not self._open_requests:
+            self._close_after(limits.HEAD_SECONDS)
+
+    def _update_place(self) -> None:
+        if self._open_requests or self._unfed or self._unread_timer:
+            self.place.busy()
+        else:
+            self.place.idle()
 
     def _head_ended(self) -> None:
         self._open_requests += 1

@@ -11,7 +11,13 @@ HEAD_BYTES = 64 * KIB
 BODY_BYTES = 8 * MIB
 """A request's body."""
 ARRIVING_BYTES = 256 * MIB
-"""All the bodies that are arriving at one time. Beyond this, large ones get `overloaded`."""
+"""The bodies of all requests that are not yet queued. Beyond this, large ones get `overloaded`."""
+ARRIVING_SMALL_BYTES = 64 * MIB
+"""What bodies of up to 64 KiB may add to that."""
+PREPARING_REQUESTS = 2048
+"""Requests that have arrived and are not yet queued."""
+CONNECTIONS = 16384
+"""Open connections, or five eighths of the hard limit on open files if that is less."""
 WAITING_BYTES = 256 * MIB
 """The estimated memory of all queued requests. Beyond this, the queue counts as full."""
 PRIORITY = 2**31 - 1
@@ -56,6 +62,16 @@ TEMPLATE_CPU_SECONDS = 2
 """The CPU time that it takes."""
 TOKENIZE_CHARACTERS = 1 * MIB
 """The text given to `/tokenize` or `count_tokens`, which need not fit the context."""
+TENANTS_FILE_BYTES = 256 * KIB
+"""The tenants file."""
+TENANTS = 1000
+"""Tenants in it."""
+TENANT_KEYS = 8
+"""Keys of one tenant."""
+TENANT_NAME_CHARACTERS = 64
+"""A tenant's name."""
+KEY_CHARACTERS = 1024
+"""One of its keys."""
 HEAD_SECONDS = 20
 """The time to send the request line and headers."""
 BODY_SECONDS = 60

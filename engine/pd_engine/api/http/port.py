@@ -6,16 +6,17 @@ import math
 import os
 import socket
 import ssl
+from functools import partial
 
 import uvicorn
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pd_engine.api.errors import ErrorEncoders
 from pd_engine.api.http import limits
-from pd_engine.api.http.connection import Connection
+from pd_engine.api.http.acceptor import Acceptor, Place
+from pd_engine.api.http.connection import Connection, Reader
 from pd_engine.protocol.errors import Cause, Code, FatalError, RequestError
 
-_BACKLOG = 4096
 _FINISH_SECONDS = 1
 """How long an interrupted request gets to send its error and end."""
 _POLL_SECONDS = 0.02
@@ -29,9 +30,15 @@ class Port:
     """
 
     def __init__(
-        self, name: str, app: ASGIApp, error_encoder: ErrorEncoders, keep_alive_seconds: float
+        self,
+        name: str,
+        app: ASGIApp,
+        error_encoder: ErrorEncoders,
+        keep_alive_seconds: float,
+        most_connections: int,
     ) -> None:
         self._name = name
+        self._most_connections = most_connections
         self._app = app
         self._error_encoder = error_encoder
         self._keep_alive_seconds = keep_alive_seconds
@@ -49,7 +56,8 @@ class Port:
         )
         self._config.load()
         self._uvicorn_state = uvicorn.Server(self._config).server_state
-        self._listener: asyncio.Server | None = None
+        self._acceptor: Acceptor | None = None
+        self._reader = Reader()
         self._connections: set[Connection] = set()
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -59,20 +67,20 @@ class Port:
         listening = (
             self._listen(host, port) if inherited_fd is None else socket.socket(fileno=inherited_fd)
         )
-        self._listener = await asyncio.get_running_loop().create_server(
-            lambda: Connection(
-                self._new_protocol, self._connections, self._error_encoder, self._keep_alive_seconds
-            ),
-            sock=listening,
-            backlog=_BACKLOG,
-            ssl=tls,
-            ssl_handshake_timeout=limits.HEAD_SECONDS if tls else None,
-        )
+
+        async def connect(accepted: socket.socket, place: Place) -> None:
+            await asyncio.get_running_loop().connect_accepted_socket(
+                partial(self._new_connection, place),
+                accepted,
+                ssl=tls,
+                ssl_handshake_timeout=limits.HEAD_SECONDS if tls else None,
+            )
+
+        self._acceptor = Acceptor(listening, self._most_connections, connect)
 
     def stop_accepting(self) -> None:
-        if self._listener:
-            self._listener.close()
-            self._listener = None
+        if self._acceptor:
+            self._acceptor.stop()
         for connection in list(self._connections):
             connection.drain()
 
@@ -94,6 +102,8 @@ class Port:
 
     async def close(self) -> None:
         self.stop_accepting()
+        if self._acceptor:
+            self._acceptor.abort_handshakes()
         for connection in list(self._connections):
             connection.abort()
         await asyncio.sleep(0)  # A request that has only just arrived starts its task now.
@@ -108,6 +118,16 @@ class Port:
             reason = os.strerror(error.errno) if error.errno and error.errno > 0 else str(error)
             message = f"cannot open the {self._name} port, {host}:{port}: {reason}"
             raise FatalError(Cause.PORT_TAKEN, message) from None
+
+    def _new_connection(self, place: Place) -> Connection:
+        return Connection(
+            self._new_protocol,
+            self._connections,
+            self._error_encoder,
+            self._keep_alive_seconds,
+            self._reader,
+            place,
+        )
 
     def _new_protocol(self, state: dict[str, object]) -> asyncio.Protocol:
         # uvicorn documents no way to serve a connection that it did not accept itself. This is the

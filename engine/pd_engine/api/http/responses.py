@@ -24,6 +24,10 @@ def json_response(answer: object) -> Response:
     return Response(msgspec.json.encode(answer), media_type="application/json")
 
 
+def metrics_response(exposition: bytes) -> Response:
+    return Response(exposition, media_type="text/plain; version=0.0.4; charset=utf-8")
+
+
 def error_response(failure: Failure, encode: ErrorEncoder, status: int | None = None) -> Response:
     status = status or STATUS[failure.code]
     return Response(encode(failure), status, _ERROR_HEADERS.get(status), "application/json")

@@ -13,7 +13,7 @@ from pd_engine.api.errors import invalid
 from pd_engine.api.interface import ServedModel
 from pd_engine.api.request import Conversation, Probability, RepetitionPenalty, Temperature, TopK
 from pd_engine.api.text.template import AS_THE_MODEL_SAYS, ChatSettings, ChatTemplate
-from pd_engine.api.text.tokenizer import Tokenizer
+from pd_engine.api.text.tokenizer_process import load_tokenizer
 from pd_engine.protocol.assets import Assets
 from pd_engine.protocol.errors import Code, RequestError
 
@@ -82,7 +82,7 @@ class ModelInfo:
         if "tokenizer.json" not in assets.files:
             raise ValueError("it has no tokenizer.json")
         self.vocab_size = assets.vocab_size
-        self.tokenizer = Tokenizer(assets.files["tokenizer.json"])
+        self.tokenizer = load_tokenizer(assets.files["tokenizer.json"])
         tokenizer_config = _json_file(assets, "tokenizer_config.json")
         generation_config = _json_file(assets, "generation_config.json")
         special = _special_tokens(_json_file(assets, "special_tokens_map.json"))
@@ -141,7 +141,8 @@ class ModelInfoCache:
 
     async def get(self, served: ServedModel) -> ModelInfo:
         build = self._models.pop(served.fingerprint, None)
-        if build is None:
+        # A build that failed is tried again, since it may only have lacked memory or descriptors.
+        if build is None or (build.done() and isinstance(build.result(), str)):
             build = asyncio.wrap_future(self._threads.submit(_build, served.assets, self._chat))
         self._models[served.fingerprint] = build
         if len(self._models) > KEPT_MODELS:

@@ -7,7 +7,7 @@ is written only when the revision changes. So a new operator restarts no coordin
 from collections.abc import Sequence
 
 from pd_operator.api import names
-from pd_operator.api.spec import PDClusterSpec, Reference
+from pd_operator.api.spec import KeyReference, PDClusterSpec, Reference
 from pd_operator.kube import labels
 from pd_operator.kube.build import pod
 from pd_operator.kube.build.owner import ADMIN_PORT, HTTP_PORT, LINK_PORT, Owner
@@ -27,6 +27,7 @@ LINGER_SECONDS = 5
 REQUESTS = {"cpu": "100m", "memory": "256Mi"}
 
 _HAS_REPLICA_SET = "deployment.kubernetes.io/revision"
+_TENANTS_PATH = "/etc/pdcluster/tenants"
 _TLS_PATH = "/etc/pdcluster/tls"
 
 
@@ -40,6 +41,7 @@ def coordinator_revision(spec: PDClusterSpec, key_id: str) -> str:
             "coordinator": {
                 "api_key_secret_ref",
                 "tls_secret_ref",
+                "tenants_secret_ref",
                 "keep_alive_seconds",
                 "allowed_origins",
                 "max_queued_requests",
@@ -143,20 +145,32 @@ def _pod(owner: Owner, spec: PDClusterSpec, pinned_image: str | None) -> Object:
         },
     }
     needed = {
-        "chatTemplate": spec.model.chat_template,
-        "toolFormat": spec.model.tool_format != "Auto",
+        "model.chatTemplate": spec.model.chat_template,
+        "model.toolFormat": spec.model.tool_format != "Auto",
+        "coordinator.tenantsSecretRef": coordinator.tenants_secret_ref,
     }
-    if flags := [f"--needs-model.{field}" for field, is_set in needed.items() if is_set]:
+    if flags := [f"--needs-{field}" for field, is_set in needed.items() if is_set]:
         # An engine that is too old for these fields exits at the flag, and does not ignore them.
         container |= {"args": flags, "terminationMessagePolicy": "FallbackToLogsOnError"}
     spread = pod.spread(labels.matching(owner.name, labels.COORDINATOR))
     spread["matchLabelKeys"] = ["pod-template-hash"]
     built = pod.extend(built, container, topologySpreadConstraints=[spread])
+    if coordinator.tenants_secret_ref:
+        built = _with_tenants(built, coordinator.tenants_secret_ref)
     if coordinator.tls_secret_ref:
         built = _with_certificate(built, coordinator.tls_secret_ref)
     return pod.customize(
         built, coordinator.template, coordinator.resources, "spec.coordinator", REQUESTS
     )
+
+
+def _with_tenants(built: Object, secret: KeyReference) -> Object:
+    source = {"secretName": secret.name, "items": [{"key": secret.key, "path": "tenants.yaml"}]}
+    container = {
+        "env": pod.literals(variables(tenants_file=f"{_TENANTS_PATH}/tenants.yaml")),
+        "volumeMounts": [{"name": "api-tenants", "mountPath": _TENANTS_PATH, "readOnly": True}],
+    }
+    return pod.extend(built, container, volumes=[{"name": "api-tenants", "secret": source}])
 
 
 def _with_certificate(built: Object, secret: Reference) -> Object:

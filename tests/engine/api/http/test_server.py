@@ -78,7 +78,7 @@ def test_health_and_readiness_follow_the_coordinator(api):
 def test_every_answer_has_an_id_of_our_own_and_every_error_openais_shape(api):
     asked = [
         ("GET", "/nowhere"),
-        ("GET", "/metrics"),
+        ("GET", "/admin/fleet"),
         ("PUT", "/tokenize"),
         ("GET", "/v1/models/%0a"),
     ]
