@@ -75,8 +75,9 @@ def run(command, folder):
     subprocess.run(command, cwd=folder, env=environment, check=True)
 
 
+@pytest.mark.parametrize("tokenizer", ["huggingface", "remote"])
 def test_the_evaluation_harness_scores_as_it_does_with_transformers(
-    programs, fleet, model_folder, tmp_path
+    programs, fleet, model_folder, tmp_path, tokenizer
 ):
     rows = [{"text": text, "choices": choices, "answer": answer} for text, choices, answer in FACTS]
     (tmp_path / "facts.jsonl").write_text("\n".join(map(json.dumps, rows)))
@@ -100,8 +101,11 @@ def test_the_evaluation_harness_scores_as_it_does_with_transformers(
 
         return json.loads(read("results_*"))["results"], answers("choose"), answers("write")
 
-    endpoint = f"base_url={fleet.url}/v1/completions,tokenizer_backend=remote"
-    scores, likelihoods, texts = evaluate("local-completions", f"model={MODEL_NAME},{endpoint}")
+    endpoint = f"base_url={fleet.url}/v1/completions,tokenizer_backend={tokenizer}"
+    own = f",tokenizer={model_folder}" if tokenizer == "huggingface" else ""
+    scores, likelihoods, texts = evaluate(
+        "local-completions", f"model={MODEL_NAME},{endpoint}{own}"
+    )
     true_scores, true_likelihoods, true_texts = evaluate(
         "hf", f"pretrained={model_folder},dtype=float32"
     )
