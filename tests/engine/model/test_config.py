@@ -189,6 +189,10 @@ def test_a_stage_holds_everything_once_and_each_head_beside_its_kv_head(
 
 
 def test_every_family_is_checked_and_sized_without_importing_torch():
+    counts = ["num_experts", "num_local_experts", "n_routed_experts"]
+    widths = ["moe_intermediate_size", "shared_expert_intermediate_size"]
+    fields = LLAMA | dict.fromkeys(counts + widths, 16)
+    fields |= {"num_experts_per_tok": 2, "num_key_value_heads": 9}
     script = f"""
 import sys
 from pd_engine.models import FAMILIES
@@ -197,7 +201,7 @@ from pd_engine.protocol.topology import Shape
 import pd_engine.rank.work
 
 for name in FAMILIES:
-    config = parse_config({LLAMA} | dict(model_type=name, architectures=None), "auto", 100)
+    config = parse_config({fields} | dict(model_type=name, architectures=None), "auto", 100)
     assert config.geometry(16).layers == 30
     assert weight_bytes(config, partition_of(config, Shape(2, 2), 3)) > 0
 assert "torch" not in sys.modules
