@@ -22,6 +22,7 @@ from benchmarks import (
     load_memory,
     overload,
     prefix_cache,
+    quantization,
     regression,
     tenants,
     versus_transformers,
@@ -44,6 +45,7 @@ COMPARISONS = {
     "detection": detection,
     "host-overhead": host_overhead,
     "load-memory": load_memory,
+    "quantization": quantization,
     "experts": experts,
 }
 """The ones that run when none is named."""

@@ -47,12 +47,13 @@ class Summary(Split):
     weight_bytes: int
     kv_bytes_per_token: int
     shapes: Shapes
+    notes: list[str]
 
 
-def run(model: str, shape: Shape, as_json: bool) -> int:
+def run(model: str, shape: Shape, as_json: bool, quantize: str | None = None) -> int:
     """Returns the exit status."""
     try:
-        summary = summarize(_find(model), shape)
+        summary = summarize(_find(model), shape, quantize)
     except FatalError as error:
         print(error, file=sys.stderr)
         if as_json:
@@ -65,9 +66,9 @@ def run(model: str, shape: Shape, as_json: bool) -> int:
     return 0
 
 
-def summarize(files: ModelFiles, shape: Shape) -> Summary:
+def summarize(files: ModelFiles, shape: Shape, quantize: str | None = None) -> Summary:
     fields = files.config()
-    config = parse_config(fields)
+    config = parse_config(fields, quantize=quantize)
     asked = _split(config, shape, range(shape.ranks))
     tensor = [size for size in range(1, config.heads + 1) if _works(config, Shape(size, 1))]
     pipeline = [size for size in range(1, config.layers + 1) if _works(config, Shape(1, size))]
@@ -83,6 +84,7 @@ def summarize(files: ModelFiles, shape: Shape) -> Summary:
         weight_bytes=weight_bytes(config, partition_of(config, Shape(), 0)),
         kv_bytes_per_token=config.geometry(1).block_bytes,
         shapes=Shapes(tensor, pipeline, splits),
+        notes=config.weight_format.notes,
     )
 
 
@@ -128,6 +130,7 @@ def _as_text(model: str, summary: Summary) -> str:
     }
     lines = [f"{model} can be served with tensorParallel × pipelineParallel = {shape}.", ""]
     lines += [f"{label:<18}{value}" for label, value in facts.items()]
+    lines += [f"{'Note':<18}{note}" for note in summary.notes]
 
     row = "{:<12}{:>6}{:>18}{:>27}".format
     lines += ["", row("Even split", "Ranks", "Weights per rank", "One context's KV per rank")]

@@ -19,6 +19,7 @@ _NEEDED_FIELDS = (
     "model.chatTemplate",
     "model.toolFormat",
     "coordinator.tenantsSecretRef",
+    "model.quantize",
 )
 """An engine ignores variables that it does not know. So for a field that changes the answers, the
 operator also passes a flag, at which an engine that is too old exits."""
@@ -99,6 +100,7 @@ def _add_inspect(inspect: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL", help="a Hugging Face id, a folder, or a config's .json file")
     for flag in "--tensor-parallel", "--pipeline-parallel":
         add(flag, type=_whole_number_up_to(4096), default=1, metavar="N", help="default: 1")
+    add("--quantize", choices=["Int8", "Int4", "Fp8"], help="as `spec.model.quantize` does")
     add("-o", "--output", choices=["text", "json"], default="text", help="default: text")
 
 
@@ -116,7 +118,7 @@ def _inspect(arguments: argparse.Namespace) -> int:
     from pd_engine.protocol.topology import Shape
 
     shape = Shape(arguments.tensor_parallel, arguments.pipeline_parallel)
-    return inspection.run(arguments.model, shape, as_json=arguments.output == "json")
+    return inspection.run(arguments.model, shape, arguments.output == "json", arguments.quantize)
 
 
 def _doctor(arguments: argparse.Namespace) -> int:

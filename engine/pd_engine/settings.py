@@ -95,6 +95,7 @@ class WorkerSettings(Settings, frozen=True, kw_only=True):
     """Comma-separated. If it is empty, the names are those of `model` and `cluster`."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     max_context_tokens: int | None = None
+    quantize: Literal["Int8", "Int4", "Fp8"] | None = None
     config_overrides: str = ""
     """A JSON object that is merged into the model's `config.json`."""
     device: Literal["Auto", "Cpu", "Cuda"] = "Auto"

@@ -3,9 +3,10 @@
 import httpx
 import pytest
 
-from tests.support import families
+from tests.support import families, quantizers
 from tests.support.checkpoints import REAL_MODEL, tiny_llama, tiny_qwen3
 from tests.support.fleet import running_fleet
+from tests.support.ranks import ask, generate, runner_for
 from tests.support.reference import assert_greedy, prose_prompt, random_prompt
 from tests.support.up import DEADLINE_SECONDS, Up
 
@@ -38,6 +39,30 @@ def test_the_tiny_model_equals_transformers(prefill, decode):
     prompts = [random_prompt(length) for length in LENGTHS]
     for answer in answers_between(prefill, decode, prompts, verify_checksums=True):
         assert_greedy(tiny_llama(), answer.prompt, answer.tokens)
+
+
+def test_a_quantized_model_crosses_a_handoff_whose_ranks_cut_its_groups():
+    stored, read = quantizers.mixtral_in_activation_order()
+    prompts = [random_prompt(length) for length in (1, 17, 130)]
+    for answer in answers_between("2x1", "1x1", prompts, model=stored):
+        assert_greedy(read, answer.prompt, answer.tokens)
+
+
+@pytest.mark.soak
+def test_a_manifest_rounds_the_real_model_alike_in_unequal_pools(tmp_path):
+    model, prompt = {"name": REAL_MODEL, "dtype": "float32", "quantize": "Int4"}, prose_prompt(130)
+    pools = {"prefill": {"tensorParallel": 2}, "decode": {"pipelineParallel": 2}}
+    spec = {name: pool | {"kvCacheTokens": 8192} for name, pool in pools.items()}
+    spec |= {"model": model, "timeouts": {"peerSeconds": 30}}
+    body = {"model": "chat", "prompt": prompt, "temperature": 0, "logprobs": 0, "max_tokens": 8}
+    with Up(tmp_path, spec, env={"OMP_NUM_THREADS": "1"}) as up:
+        answer = httpx.post(f"{up.url}/v1/completions", json=body, timeout=DEADLINE_SECONDS)
+
+    alone = runner_for(REAL_MODEL, dtype="float32", quantize="Int4")
+    [samples] = generate(alone.step, [ask(prompt, logprobs=0)])
+    expected = [sample.logprobs.chosen for sample in samples]
+    found = answer.json()["choices"][0]["logprobs"]["token_logprobs"]
+    assert found == pytest.approx(expected, abs=1e-3)
 
 
 def test_a_manifest_turns_yarn_on_in_both_pools(tmp_path):

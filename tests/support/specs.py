@@ -32,6 +32,7 @@ EVERY_FIELD = {
         "chatTemplate": "{{ messages }}",
         "toolFormat": "Hermes",
         "reasoningFormat": "Think",
+        "quantize": "Int4",
         "configOverrides": {"rope_scaling": {"rope_type": "linear", "factor": 2}},
         "tokenSecretRef": {"name": "hub", "key": "token"},
         "cacheClaimName": "downloads",

@@ -11,7 +11,7 @@ from typing import Any
 
 from pd_engine.checkpoint import hub
 from pd_engine.checkpoint.options import Options, load_failed
-from pd_engine.checkpoint.quantization import QUANTIZATION_FILES, refuse_quantization_file
+from pd_engine.checkpoint.quantization import QUANTIZATION_FILES, names_a_method
 from pd_engine.protocol.errors import FatalError
 
 CONFIG_NAMES = ("config.json", *QUANTIZATION_FILES)
@@ -47,12 +47,14 @@ class ModelFiles:
         return assets
 
     def config(self) -> dict[str, Any]:
-        """Also refuses a checkpoint whose quantization is stated in a file beside the config."""
+        """A file beside the config that states a quantization is under a key of its own name."""
         self._require(self.config_name, "is it a model in the format of `transformers`?")
+        fields = self._object(self.config_name)
         for name in QUANTIZATION_FILES:
-            if (self.folder / name).exists():
-                refuse_quantization_file(Options(self._object(name), file=name))
-        return _merged(self._object(self.config_name), self.overrides)
+            beside = self._object(name) if (self.folder / name).exists() else {}
+            if names_a_method(Options(beside, file=name)):
+                fields[name] = beside
+        return _merged(fields, self.overrides)
 
     def end_tokens(self) -> list[int]:
         """The end-of-sequence tokens of `generation_config.json` or, without it, `config.json`."""

@@ -19,6 +19,7 @@ from pd_engine.kernels.expert_cases import AWKWARD_MIXTURES, Mixture, MixtureSha
 from pd_engine.kernels.expert_options import Routing
 from pd_engine.kernels.interface import KernelError, Kernels
 from pd_engine.kernels.portable_sampling import TorchSampling
+from pd_engine.kernels.quantized_cases import SCHEMES, random_quantized
 from pd_engine.kernels.select import tuned_kernels
 
 _LLAMA_8B = AttentionShape(heads=32, kv_heads=8, head_size=128, block_size=16)
@@ -48,6 +49,7 @@ def checks(context: Context) -> Iterator[Check]:
     if context.cuda:
         yield from guarded("Attention in a CUDA graph", sweep.graph)
         yield from guarded("Experts in a CUDA graph", sweep.experts_graph)
+        yield from guarded("Quantized weights in a CUDA graph", sweep.quantized_graph)
     if context.full:
         yield from sweep.speed_checks()
         if context.cuda:
@@ -78,7 +80,7 @@ class _Sweep:
 
     def checks(self) -> Iterator[Check]:
         groups = {"Linear layers": self._linear, "Norms": self._norms, "Attention": self._attention}
-        groups["Experts"] = self._experts
+        groups |= {"Experts": self._experts, "Quantized weights": self._quantized}
         groups["Windows, sinks and soft caps"] = self._windows
         groups |= {"Latent attention": self._latent, "An FP8 cache": self._fp8}
         # Sampling is in float32 for any model, and on a CPU it has no kernels of its own.
@@ -114,6 +116,16 @@ class _Sweep:
         x.normal_()
         replay()
         return _agreement("Experts in a CUDA graph", out, run())
+
+    def quantized_graph(self) -> Check:
+        name, x = "Quantized weights in a CUDA graph", self._random(16, 4096).zero_()
+        weight = random_quantized(SCHEMES["AWQ"], 4096, 4096, device=self._device)
+        run = functools.partial(self._kernels.linear, x, self._kernels.pack(weight))
+        out = torch.empty_like(x)
+        replay = timing.recorder(self._device)(lambda: out.copy_(run()))
+        x.normal_()
+        replay()
+        return _agreement(name, out, run())
 
     def far_blocks(self) -> Check:
         """Offsets that overflow 32 bits would read and write other blocks."""
@@ -225,6 +237,24 @@ class _Sweep:
         case = attention_case(sequences, self._dtype, shape, self._device, options)
         untuned = ComparedKernels(_untuned(self._device, self._dtype))
         replace(case, interleaved=True).run(untuned)
+
+    def _quantized(self) -> int:
+        """Each scheme costs a GPU several compilations, so a quick run takes only two."""
+        names = list(SCHEMES) if self._wide else ["FP8 by block", "AWQ"]
+        outputs, inputs = (4096, 8192) if self._cuda else (200, 640)
+        columns = range(inputs // 2 - 64, inputs)  # as a rank's slice that cuts a group
+        for scheme in map(SCHEMES.__getitem__, names):
+            gate, up = (
+                random_quantized(scheme, outputs, inputs, columns, self._device) for _ in range(2)
+            )
+            packed = self._compared.pack_gated(gate, up)
+            for tokens in 1, 33, 300:
+                self._compared.gated_linear(self._random(tokens, len(columns)), packed)
+        for name in ["FP8 by block", "MXFP4", "GPTQ in activation order"] * self._wide:
+            shape = replace(_SMALL_MIXTURE, scheme=SCHEMES[name])
+            mixture = Mixture(shape, self._dtype, self._device)
+            mixture.run(self._compared, mixture.tokens(33), mixture.pack(self._compared))
+        return len(names) + 3 * self._wide
 
     def _sampling(self) -> int:
         sizes = [128_256, *[50, 151_936] * self._wide]

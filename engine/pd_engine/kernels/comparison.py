@@ -25,6 +25,7 @@ from pd_engine.kernels.interface import (
 )
 from pd_engine.kernels.portable import TorchKernels
 from pd_engine.kernels.portable_experts import ExpertList
+from pd_engine.kernels.quantized import Weight
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2.5e-2, FP8: 0}
 """As a share of the largest number in a token's result. Rounding alone stays well below it."""
@@ -71,13 +72,13 @@ class ComparedKernels:
         self.name = tuned.name
         self._tuned = tuned
 
-    def pack(self, weight: Tensor) -> _ComparedWeight:
+    def pack(self, weight: Weight) -> _ComparedWeight:
         rows = _compared_rows(weight)
         return _ComparedWeight(self._tuned.pack(weight), rows, weight[rows].float())
 
-    def pack_gated(self, gate: Tensor, up: Tensor) -> _ComparedWeight:
+    def pack_gated(self, gate: Weight, up: Weight) -> _ComparedWeight:
         rows = _compared_rows(gate)
-        exact = torch.cat([gate[rows], up[rows]]).float()
+        exact = torch.cat([gate[rows].float(), up[rows].float()])
         return _ComparedWeight(self._tuned.pack_gated(gate, up), rows, exact)
 
     def linear(self, x: Tensor, weight: _ComparedWeight, bias: Tensor | None = None) -> Tensor:
@@ -228,7 +229,7 @@ class ComparedKernels:
         return KernelError(f"the {self.name} kernel `{name}` is wrong on {subject}: {fault}")
 
 
-def _compared_rows(weight: Tensor) -> Tensor:
+def _compared_rows(weight: Weight) -> Tensor:
     rows = torch.arange(len(weight), device=weight.device)
     if len(rows) <= _COMPARED_OUTPUTS:
         return rows

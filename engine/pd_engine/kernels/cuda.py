@@ -1,4 +1,4 @@
-"""The CUDA kernels: cuBLAS for the linear layers, and Triton for the rest.
+"""The CUDA kernels: cuBLAS for plain linear layers, and Triton for the rest.
 
 Every launch is safe in a CUDA graph: grids follow from shapes, and nothing is read on the host.
 What changes from step to step is kept out of Triton's specialization, so that a kernel compiles
@@ -16,8 +16,10 @@ from pd_engine.kernels import attention_tuning, triton_pointwise, triton_samplin
 from pd_engine.kernels.attention_options import PLAIN, UNSCALED, AttentionOptions, CacheScales
 from pd_engine.kernels.cases import AttentionShape
 from pd_engine.kernels.cuda_experts import TritonExperts
+from pd_engine.kernels.cuda_quantized import GpuQuantized, GpuWeight, on_gpu
 from pd_engine.kernels.interface import FP8, Batch, KVShape, Layers
 from pd_engine.kernels.portable_attention import TorchAttention
+from pd_engine.kernels.quantized import Weight, concatenated
 from pd_engine.kernels.streams import upload
 
 _ACTIVATION_TILE = 1024
@@ -35,20 +37,22 @@ class TritonKernels(TritonExperts, TorchAttention):
         self._multiprocessors, self._autotune = multiprocessors, autotune
         self._keccak_table: Tensor | None = None
 
-    def pack(self, weight: Tensor) -> Tensor:
-        return weight.contiguous()
+    def pack(self, weight: Weight) -> GpuWeight:
+        return on_gpu(weight)
 
-    def pack_gated(self, gate: Tensor, up: Tensor) -> Tensor:
-        return torch.cat([gate, up])
+    def pack_gated(self, gate: Weight, up: Weight) -> GpuWeight:
+        return on_gpu(concatenated([gate, up]))
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    def linear(self, x: Tensor, weight: GpuWeight, bias: Tensor | None = None) -> Tensor:
+        if isinstance(weight, GpuQuantized):
+            return weight.linear(x, bias)
         return F.linear(x, weight, bias)
 
-    def gated_linear(self, x: Tensor, weight: Tensor, gelu: bool = False) -> Tensor:
-        tokens, width = len(x), len(weight) // 2
+    def gated_linear(self, x: Tensor, weight: GpuWeight, gelu: bool = False) -> Tensor:
+        tokens, width = len(x), weight.shape[0] // 2
         out = x.new_empty(tokens, width)
         triton_pointwise.silu_product[tokens, cdiv(width, _ACTIVATION_TILE)](
-            F.linear(x, weight), out, WIDTH=width, TILE=_ACTIVATION_TILE, GELU=gelu
+            self.linear(x, weight), out, WIDTH=width, TILE=_ACTIVATION_TILE, GELU=gelu
         )
         return out
 

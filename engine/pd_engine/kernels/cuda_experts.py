@@ -12,8 +12,9 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from pd_engine.kernels import triton_experts
+from pd_engine.kernels.cuda_quantized import PLAIN_ARGUMENTS, GpuQuantized, on_gpu
 from pd_engine.kernels.expert_options import Gating, Routing, Scoring
-from pd_engine.kernels.interface import Choices, Expert
+from pd_engine.kernels.interface import Choices, Expert, Packed
 
 _ROW_TILE = 1024
 _ROUTER_TILE = 16
@@ -42,13 +43,12 @@ class TritonExperts:
     def pack_experts(
         self, experts: Iterable[Expert], held: range, gating: Gating
     ) -> StackedExperts:
-        stacks = None
-        for own, expert in zip(range(len(held)), experts, strict=True):
+        stacks: Expert | None = None
+        for own, given in zip(range(len(held)), experts, strict=True):
+            expert = given.packed(on_gpu)
             if stacks is None:
-                stacks = Expert._make(
-                    None if part is None else part.new_empty(len(held), *part.shape)
-                    for part in expert
-                )
+                stacks = Expert._make(_empty_stack(part, len(held)) for part in expert)
+            stack: Packed
             for stack, part in zip(stacks, expert, strict=True):
                 if stack is not None:
                     stack[own] = part
@@ -135,9 +135,15 @@ class TritonExperts:
         return out
 
 
+def _empty_stack(part: Tensor | GpuQuantized | None, count: int) -> Tensor | GpuQuantized | None:
+    if isinstance(part, Tensor):
+        return part.new_empty(count, *part.shape)
+    return None if part is None else part.empty_stack(count)
+
+
 def _grouped_linear(
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | GpuQuantized,
     bias: Tensor | None,
     order: Tensor,
     counts: Tensor,
@@ -148,6 +154,9 @@ def _grouped_linear(
     out = x.new_empty(pairs, outputs)
     # Each expert may end in a tile that is not full.
     row_tiles = min(pairs, pairs // tiling.rows + held)
+    depth, quantization = tiling.depth_bytes // x.itemsize, PLAIN_ARGUMENTS
+    if isinstance(weight, GpuQuantized):
+        quantization, weight = weight.arguments(depth), weight.weight.codes
     triton_experts.grouped_linear[(row_tiles * cdiv(outputs, tiling.columns),)](
         x,
         weight,
@@ -155,6 +164,7 @@ def _grouped_linear(
         out,
         order,
         counts,
+        **quantization,
         HELD=held,
         OUTPUTS=outputs,
         INPUTS=inputs,
@@ -162,7 +172,7 @@ def _grouped_linear(
         HELD_TILE=next_power_of_2(held),
         ROWS=tiling.rows,
         COLUMNS=tiling.columns,
-        DEPTH=tiling.depth_bytes // x.itemsize,
+        DEPTH=depth,
         num_warps=tiling.warps,
         num_stages=3,
     )

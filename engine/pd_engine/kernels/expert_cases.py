@@ -1,12 +1,15 @@
 """Random mixtures of experts, for `pd-engine doctor` and the tests."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from pd_engine.kernels.expert_options import SWIGLU, Gating, Routing, Scoring
 from pd_engine.kernels.interface import Expert, ExpertKernels, Packed
+from pd_engine.kernels.quantized import Weight
+from pd_engine.kernels.quantized_cases import random_quantized
+from pd_engine.kernels.scheme import Scheme
 
 _CPU = torch.device("cpu")
 
@@ -20,6 +23,7 @@ class MixtureShape:
     gating: Gating = SWIGLU
     biases: bool = False
     selection_bias: bool = False
+    scheme: Scheme | None = None
 
 
 AWKWARD_MIXTURES = {
@@ -69,6 +73,14 @@ class Mixture:
         def matrix(outputs: int, inputs: int) -> Tensor:
             return torch.randn(outputs, inputs, dtype=dtype, device=device).mul_(inputs**-0.5)
 
+        def weight(outputs: int, inputs: int) -> Weight:
+            if shape.scheme is None:
+                return matrix(outputs, inputs)
+            made = random_quantized(shape.scheme, outputs, inputs, device=device)
+            # In activation order, each expert has an order of its own.
+            order = torch.randperm(inputs) if shape.scheme.shuffled else slice(None)
+            return replace(made, groups=made.groups[order])
+
         def bias(outputs: int) -> Tensor | None:
             return torch.randn(outputs, dtype=dtype, device=device) if shape.biases else None
 
@@ -76,7 +88,7 @@ class Mixture:
         self.shape, self.router = shape, (matrix(count, hidden), bias(count))
         self.selection_bias = torch.rand(count, device=device) / 3 if shape.selection_bias else None
         self.experts = [
-            Expert(matrix(2 * width, hidden), matrix(hidden, width), bias(2 * width), bias(hidden))
+            Expert(weight(2 * width, hidden), weight(hidden, width), bias(2 * width), bias(hidden))
             for _ in shape.held
         ]
 

@@ -27,8 +27,10 @@ from pd_engine.kernels.native_calls import (
     token_stride,
 )
 from pd_engine.kernels.native_experts import ExpertPanels
+from pd_engine.kernels.native_quantized import pack_quantized
 from pd_engine.kernels.native_replay import Recording
 from pd_engine.kernels.portable_sampling import TorchSampling
+from pd_engine.kernels.quantized import Quantized, Weight
 
 DTYPES = (torch.bfloat16, torch.float32)
 
@@ -58,10 +60,15 @@ class NativeKernels(TorchSampling):
         self._checked: tuple[Batch, BatchFields] | None = None
         self._recording: Recording | None = None
 
-    def pack(self, weight: Tensor) -> Panels:
+    def pack(self, weight: Weight) -> Panels:
+        if isinstance(weight, Quantized):
+            return self._pack_quantized(weight)
         return self._pack(weight, None)
 
-    def pack_gated(self, gate: Tensor, up: Tensor) -> Panels:
+    def pack_gated(self, gate: Weight, up: Weight) -> Panels:
+        if isinstance(gate, Quantized) and isinstance(up, Quantized):
+            return self._pack_quantized(gate, up)
+        assert isinstance(gate, Tensor) and isinstance(up, Tensor)
         return self._pack(gate, dense(up, self._dtype, gate.shape))
 
     def linear(self, x: Tensor, weight: Panels, bias: Tensor | None = None) -> Tensor:
@@ -214,6 +221,10 @@ class NativeKernels(TorchSampling):
         )
         return Panels(data, outputs, inputs, up is not None, self._layout)
 
+    def _pack_quantized(self, *weights: Quantized) -> Panels:
+        data = pack_quantized(weights, self._panel_rows, self._weight_memory)
+        return Panels(data, *weights[0].shape, len(weights) == 2, self._layout, quantized=True)
+
     def _multiply(
         self, x: Tensor, weight: Panels, bias: Tensor | None, gelu: bool = False
     ) -> Tensor:
@@ -225,7 +236,7 @@ class NativeKernels(TorchSampling):
             x, inputs = F.pad(x, (0, 1)), inputs + 1
         out = self._empty((tokens, outputs), self._dtype)
         activations = x, out, self._empty((tokens, inputs), torch.float32)
-        sizes = outputs, inputs, weight.gated, gelu
+        sizes = outputs, inputs, weight.gated, gelu, weight.quantized
         self._run(Call(Operation.LINEAR, tokens, activations, (weight.data, bias), sizes))
         return out
 

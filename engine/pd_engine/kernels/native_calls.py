@@ -70,6 +70,8 @@ class Panels:
     inputs: int
     gated: bool
     layout: str
+    quantized: bool = False
+    """Then `data` is in the layout of `csrc/quantized.h`."""
 
 
 class HeadPanels(NamedTuple):

@@ -44,7 +44,8 @@ def expert_panels(
             for bias, (outputs, _) in zip(biases, shapes, strict=True)
         )
         kept.append(Expert(gate_up, down, first, second))
-        pointers += addresses((gate_up.data, first, down.data, second))
+        for matrix, bias in (gate_up, first), (down, second):
+            pointers += [*addresses((matrix.data, bias)), matrix.quantized]
     sizes = held.start, len(held), hidden, width, gating.weighs_inputs
     table = _LAYER.pack(*sizes, gating.sharpness, gating.offset, gating.limit)
     table += struct.pack(f"{len(pointers)}P", *pointers)

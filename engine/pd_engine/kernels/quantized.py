@@ -51,6 +51,10 @@ class Quantized:
     def __getitem__(self, rows: slice | Tensor) -> Self:
         return self.joined([self], lambda parts: parts[0][rows])
 
+    def tensors(self) -> list[Tensor]:
+        every = self.codes, self.groups, self.scales, self.zeros, self.factors
+        return [tensor for tensor in every if tensor is not None]
+
     def joined(self, parts: Sequence[Self], join: Callable[[list[Tensor]], Tensor]) -> Self:
         """Applies `join` to the parts' codes, to their scales, and to all else that has rows."""
         names = [name for name in _BY_ROW if getattr(self, name) is not None]

@@ -10,6 +10,8 @@ between the kernels have one row for each pair, which is written only if this ra
 import triton
 import triton.language as tl
 
+from pd_engine.kernels.triton_quantized import weight_tile
+
 _LOWEST = tl.constexpr(-1e38)
 """The rank of a NaN. It is above that of what is closed, and twice it is still finite."""
 
@@ -133,6 +135,14 @@ def grouped_linear(
     out: tl.tensor,
     order: tl.tensor,
     counts: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    factors: tl.tensor,
+    groups: tl.tensor,
+    GROUPS: tl.constexpr,
+    BITS: tl.constexpr,
+    INTEGER: tl.constexpr,
+    RUN: tl.constexpr,
     HELD: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -144,7 +154,8 @@ def grouped_linear(
 ) -> None:
     """Grid: tiles of outputs within tiles of pairs, of which there may be too many.
 
-    Each tile of pairs belongs to one expert. `PAIRS_A_ROW` pairs share a row of `x`.
+    Each tile of pairs belongs to one expert. `PAIRS_A_ROW` pairs share a row of `x`. If there are
+    `scales`, then `weight` holds codes, and the arguments up to `RUN` are those of `weight_tile`.
     """
     column_tiles: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
     tile, held = tl.program_id(0) // column_tiles, tl.arange(0, HELD_TILE)
@@ -165,8 +176,17 @@ def grouped_linear(
             left = tl.load(
                 x + pairs // PAIRS_A_ROW * INPUTS + across, live & (across < INPUTS), 0.0
             )
-            inside = (columns < OUTPUTS) & (down < INPUTS)
-            right = tl.load(weight + weight_rows * INPUTS + down, inside, 0.0)
+            if scales is None:
+                inside = (columns < OUTPUTS) & (down < INPUTS)
+                right = tl.load(weight + weight_rows * INPUTS + down, inside, 0.0)
+            else:
+                own = tl.program_id(0) % column_tiles * COLUMNS + tl.arange(0, COLUMNS)[:, None]
+                widened = weight_tile(
+                    weight, scales, zeros, factors, groups + expert * INPUTS,
+                    expert.to(tl.int64) * OUTPUTS + own, own < OUTPUTS, start,
+                    INPUTS, GROUPS, BITS, INTEGER, RUN, COLUMNS, DEPTH,
+                )  # fmt: skip
+                right = tl.trans(widened.to(left.dtype))
             sums = tl.dot(left, right, sums, input_precision="ieee")
         if bias is not None:
             sums += tl.load(bias + weight_rows, columns < OUTPUTS, 0.0).to(tl.float32)

@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from pd_engine.layers.config import LayerConfig
+from pd_engine.layers.formats.interface import Matrix
+from pd_engine.layers.formats.plain import PLAIN
 from pd_engine.layers.layer import Layer, StepContext
 from pd_engine.layers.partition import Partition
-from pd_engine.layers.tensor_slice import TensorSlice
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 class Embedding(Layer):
     def __init__(self, name: str, config: LayerConfig, partition: Partition) -> None:
-        self.slices = [_vocabulary_rows(name, config, partition)]
+        self.slices = PLAIN.slices(_vocabulary_rows(name, config, partition))
         self._vocab = partition.split(config.vocab_size)
         self._sharded, self._scale = partition.tensor_size > 1, config.embedding_scale
 
@@ -47,23 +48,28 @@ class OutputHead(Layer):
         embedding_name: str,
         embedding: Embedding | None,
     ) -> None:
-        """`embedding` is this rank's, if it has one. A tied head then reads nothing more."""
+        """`embedding` is this rank's, if it has one. A tied head shares it, unless it is rounded."""
         self._own = _vocabulary_rows(name, config, partition)
-        self._tied, self._embedding = config.tied_head, embedding
+        self._tied = (
+            _vocabulary_rows(embedding_name, config, partition) if config.tied_head else None
+        )
+        self._format = config.weight_format
+        self._tied_format = self._format if self._format.rounds else PLAIN
+        self._embedding = None if self._format.rounds else embedding
         self._divisor, self._cap = config.logits_divisor, config.logits_soft_cap
         if not self._tied:
-            self.slices = [self._own]
+            self.slices = self._format.slices(self._own)
         else:
-            self.optional_tensors = [self._own.name]
-            self.slices = [] if embedding else [_vocabulary_rows(embedding_name, config, partition)]
+            self.optional_tensors = [piece.name for piece in self._format.slices(self._own)]
+            self.slices = [] if self._embedding else self._tied_format.slices(self._tied)
 
     def load(self, loader: Loader) -> None:
-        if self._own.name in loader.source:
-            weight = loader.read(self._own)
-        elif self._tied and self._embedding:
+        if not self._tied or self.optional_tensors[0] in loader.source:
+            weight = self._format.read(loader, self._own)
+        elif self._embedding:
             weight = self._embedding.weight
         else:
-            weight = loader.read(*self.slices)
+            weight = self._tied_format.read(loader, self._tied)
         self._weight = loader.kernels.pack(weight)
 
     def __call__(self, kernels: Kernels, x: Tensor) -> Tensor:
@@ -76,6 +82,6 @@ class OutputHead(Layer):
         return logits if self._divisor == 1 else logits.div_(self._divisor)
 
 
-def _vocabulary_rows(name: str, config: LayerConfig, partition: Partition) -> TensorSlice:
-    ranges = partition.split(config.vocab_size), range(config.hidden_size)
-    return TensorSlice(f"{name}.weight", (config.vocab_size, config.hidden_size), ranges)
+def _vocabulary_rows(name: str, config: LayerConfig, partition: Partition) -> Matrix:
+    size = config.vocab_size
+    return Matrix.by_rows(name, size, config.hidden_size, partition.split(size))

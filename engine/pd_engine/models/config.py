@@ -4,10 +4,9 @@ An option that would change the answers, and that is not implemented, is refused
 """
 
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pd_engine.checkpoint.options import Options, load_failed
 from pd_engine.layers.config import LayerConfig
@@ -19,6 +18,9 @@ from pd_engine.models import FAMILIES, wrappers
 from pd_engine.models.decoder import Decoder, Family
 from pd_engine.protocol.errors import Cause, FatalError
 from pd_engine.protocol.topology import Geometry, Shape, part
+
+if TYPE_CHECKING:
+    from pd_engine.checkpoint.tensors import Checkpoint
 
 ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 MAX_LAYERS = 4096
@@ -60,7 +62,8 @@ class ModelConfig(LayerConfig):
         """All that the spec, and not the model's files, decides about the values of the KV."""
         scaling = self.rope.scaling
         variant = f"{self.dtype} {scaling.key}" if isinstance(scaling, LongScaling) else self.dtype
-        return f"{variant} fp8 KV" if self.fp8_cache else variant
+        extras = ["fp8 KV" * self.fp8_cache, self.weight_format.variant]
+        return " ".join([variant, *filter(None, extras)])
 
     def geometry(self, block_size: int) -> Geometry:
         layers, kv = self.whole.cache_layers, self.whole.token_kv
@@ -73,13 +76,12 @@ def parse_config(
     dtype: str = "auto",
     max_context_tokens: int | None = None,
     kv_dtype: str = "auto",
+    quantize: str | None = None,
 ) -> ModelConfig:
     outer = Options(fields)
     text = wrappers.text_model(outer)
     family, options = _family(text or outer)
-    weight_format = read_weight_format(
-        outer if outer.fields.get("quantization_config") else options
-    )
+    weight_format = read_weight_format(fields, options, quantize)
     _refuse_unimplemented(options, family)
 
     hidden_size = options.positive("hidden_size", int)
@@ -145,7 +147,7 @@ def weight_bytes(config: ModelConfig, partition: Partition) -> int:
     return sum(piece.nbytes(item_bytes) for layer in layers for piece in layer.slices)
 
 
-def refuse_unused(names: Iterable[str], config: ModelConfig) -> None:
+def refuse_unused(checkpoint: "Checkpoint", config: ModelConfig) -> None:
     """A tensor that no layer reads means that the model computes something that we do not.
 
     That does not hold for leftovers, nor for a module beside the decoder and its output head, such
@@ -157,10 +159,13 @@ def refuse_unused(names: Iterable[str], config: ModelConfig) -> None:
     for layer in config.whole.walk():
         known.update((piece.name for piece in layer.slices), layer.optional_tensors)
     modules = {"model", "lm_head", *(name.partition(".")[0] for name in known)}
-    for name in names:
-        if name.startswith(unused):
+    for name in checkpoint:
+        beside = name.partition(".")[0] not in modules or name.startswith(unused)
+        if name in known or beside or _LEFTOVER.search(name):
             continue
-        if name not in known and name.partition(".")[0] in modules and not _LEFTOVER.search(name):
+        # Quantizers leave these in layers that have none.
+        idle = name.endswith((".bias", "_zero_point")) and checkpoint.is_zero(name)
+        if not (idle or config.weight_format.has_no_use_for(name)):
             raise load_failed(f"the checkpoint's {name} has no place in the model of config.json")
 
 

@@ -6,7 +6,7 @@ from typing import ClassVar
 from pd_engine.checkpoint.options import Options
 from pd_engine.kernels.expert_options import Gating, Scoring
 from pd_engine.layers.config import LayerConfig
-from pd_engine.layers.expert_storage import Stacked
+from pd_engine.layers.expert_storage import Separate, Stacked
 from pd_engine.layers.experts import MixtureOfExperts, RoutedExperts
 from pd_engine.layers.mlp import GatedMLP
 from pd_engine.layers.partition import Partition
@@ -50,7 +50,8 @@ class Llama4(Family):
         if dense:
             return GatedMLP(name, config, partition, width=self.dense_width)
         router, experts = Router(f"{name}.router", config, self.routing), f"{name}.experts"
-        storage = Stacked(f"{experts}.gate_up_proj", f"{experts}.down_proj", transposed=True)
+        stacked = Stacked(f"{experts}.gate_up_proj", f"{experts}.down_proj", transposed=True)
+        storage = Separate(f"{experts}.{{}}") if config.weight_format.splits_experts else stacked
         width = config.intermediate_size
         routed = RoutedExperts(router, storage, width, config, partition, gating=_GATING)
         shared = GatedMLP(f"{name}.shared_expert", config, partition, summed=False)

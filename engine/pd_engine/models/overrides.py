@@ -21,7 +21,11 @@ def read_model(settings: WorkerSettings) -> tuple[ModelFiles, ModelConfig]:
 
     def parse(files: ModelFiles) -> ModelConfig:
         return parse_config(
-            files.config(), settings.dtype, settings.max_context_tokens, settings.kv_cache_dtype
+            files.config(),
+            settings.dtype,
+            settings.max_context_tokens,
+            settings.kv_cache_dtype,
+            settings.quantize,
         )
 
     config = parse(files)

@@ -39,7 +39,8 @@ def require_room_for_weights(config: ModelConfig, settings: WorkerSettings) -> N
     for rank in settings.local_ranks:
         partition = partition_of(config, settings.shape, rank)
         needed += host_memory.held_by_rank() + weight_bytes(config, partition)
-        if config.tied_head and partition.embeds and partition.predicts:  # packing copies it
+        shares_head = config.tied_head and not config.weight_format.rounds
+        if shares_head and partition.embeds and partition.predicts:  # packing copies it
             rows = len(partition.split(config.vocab_size))
             needed += rows * config.hidden_size * ITEM_BYTES[config.dtype]
     what = "the pod's weights and processes"

@@ -15,6 +15,7 @@ from pd_engine.checkpoint.seeded import SeededTensors
 from pd_engine.kernels.comparison import ComparedKernels, disagreement
 from pd_engine.kernels.interface import Batch, KernelError, Kernels
 from pd_engine.kernels.timing import Recorder
+from pd_engine.layers.formats.seeded import seeded_format
 from pd_engine.layers.partition import Partition
 from pd_engine.models.config import ModelConfig
 from pd_engine.models.model import Model, load_model
@@ -48,6 +49,7 @@ def check_kernels(
     if device.type == "cpu":
         head_rows = min(vocab_size, _CPU_HEAD_ROWS + vocab_size % _CPU_HEAD_ROWS)
     config = replace(config, context_tokens=max(map(sum, _MIXED_STEP)), vocab_size=head_rows)
+    config = replace(config, weight_format=seeded_format(config.weight_format))
 
     def load(layers: int, kernels: Kernels, predicts: bool) -> Model:
         part = replace(partition, layers=partition.layers[:layers], embeds=False, predicts=predicts)

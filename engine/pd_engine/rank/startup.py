@@ -63,6 +63,9 @@ class Startup:
         geometry = config.geometry(settings.block_size)
         self._facts = ModelFacts(digest, files.commit, geometry, config.context_tokens)
 
+        for note in config.weight_format.notes if group.rank == 0 else ():
+            log.info("The checkpoint is %s. %s", config.weight_format.name, note)
+
         self.fallback = self._first_fault(self._check_kernels)
         """Why torch's kernels serve, if they do."""
         self.model = self._load()

@@ -111,6 +111,9 @@ class Model(Section):
     max_context_tokens: Count | None = None
     """The maximum context length, which counts the prompt and the completion (`max_model_len` in
     vLLM). If it is unset, the model's own limit applies."""
+    quantize: Literal["Int8", "Int4", "Fp8"] | None = None
+    """Quantizes plain weights while they load, to 8-bit or 4-bit integers or to 8-bit floats. Leave
+    it unset for a checkpoint that is already quantized."""
     config_overrides: Annotated[dict[str, Any], AfterValidator(_small_json)] = {}
     """Keys that are merged into the model's `config.json`, for example to turn YaRN on
     (`hf_overrides` in vLLM). They may take up to 16,384 bytes as JSON, in up to 8 levels."""

@@ -55,8 +55,9 @@ def _template_faults(manifests: "list[Manifest]") -> Iterator[str]:
 
 def _summary(spec: "PDClusterSpec") -> str:
     revision = f" at {spec.model.revision}" if spec.model.revision else ""
+    quantized = f", quantized to {spec.model.quantize}" if spec.model.quantize else ""
     rows = {
-        "model": f"{spec.model.name}{revision}, dtype {spec.model.dtype}",
+        "model": f"{spec.model.name}{revision}, dtype {spec.model.dtype}{quantized}",
         "prefill": _pool(spec.prefill),
         "decode": _pool(spec.decode),
         "coordinators": f"{spec.coordinator.replicas}, disaggregation {spec.routing.disaggregation}",

@@ -86,6 +86,7 @@ def worker_environment(cluster: str, worker: CreateWorker, index: int) -> dict[s
         served_names=_served_names(cluster, model),
         dtype=model.dtype,
         max_context_tokens=model.max_context_tokens,
+        quantize=model.quantize,
         config_overrides=model.config_overrides or None,
         device=pool.device,
         tensor_parallel=pool.tensor_parallel,

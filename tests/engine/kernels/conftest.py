@@ -9,6 +9,7 @@ if sys.platform != "linux" or platform.machine() != "x86_64":
         "test_huge_pages.py",
         "test_native.py",
         "test_native_experts.py",
+        "test_native_quantized.py",
         "test_native_replay.py",
         "test_select.py",
     ]

@@ -16,6 +16,7 @@ from pd_engine.kernels.cuda import TritonKernels
 from pd_engine.kernels.cuda_attention import GpuAttention
 from pd_engine.kernels.expert_cases import AWKWARD_MIXTURES, Mixture, MixtureShape
 from pd_engine.kernels.expert_options import Routing, Scoring
+from pd_engine.kernels.quantized_cases import SCHEMES, random_quantized
 
 # The least that a block may use on any GPU since Ampere.
 SHARED_MEMORY = 99 << 10
@@ -100,6 +101,43 @@ def test_the_experts_compile_once_for_few_tokens_and_once_for_many(compiled, sha
 
     once = dict.fromkeys(["router_logits", "route", "sort_pairs", "expert_gating", "combine"], 1)
     assert {name: len(each) for name, each in compiled.items()} == once | {"grouped_linear": 4}
+    assert_fit_sm_90(compiled)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        *[(name, torch.bfloat16) for name in ("AWQ", "NVFP4")],
+        *[
+            pytest.param(name, dtype, marks=pytest.mark.soak)
+            for name in SCHEMES
+            for dtype in (torch.bfloat16, torch.float32)
+        ],
+    ],
+)
+def test_a_quantized_weight_compiles_once_for_all_batches(compiled, name, dtype):
+    kernels = TritonKernels(multiprocessors=132, autotune=False)
+    weight = kernels.pack(random_quantized(SCHEMES[name], 128, 1024))
+    for tokens in 1, 16, 35, 1001:
+        kernels.linear(torch.ones(tokens, 1024, dtype=dtype), weight)
+
+    assert len(compiled["quantized_linear"]) == 1
+    assert_fit_sm_90(compiled)
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens"),
+    [
+        ("MXFP4", 1),
+        *[pytest.param(name, n, marks=pytest.mark.soak) for name in SCHEMES for n in (1, 300)],
+    ],
+)
+def test_quantized_experts_compile(compiled, name, tokens):
+    shape = MixtureShape(DEEPSEEK_V3, range(3), 512, 512, selection_bias=True, scheme=SCHEMES[name])
+    kernels, mixture = TritonKernels(132, autotune=False), Mixture(shape, torch.bfloat16)
+    mixture.run(kernels, mixture.tokens(tokens), mixture.pack(kernels))
+
+    assert len(compiled["grouped_linear"]) == 2
     assert_fit_sm_90(compiled)
 
 

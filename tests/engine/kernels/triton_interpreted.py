@@ -17,6 +17,7 @@ from pd_engine.kernels.comparison import ComparedKernels
 from pd_engine.kernels.cuda import TritonKernels
 from pd_engine.kernels.cuda_attention import Tiling
 from pd_engine.kernels.expert_cases import AWKWARD_MIXTURES, Mixture
+from pd_engine.kernels.quantized_cases import SCHEMES
 from pd_engine.rank.batch import SequenceTokens, lay_out
 from tests.support.cutoff_cases import check_cutoffs
 from tests.support.expert_checks import check_ties_and_nans, check_unchosen_experts_are_not_read
@@ -28,6 +29,11 @@ from tests.support.kernel_checks import (
     check_linear,
     check_linear_heads,
     check_norms,
+)
+from tests.support.quantized_checks import (
+    check_every_code_and_scale,
+    check_quantized_experts,
+    check_quantized_linear,
 )
 
 KERNELS = TritonKernels(multiprocessors=2, autotune=False)
@@ -253,6 +259,25 @@ def test_experts_across_tiles(monkeypatch):
 def test_experts_with_ties_and_nans():
     check_ties_and_nans(KERNELS)
     check_unchosen_experts_are_not_read(KERNELS, torch.float32)
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+def test_quantized_linear(name):
+    part = (140, range(37, 106)) if "int" in name or "order" in name else (256, range(96, 176))
+    check_quantized_linear(KERNELS, torch.float16, SCHEMES[name], 3, 20, part)
+
+
+def test_quantized_linear_across_tiles():
+    check_quantized_linear(KERNELS, torch.float32, SCHEMES["NVFP4"], 70, 66, (48, range(48)))
+
+
+def test_every_code_and_scale_has_its_value():
+    check_every_code_and_scale(KERNELS)
+
+
+@pytest.mark.parametrize("name", ["GPTQ in activation order", "NVFP4"])
+def test_quantized_experts(name):
+    check_quantized_experts(KERNELS, torch.float32, SCHEMES[name], tokens=2)
 
 
 def test_the_noise_has_the_bits_of_the_hosts():

@@ -150,9 +150,11 @@ def test_a_single_file_wins_over_an_index_even_if_that_is_cached(hub, fetch):
     assert fetch("org/model") == f"{COMMIT} config.json tokenizer.json new"
 
 
-def test_quantization_beside_the_config_is_refused_before_any_weights_are_fetched(hub, fetch):
-    hub.files["hf_quant_config.json"] = b'{"quantization": {"quant_algo": "FP8"}}'
-    assert 'hf_quant_config.json: quantization.quant_algo = "FP8" calls for' in fetch("org/model")
+def test_a_quantization_that_is_not_implemented_is_refused_before_any_weights_are_fetched(
+    hub, fetch
+):
+    hub.files["hf_quant_config.json"] = b'{"quantization": {"quant_algo": "W4A8_AWQ"}}'
+    assert 'hf_quant_config.json: quantization.quant_algo = "W4A8_AWQ" is not' in fetch("org/model")
     assert not any(name.endswith(".safetensors") for name in hub.asked)
 
 

@@ -45,6 +45,23 @@ def test_the_figures_are_those_of_the_checkpoint_and_of_a_real_cache(inspect, ch
     assert found["contextTokens"] == checkpoints.CONTEXT_TOKENS
 
 
+def test_a_quantized_model_is_named_and_counted_in_packed_bytes(inspect, tmp_path):
+    def found(change, *arguments):
+        folder = folder_with(tmp_path, SMOLLM2 | change)
+        return json.loads(inspect(folder, *arguments, "-o", "json")[1])
+
+    embedding, matrices, norms = 49152 * 576, 30 * 576 * (2 * 576 + 2 * 192 + 3 * 1536), 61 * 576
+    rounded = found({}, "--quantize", "Int4")
+    assert rounded["weightFormat"] == "plain, rounded to int4 in groups of 32"
+    head = embedding * 34 // 32
+    assert rounded["weightBytes"] == 2 * (embedding + norms) + matrices * 19 // 32 + head
+    awq = found({"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 64}})
+    assert (awq["weightFormat"], awq["notes"]) == ("AWQ int4 in groups of 64", [])
+    assert awq["weightBytes"] == 2 * (embedding + norms) + matrices * 35 // 64
+    [note] = found({"quantization_config": {"quant_method": "fp8"}})["notes"]
+    assert note.startswith("Activations keep the model's dtype")
+
+
 def test_a_shape_is_sized_by_its_largest_rank(inspect, tmp_path):
     shape = ["--tensor-parallel", 4, "--pipeline-parallel", 2]
     found = json.loads(inspect(folder_with(tmp_path, SMOLLM2), *shape, "-o", "json")[1])
@@ -64,7 +81,7 @@ def test_a_shape_is_sized_by_its_largest_rank(inspect, tmp_path):
     ("change", "arguments", "reason", "words"),
     [
         ({"model_type": "mamba"}, [], "ModelLoadFailed", 'model_type = "mamba" is an unsupported'),
-        ({"quantization_config": {"quant_method": "fp8"}}, [], "ModelLoadFailed", "quant_method"),
+        ({"quantization_config": {"quant_method": "hqq"}}, [], "ModelLoadFailed", "quant_method"),
         ({}, ["--tensor-parallel", 16], "InvalidTopology", "use tensorParallel 1 to 9"),
     ],
 )

@@ -140,23 +140,18 @@ def test_the_weights_are_those_that_transformers_loads(folder):
     [
         (
             "hf_quant_config.json",
-            {"quantization": {"quant_algo": "FP8"}},
+            {"quantization": {"quant_algo": "W4A16_AWQ"}},
             "quantization.quant_algo",
         ),
-        (
-            "hf_quant_config.json",
-            {"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}},
-            "quantization.kv_cache_quant_algo",
-        ),
-        ("hf_quant_config.json", {"quant_algo": "NVFP4"}, "quant_algo"),
-        ("quantize_config.json", {"bits": 4, "group_size": 128}, "bits"),
-        ("quant_config.json", {"w_bit": 4, "version": "GEMM"}, "w_bit"),
+        ("hf_quant_config.json", {"quant_algo": "NVFP4_SVD"}, "quant_algo"),
+        ("quantize_config.json", {"bits": 3, "group_size": 128}, "bits"),
+        ("quant_config.json", {"w_bit": 4, "version": "GEMV"}, "version"),
     ],
 )
-def test_quantization_in_a_file_beside_the_config_is_refused_by_its_key(folder, name, content, key):
+def test_a_file_beside_the_config_is_refused_by_the_key_at_fault(folder, name, content, key):
     (folder / name).write_text(json.dumps(content))
     (folder / "model.safetensors").unlink()
-    with pytest.raises(FatalError, match=rf"ModelLoadFailed: {name}: {key} = \S+ calls for quant"):
+    with pytest.raises(FatalError, match=rf"ModelLoadFailed: {name}: {key} = \S+ is not impl"):
         start(folder)
 
 

@@ -5,7 +5,7 @@ import pytest
 from pd_engine.protocol.commands import Slice, Step
 from pd_engine.protocol.errors import Code
 from pd_engine.protocol.topology import Shape
-from tests.support import checkpoints, families, mixtures, reference
+from tests.support import checkpoints, families, mixtures, quantizers, reference
 from tests.support.rank_pool import RankPool
 from tests.support.ranks import ask, generate, runner_for, start, tokens_of
 
@@ -58,9 +58,19 @@ def name_of(value):
     ids=name_of,
 )
 def test_a_sharded_family_matches_transformers(pool, checkpoint, shape):
-    model = checkpoint()
-    loaded = pool.load(model, shape)
-    assert {report.model for report in loaded} == {start(model).report().model}
+    assert_matches_transformers(pool, shape, checkpoint(), checkpoint())
+
+
+@pytest.mark.parametrize(
+    "pair", [quantizers.gpt_oss_in_mxfp4, quantizers.mixtral_in_activation_order]
+)
+def test_a_quantized_model_matches_transformers_where_ranks_cut_its_groups(pool, pair):
+    assert_matches_transformers(pool, Shape(4, 1), *pair())
+
+
+def assert_matches_transformers(pool, shape, served, model):
+    loaded = pool.load(served, shape)
+    assert {report.model for report in loaded} == {start(served).report().model}
 
     prompts = [reference.random_prompt(length) for length in (1, 17, 100)]
     asked = [ask(prompt, 5, logprobs=0, prompt_logprobs=0) for prompt in prompts]

@@ -290,6 +290,13 @@ def test_config_overrides_reach_the_engine_and_stop_one_that_would_ignore_them(c
     assert "too old for spec.model.configOverrides; set spec.image" in problem.message
 
 
+def test_quantize_reaches_the_engine_with_the_flag_that_stops_an_old_one():
+    (pod,) = pods_of(model={"quantize": "Int4"})
+    assert settings(WorkerSettings, pod).quantize == "Int4"
+    assert engine(pod)["args"] == ["--needs-model.quantize"]
+    assert parser().parse_args(["worker", *engine(pod)["args"]]).program == "worker"
+
+
 def test_empty_config_overrides_change_no_pod():
     assert pods_of(model={"configOverrides": {}}) == pods_of()
     assert "args" not in engine(pods_of()[0])

@@ -41,6 +41,7 @@ def test_every_field_that_a_worker_depends_on_reaches_its_settings():
         "served_names": "one,two",
         "dtype": "float16",
         "max_context_tokens": 4096,
+        "quantize": "Int4",
         "config_overrides": '{"rope_scaling": {"factor": 2, "rope_type": "linear"}}',
         "device": "Cuda",
         "tensor_parallel": 2,

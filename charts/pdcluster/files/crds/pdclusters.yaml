@@ -112,6 +112,14 @@ spec:
                     type: integer
                     maximum: 2147483647
                     minimum: 1
+                  quantize:
+                    description: Quantizes plain weights while they load, to 8-bit or 4-bit integers or to 8-bit floats. Leave
+                      it unset for a checkpoint that is already quantized.
+                    enum:
+                    - Int8
+                    - Int4
+                    - Fp8
+                    type: string
                   configOverrides:
                     description: Keys that are merged into the model's `config.json`, for example to turn YaRN on (`hf_overrides`
                       in vLLM). They may take up to 16,384 bytes as JSON, in up to 8 levels.

@@ -47,7 +47,8 @@ static union job job_of(const struct kernels *kernels, const struct call *call,
                                           .outputs = SIZE(0),
                                           .inputs = SIZE(1),
                                           .gated = SIZE(2),
-                                          .gelu = SIZE(3)}};
+                                          .gelu = SIZE(3),
+                                          .quantized = SIZE(4)}};
         case NORM:
             return (union job){.norm = {.x = TENSOR(0),
                                         .out = TENSOR(1),

@@ -118,6 +118,7 @@ static void grouped_linear(const struct experts_plan *plan, int matrix, long out
         long row = plan->starts[own], rows = plan->starts[own + 1] - row;
         if (!rows) continue;
         struct linear_job job = {.packed = layer->matrices[own][matrix].packed,
+                                 .quantized = layer->matrices[own][matrix].quantized,
                                  .bias = layer->matrices[own][matrix].bias,
                                  .out = plan->outputs + row * outputs,
                                  .tokens = rows,

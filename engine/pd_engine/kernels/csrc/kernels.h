@@ -26,6 +26,7 @@ struct linear_job {
     long tokens, outputs, inputs;
     int gated;
     bool gelu;  // the gate's activation, in place of SiLU
+    bool quantized;  // then `packed` is a `struct quantized`
 };
 
 // `x`, `residual` and `out` are [tokens, heads, width], with the same token stride.
@@ -120,6 +121,7 @@ struct expert_layer {
     float sharpness, offset, limit;
     struct {
         const void *packed, *bias;
+        long quantized;
     } matrices[][2];  // each expert's gate above its up, and its down
 };
 

@@ -4,6 +4,7 @@
 #include "kernels.h"
 #include "panel.h"
 #include "pool.h"
+#include "quantized.h"
 
 enum {
     // A band of `x` stays in the level 2 cache while the panels stream past it.
@@ -12,6 +13,8 @@ enum {
     // Less than this is done sooner than a helper can be told of it.
     SHARED_PRODUCTS = 64 << 10,
     WIDEN_TASK_ELEMENTS = 32 << 10,
+    // A quantized panel is widened once for this many tokens.
+    QUANTIZED_TOKENS = 16 * TILE,
 };
 
 INLINE long panel_outputs(bool gated) { return gated ? LANES : PANEL; }
@@ -63,12 +66,29 @@ struct linear_plan {
     long panels, band_tokens;
 };
 
+static void quantized_band(const struct linear_plan *plan, long panel, long token, long end) {
+    const struct linear_job *job = &plan->job;
+    floats sums[2 * QUANTIZED_TOKENS];
+    for (long parts = ceil_div(end - token, QUANTIZED_TOKENS); parts; parts--) {
+        long rows = ceil_div(end - token, parts);
+        const operand *x = plan->x + token * job->inputs;
+        multiply_quantized(job->packed, panel, x, job->inputs, rows, sums);
+        for (long row = 0; row < rows; row++, token++)
+            store_sums(job, token, panel * panel_outputs(job->gated), sums[2 * row],
+                       sums[2 * row + 1]);
+    }
+}
+
 // Multiplies one band of tokens by one panel.
 static void linear_task(const void *argument, long task) {
     const struct linear_plan *plan = argument;
     const struct linear_job *job = &plan->job;
     long panel = task % plan->panels, token = task / plan->panels * plan->band_tokens;
     long end = min(token + plan->band_tokens, job->tokens), tiles = ceil_div(end - token, TILE);
+    if (job->quantized) {
+        quantized_band(plan, panel, token, end);
+        return;
+    }
 
     floats sums[2 * TILE];
     struct product p = {

@@ -51,7 +51,9 @@ struct product {
     long ahead_step;
 };
 
-INLINE void multiply_rows(const struct product *p, const int rows) {
+// A `widened` panel holds operands, as `x` does, and so takes one pass.
+INLINE void multiply_rows(const struct product *p, const int rows, const bool widened) {
+    const int passes = widened ? 1 : PASSES, step = PER_WORD / PASSES * passes;
     floats low[TILE], high[TILE];
     UNROLLED_FOR (int row = 0; row < rows; row++) {
         low[row] = p->accumulate ? p->sums[row * p->sums_stride] : splat(0);
@@ -59,12 +61,13 @@ INLINE void multiply_rows(const struct product *p, const int rows) {
     }
     const operand *x = p->x;
     const char *ahead = p->ahead;
-    for (const slice *at = p->panel, *end = at + p->depth; at < end; at++, x += PER_WORD) {
+    for (const slice *at = p->panel, *end = at + p->depth; at < end; at++, x += step) {
         _mm_prefetch(ahead, _MM_HINT_T1);
         if (sizeof(slice) > 64) _mm_prefetch(ahead + 64, _MM_HINT_T1);
         ahead += p->ahead_step;
-        UNROLLED_FOR (int pass = 0; pass < PASSES; pass++) {
+        UNROLLED_FOR (int pass = 0; pass < passes; pass++) {
             slice right = {operands_of(at->low, pass), operands_of(at->high, pass)};
+            if (widened) right = *at;
             UNROLLED_FOR (int row = 0; row < rows; row++) {
                 words left = splat_operands(x + row * p->x_stride + pass);
                 low[row] = dot(low[row], right.low, left);
@@ -81,10 +84,10 @@ INLINE void multiply_rows(const struct product *p, const int rows) {
 }
 
 // The sums stay in registers only in a loop compiled for their exact number, from 1 to TILE.
-static __attribute__((noinline)) void multiply(const struct product *p, long rows) {
+INLINE void multiply_any_rows(const struct product *p, long rows, const bool widened) {
 #define ROWS(n)                                        \
     case n:                                            \
-        if (n <= TILE) multiply_rows(p, min(n, TILE)); \
+        if (n <= TILE) multiply_rows(p, min(n, TILE), widened); \
         break;
     switch (rows) {
         ROWS(1)
@@ -101,4 +104,13 @@ static __attribute__((noinline)) void multiply(const struct product *p, long row
         ROWS(12)
     }
 #undef ROWS
+}
+
+static __attribute__((noinline)) void multiply(const struct product *p, long rows) {
+    multiply_any_rows(p, rows, false);
+}
+
+static __attribute__((noinline)) void multiply_widened(const struct product *p, long rows) {
+    if (PASSES == 1) multiply(p, rows);
+    else multiply_any_rows(p, rows, true);
 }

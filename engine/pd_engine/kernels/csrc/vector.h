@@ -36,6 +36,7 @@ enum { PER_WORD = 4 / sizeof(element), PASSES = sizeof(operand) / sizeof(element
 
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
+typedef int32_t integers __attribute__((vector_size(4 * LANES)));
 typedef element elements __attribute__((vector_size(sizeof(element) * LANES)));
 
 INLINE long min(long a, long b) { return a < b ? a : b; }
@@ -43,6 +44,7 @@ INLINE long max(long a, long b) { return a > b ? a : b; }
 INLINE long ceil_div(long a, long b) { return (a + b - 1) / b; }
 
 INLINE floats splat(float value) { return INTRINSIC(set1_ps)(value); }
+INLINE floats to_floats(words v) { return __builtin_convertvector((integers)v, floats); }
 // These two return `b` where it is NaN.
 INLINE floats larger(floats a, floats b) { return INTRINSIC(max_ps)(a, b); }
 INLINE floats smaller(floats a, floats b) { return INTRINSIC(min_ps)(a, b); }
@@ -68,9 +70,24 @@ INLINE void zip_halves(words a, words b, words *low, words *high) {
     *high = (words)_mm512_permutex2var_epi16((__m512i)a, (__m512i)(order + 0x100010), (__m512i)b);
 }
 
+// These two read one unsigned number of 8 or of 16 bits for each lane.
+INLINE words from_bytes(const void *from) {
+    return (words)_mm512_cvtepu8_epi32(_mm_loadu_si128(from));
+}
+INLINE words from_halves(const void *from) {
+    return (words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from));
+}
+
 #else
 
 static const floats LANE_NUMBERS = {0, 1, 2, 3, 4, 5, 6, 7};
+
+INLINE words from_bytes(const void *from) {
+    return (words)_mm256_cvtepu8_epi32(_mm_loadl_epi64(from));
+}
+INLINE words from_halves(const void *from) {
+    return (words)_mm256_cvtepu16_epi32(_mm_loadu_si128(from));
+}
 
 INLINE float lane_sum(floats v) {
     v += _mm256_permute2f128_ps(v, v, 1);

@@ -1,17 +1,58 @@
 """The ways in which a checkpoint stores the matrices of linear layers, one to a file.
 
-A new format is a file beside `plain.py` that implements `WeightFormat`, a kernel that multiplies by
-it, and a line in `read_weight_format`. No layer and no family needs to change. docs/models.md has the
-steps, and what the loader lacks for tensors that are not floats.
+A format only reads, into a plain tensor or a `kernels.quantized.Quantized`. So a new one is a file
+that says from the config how each matrix is `Stored`, and a line in `_METHODS`.
 """
 
-from pd_engine.checkpoint.options import Options
-from pd_engine.checkpoint.quantization import refuse_quantized_config
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from pd_engine.checkpoint.options import Options, load_failed
+from pd_engine.checkpoint.quantization import QUANTIZATION_FILES, stated_quantization
+from pd_engine.layers.formats.awq import read_awq
+from pd_engine.layers.formats.compressed_tensors import read_compressed_tensors
+from pd_engine.layers.formats.fp8 import read_fp8
+from pd_engine.layers.formats.gptq import read_gptq
 from pd_engine.layers.formats.interface import WeightFormat
+from pd_engine.layers.formats.modelopt import read_modelopt
+from pd_engine.layers.formats.mxfp4 import read_mxfp4
 from pd_engine.layers.formats.plain import PLAIN
+from pd_engine.layers.formats.rounded import rounded_format
+
+_METHODS = {
+    "awq": read_awq,
+    "compressed-tensors": read_compressed_tensors,
+    "fbgemm_fp8": read_fp8,
+    "fp8": read_fp8,
+    "gptq": read_gptq,
+    "modelopt": read_modelopt,
+    "mxfp4": read_mxfp4,
+}
+"""By `quant_method`."""
 
 
-def read_weight_format(options: Options) -> WeightFormat:
-    """Chooses by `quantization_config`. No quantized format is implemented, so it must be unset."""
-    refuse_quantized_config(options)
-    return PLAIN
+def read_weight_format(
+    fields: Mapping[str, Any], text: Options, quantize: str | None = None
+) -> WeightFormat:
+    """`fields` is the whole config, `text` its text model, and `quantize` is from the spec."""
+    stated = stated_quantization(fields, text)
+    if stated is None:
+        return rounded_format(quantize) if quantize else PLAIN
+    options, implied = stated
+    method = options.get("quant_method", str, implied)
+    if not method and options.fields.get("quant_algo"):
+        method = "modelopt"
+    if method not in _METHODS:
+        fault = "is not implemented" if method else "must say how the weights are quantized"
+        raise options.refusal("quant_method", f"{fault}; the engine reads {', '.join(_METHODS)}")
+    weight_format = _METHODS[method](options)
+    if quantize:
+        raise load_failed(
+            f"spec.model.quantize: {quantize} is for plain weights, and this checkpoint is "
+            f"{weight_format.name}; leave the field unset"
+        )
+    if options.file in QUANTIZATION_FILES:
+        return replace(weight_format, variant=json.dumps(options.fields, sort_keys=True))
+    return weight_format

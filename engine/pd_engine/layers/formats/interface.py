@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Protocol
@@ -15,6 +16,9 @@ if TYPE_CHECKING:
 
     from pd_engine.kernels.quantized import Weight
     from pd_engine.layers.loader import Loader
+
+_ACTIVATION_SCALE = re.compile(r"(input|output|activation)_(scale(_ub)?|global_scale|zero_point)$")
+_KV_SCALE = re.compile(r"(k|v|kv|q|prob)_(scale|zero_point|bias)")
 
 
 @dataclass(frozen=True)
@@ -82,6 +86,31 @@ class WeightFormat:
     name: str
     """What `pd-engine inspect` calls the format."""
     storage_of: Callable[[Matrix], Storage] = field(compare=False)
+    variant: str = ""
+    """What decides the weights' values, beyond the tensors and `config.json`."""
+    rounds: bool = False
+    """The checkpoint is plain, and its matrices are quantized as they are read."""
+    rounds_activations: bool = False
+    """The checkpoint was made to run with quantized activations."""
+    rounds_kv: bool = False
+    """It was made to run with a quantized KV cache."""
+    splits_experts: bool = False
+    """Each expert has tensors of its own, even in a family whose plain checkpoints stack them."""
+
+    @property
+    def notes(self) -> list[str]:
+        """Where the engine computes more exactly than the checkpoint asks, for inspect and the log."""
+        activations = (
+            "Activations keep the model's dtype, so the checkpoint's scales for them are unused"
+        )
+        kv = "The KV cache follows kvCache.dtype, and not the checkpoint's scheme for it"
+        return [activations] * self.rounds_activations + [kv] * self.rounds_kv
+
+    def has_no_use_for(self, tensor: str) -> bool:
+        """Whether a tensor that no layer reads may be there."""
+        part = tensor.rpartition(".")[2]
+        activation = self.rounds_activations and _ACTIVATION_SCALE.search(part)
+        return bool(activation or (self.rounds_kv and _KV_SCALE.fullmatch(part)))
 
     def slices(self, *matrices: Matrix, plain: bool = False) -> list[TensorSlice]:
         """For `read`, or with `plain` for `read_plain`. Refuses matrices that cannot be joined."""

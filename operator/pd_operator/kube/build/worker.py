@@ -122,9 +122,10 @@ def _with_model(built: Object, model: Model, cache_group: int | None) -> Object:
         mounts.append({"name": "model", "mountPath": MODEL_FOLDER, "readOnly": True})
         env += pod.literals(variables(model=posixpath.normpath(f"{MODEL_FOLDER}/{model.name}")))
     container: Object = {"env": env, "volumeMounts": mounts}
-    if model.config_overrides:
+    needed = {"model.configOverrides": model.config_overrides, "model.quantize": model.quantize}
+    if any(needed.values()):
         # An engine that would ignore the field exits at this flag, and only its log says why.
-        container["args"] = ["--needs-model.configOverrides"]
+        container["args"] = [f"--needs-{name}" for name, value in needed.items() if value]
         container["terminationMessagePolicy"] = "FallbackToLogsOnError"
     return pod.extend(built, container, volumes=volumes, securityContext=security)
 
