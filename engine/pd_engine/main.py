@@ -15,6 +15,7 @@ from pd_engine.doctor.stages import STAGES
 
 _REPORT = Path("doctor-report.json")
 _NEEDED_FIELDS = (
+    "coordinator.tlsSecretRef",
     "model.configOverrides",
     "model.chatTemplate",
     "model.toolFormat",

@@ -2,6 +2,7 @@
 
 import pytest
 
+from pd_engine.main import parser
 from pd_engine.settings import CoordinatorSettings, from_environment
 from pd_operator.api.manifest import ManifestError, parse_spec
 from pd_operator.kube.build.coordinator import coordinator_deployment, coordinator_revision
@@ -61,3 +62,9 @@ def test_each_field_replaces_the_coordinators():
 def test_an_origin_that_no_browser_would_send_is_refused(origin):
     with pytest.raises(ManifestError, match=r"allowedOrigins.*an origin in lower case"):
         spec_of({"allowedOrigins": [origin]})
+
+
+def test_an_engine_that_would_serve_plain_http_in_place_of_tls_cannot_start():
+    _, engine, _ = built({"tlsSecretRef": {"name": "certificate"}})
+    assert engine["args"] == ["--needs-coordinator.tlsSecretRef"]
+    assert parser().parse_args([*engine["command"][1:], *engine["args"]]).program == "coordinator"

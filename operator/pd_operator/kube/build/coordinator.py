@@ -148,6 +148,7 @@ def _pod(owner: Owner, spec: PDClusterSpec, pinned_image: str | None) -> Object:
         "model.chatTemplate": spec.model.chat_template,
         "model.toolFormat": spec.model.tool_format != "Auto",
         "coordinator.tenantsSecretRef": coordinator.tenants_secret_ref,
+        "coordinator.tlsSecretRef": coordinator.tls_secret_ref,
     }
     if flags := [f"--needs-{field}" for field, is_set in needed.items() if is_set]:
         # An engine that is too old for these fields exits at the flag, and does not ignore them.
