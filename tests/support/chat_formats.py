@@ -131,6 +131,7 @@ TEMPLATES = {
     ),
     "Llama": _template(
         "{% if m.tool_calls[1:] %}{{ raise_exception('one call a turn') }}{% endif %}"
+        + "<|python_start|><|python_end|>"
         + _each(_OBJECT.replace('"arguments"', '"parameters"')),
         start="<|start_header_id|>" + _LISTS_TOOLS,
     ),
@@ -190,6 +191,7 @@ UNKNOWN_FORMAT = _template(
 """It has the signs of Llama's format, but its calls stand in tags."""
 
 _SPECIAL_MARKS = [
+    *["<|python_tag|>", "<|python_start|>", "<|python_end|>"],
     *["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "[THINK]", "[/THINK]", "<|tool_call|>"],
     *["<|channel|>", "<|message|>", "<|constrain|>", "<|start|>", "<|end|>", "<|call|>"],
     *["<|tool_calls_section_begin|>", "<|tool_calls_section_end|>", "<|tool_call_begin|>"],

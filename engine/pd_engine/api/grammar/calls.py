@@ -28,9 +28,9 @@ def calls_after_trigger(lark: LarkWriter, format: ToolFormat, use: ToolUse, *, l
     call = lark.either(_call(lark, format, tool, loose) for tool in use.allowed)
     first = lark.markup((format.opening + format.head).removeprefix(format.trigger))
     more = f"({lark.markup(format.separator + format.head)} {call})*"
-    return (
-        f"{first} {call} {more * (use.parallel and format.parallel)} {lark.markup(format.closing)}"
-    )
+    more *= use.parallel and format.parallel
+    silent = lark.optional_token(format.silent_marks)
+    return f"{silent} {first} {call} {more} {lark.markup(format.closing)} {silent}"
 
 
 def _call(lark: LarkWriter, format: ToolFormat, tool: ChatTool, loose: bool) -> str:

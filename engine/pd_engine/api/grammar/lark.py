@@ -60,6 +60,10 @@ class LarkWriter:
                 plain += part
         return " ".join(parts + [as_json(plain)] * bool(plain))
 
+    def optional_token(self, marks: Iterable[str]) -> str:
+        tokens = ",".join(str(self._marks[mark]) for mark in marks if mark in self._marks)
+        return f"<[{tokens}]>?" if tokens else ""
+
     def opening(self, text: str) -> str:
         """The same as `markup`, perhaps on a new line, at a place where free text may begin instead."""
         if MARK.findall(text)[0] in self._marks:

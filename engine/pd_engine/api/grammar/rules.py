@@ -79,7 +79,7 @@ def for_chat(
     trained = template.tool_support is ToolSupport.TEMPLATE
     restricted = len(use.allowed) < len(chat.tools) or any(tool.strict for tool in use.allowed)
     if trained and not (use.required or shaped or restricted):
-        return Constraint(None, "tools", calls, reasoning)
+        return Constraint(None, "tools", replace(calls, other_format=format.inherited), reasoning)
 
     def grammar(*, loose: bool) -> str:
         lark = LarkWriter(tokenizer, "tools", () if format is HARMONY else format.marks)

@@ -87,6 +87,8 @@ def _parses(format: ToolFormat, turn: str) -> bool:
     if format is HARMONY:
         expected = ExpectedReasoning(HARMONY_REASONING, functions=frozenset([_TOOL.name]))
         _, turn = ReasoningParser(expected).feed(turn, last=True)
+    for mark in format.silent_marks:
+        turn = turn.replace(mark, "")
     events = ToolCallParser(ExpectedCalls(format, {_TOOL.name: {}})).feed(turn, last=True)
     written = [event.arguments for event in events if isinstance(event, ToolCallEvent)]
     try:

@@ -88,6 +88,10 @@ class ToolFormat:
     numbered_ids: bool = False
     """Whether the model knows a call by its name and its number in the conversation."""
     parallel: bool = True
+    silent_marks: tuple[str, ...] = ()
+    """Special tokens that may stand before or after the calls. They add nothing to the text."""
+    inherited: "ToolFormat | None" = None
+    """The format of the model's base, in which it sometimes begins an answer."""
 
     @cached_property
     def trigger(self) -> str:
@@ -144,6 +148,12 @@ HARMONY = ToolFormat(
     neck=" <|constrain|>json<|message|>",
     parallel=False,
 )
+_LLAMA = ToolFormat(
+    signs=("header", '"parameters"'),
+    arguments_key="parameters",
+    separator="; ",
+    silent_marks=("<|python_tag|>", "<|python_start|>", "<|python_end|>"),
+)
 
 
 def _deepseek(markup: str) -> str:
@@ -198,7 +208,11 @@ TOOL_FORMATS = {
         separator="\n",
     ),
     "Functionary": ToolFormat(
-        signs=("<function=", "</function>"), head="<function=", neck=">", tail="</function>"
+        signs=("<function=", "</function>"),
+        head="<function=",
+        neck=">",
+        tail="</function>",
+        inherited=_LLAMA,
     ),
     "Mistral": ToolFormat(
         signs=("[TOOL_CALLS]", "[ARGS]"),
@@ -222,8 +236,6 @@ TOOL_FORMATS = {
         tail="\n</tool_call>",
         separator="\n",
     ),
-    "Llama": ToolFormat(
-        signs=("header", '"parameters"'), arguments_key="parameters", separator="; "
-    ),
+    "Llama": _LLAMA,
 }
 """By the name that `spec.model.toolFormat` gives. The first whose signs fit is taken."""

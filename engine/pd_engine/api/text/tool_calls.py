@@ -28,6 +28,8 @@ class ExpectedCalls:
     parallel: bool = True
     after_text: bool = True
     """If false, calls can only begin the answer, as when any other answer is JSON."""
+    other_format: ToolFormat | None = None
+    """Calls that begin the answer may also be in this format."""
 
 
 class ToolCallParser:
@@ -52,6 +54,10 @@ class ToolCallParser:
 
     def _answer(self) -> Reading[None]:
         reader, trigger = self._reader, self._format.trigger
+        if self._expected.other_format:
+            self._format = self._expected.other_format
+            yield from self._calls()
+            self._format = self._expected.format
         if trigger and self._expected.after_text:
             while (yield from reader.until((trigger,), self._text.add)):
                 yield from self._calls()

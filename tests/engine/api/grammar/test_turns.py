@@ -166,6 +166,15 @@ def test_a_mark_that_the_model_spells_out_counts_as_its_token_does():
     assert not allows(spelling, request, "So.</think><tool_call>other")
 
 
+@pytest.mark.parametrize("around", ["<|python_tag|>%s", "<|python_start|>%s<|python_end|>"])
+def test_llama_may_put_its_special_tokens_around_a_call(around):
+    model, written = model_with(TEMPLATES["Llama"]), around % '{"name": "time", "parameters": {}}'
+    request = prepared(model, tools=strict(TOOLS))
+    assert allows(model, request, written)
+    turn = answer(request, tokens_of(model, written))
+    assert (turn.text, turn.calls) == ("", [("time", {})])
+
+
 def test_only_allowed_tools_can_be_called_although_all_are_described():
     model = model_with(TEMPLATES["Hermes"])
     subset = {"allowed_tools": {"mode": "auto", "tools": TOOLS[1:]}}

@@ -104,6 +104,12 @@ def test_tools_are_described_only_where_the_template_knows_none_and_only_if_they
     assert "You can call" not in prompt_of(model_with(TEMPLATES["Hermes"]), tools=TOOLS)
 
 
+def test_functionary_may_also_call_as_its_base_model_does():
+    model = model_with(TEMPLATES["Functionary"])
+    turn = answer(prepared(model, tools=TOOLS), tokens_of(model, WRITTEN_CALLS["Llama"]))
+    assert (turn.text, turn.calls) == ("", CALLS)
+
+
 def test_an_unknown_format_is_refused_until_it_is_named_or_turned_off():
     with pytest.raises(RequestError, match="unknown format for tool calls"):
         prepared(model_with(UNKNOWN_FORMAT), tools=TOOLS)
