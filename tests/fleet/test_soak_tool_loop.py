@@ -37,7 +37,8 @@ def tool_loop(model, dtype):
         client = openai.OpenAI(base_url=f"{fleet.url}/v1", api_key="-", timeout=1500, max_retries=0)
         messages = [{"role": "user", "content": "What is the weather in Paris?"}]
         request = {"model": MODEL_NAME, "tools": TOOLS, "temperature": 0, "max_tokens": 600}
-        with client.chat.completions.stream(messages=messages, **request) as stream:
+        usage = {"stream_options": {"include_usage": True}}
+        with client.chat.completions.stream(messages=messages, **request, **usage) as stream:
             first = stream.get_final_completion()
         print(first.choices[0].message)
         [call] = first.choices[0].message.tool_calls

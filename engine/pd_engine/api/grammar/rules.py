@@ -136,10 +136,11 @@ def _turn(
         # Any answer that begins as JSON does would be read as a call.
         ways.append(f"{opening} /\\s*[^{{\\s](?s:.*)/ {lark.text(thinking_marks)}")
     else:
-        text_and_calls = f"{lark.text_until(format.trigger, thinking_marks)} {calls}"
-        text = lark.text([format.trigger, *thinking_marks])
+        marks = [*format.triggers, *thinking_marks]
+        text = lark.text(marks)
+        triggered = lark.either(lark.text_until(trigger, marks) for trigger in format.triggers)
         # Free text includes none at all, so this covers an answer that is only calls.
-        ways = ways * (format is HARMONY) + [f"{opening} ({text} | {text_and_calls})"]
+        ways = ways * (format is HARMONY) + [f"{opening} ({text} | {triggered} {calls})"]
     return f"{_thinking(lark, reasoning)} {lark.either(ways)}"
 
 

@@ -88,6 +88,8 @@ class ToolFormat:
     numbered_ids: bool = False
     """Whether the model knows a call by its name and its number in the conversation."""
     parallel: bool = True
+    other_trigger: str = ""
+    """What the model also writes in place of the trigger."""
     silent_marks: tuple[str, ...] = ()
     """Special tokens that may stand before or after the calls. They add nothing to the text."""
     inherited: "ToolFormat | None" = None
@@ -99,8 +101,13 @@ class ToolFormat:
         return next(iter(words(self.opening + self.head)), "")
 
     @cached_property
+    def triggers(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.trigger, self.other_trigger)))
+
+    @cached_property
     def marks(self) -> frozenset[str]:
         markup = [self.opening, self.head, self.neck, self.tail, self.closing, self.id_mark]
+        markup.append(self.other_trigger)
         if self.tags:
             markup += [self.tags.opening, self.tags.middle, self.tags.closing]
         return frozenset(MARK.findall(" ".join(markup)))
@@ -227,6 +234,7 @@ TOOL_FORMATS = {
     "Granite": ToolFormat(
         signs=("<|tool_call|>", "<|start_of_role|>"),
         opening="<|tool_call|>[",
+        other_trigger="<tool_call>",
         separator=", ",
         closing="]",
     ),

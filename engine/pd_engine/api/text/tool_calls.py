@@ -53,25 +53,27 @@ class ToolCallParser:
         return events
 
     def _answer(self) -> Reading[None]:
-        reader, trigger = self._reader, self._format.trigger
+        reader, triggers = self._reader, self._format.triggers
         if self._expected.other_format:
             self._format = self._expected.other_format
             yield from self._calls()
             self._format = self._expected.format
-        if trigger and self._expected.after_text:
-            while (yield from reader.until((trigger,), self._text.add)):
-                yield from self._calls()
+        if triggers and self._expected.after_text:
+            while trigger := (yield from reader.until(triggers, self._text.add)):
+                yield from self._calls(trigger)
         else:
             yield from self._calls()
             yield from reader.rest(self._text.add)
         if (blank := self._text.take_blank()) and not self.count:
             self._add_text(blank)
 
-    def _calls(self) -> Reading[None]:
+    def _calls(self, trigger: str = "") -> Reading[None]:
         """Reads calls for as long as they follow each other. What else it reads becomes text."""
         reader, format = self._reader, self._format
         reader.start_recording()
         expected = words(format.opening + format.head)
+        if trigger:
+            expected = (trigger, *expected[1:])
         while (yield from reader.accept_words(expected)) and (yield from self._call()):
             for word in words(format.tail):
                 yield from reader.skip()

@@ -175,6 +175,17 @@ def test_llama_may_put_its_special_tokens_around_a_call(around):
     assert (turn.text, turn.calls) == ("", [("time", {})])
 
 
+@both_tokenizers
+def test_granite_may_begin_its_calls_with_the_tag_of_hermes(as_tokens):
+    model = model_with(TEMPLATES["Granite"], as_tokens)
+    request = prepared(model, tools=strict(TOOLS))
+    written = '<tool_call>[{"name": "time", "arguments": {}}]'
+    assert allows(model, request, written, as_tokens)
+    assert not allows(model, request, written.replace("{}", '{"a": 1}'), as_tokens)
+    turn = answer(request, tokens_of(model, written))
+    assert (turn.text, turn.calls) == ("", [("time", {})])
+
+
 def test_only_allowed_tools_can_be_called_although_all_are_described():
     model = model_with(TEMPLATES["Hermes"])
     subset = {"allowed_tools": {"mode": "auto", "tools": TOOLS[1:]}}
