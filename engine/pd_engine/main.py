@@ -20,6 +20,7 @@ _NEEDED_FIELDS = (
     "model.chatTemplate",
     "model.toolFormat",
     "coordinator.tenantsSecretRef",
+    "coordinator.tlsSecretRef",
     "model.quantize",
 )
 """An engine ignores variables that it does not know. So for a field that changes the answers, the
