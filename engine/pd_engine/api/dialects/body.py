@@ -155,6 +155,7 @@ def validate(kind: type[B], given: dict[str, Any]) -> B:
     message = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if fault["type"] == "model_type":
         message = "should be an object"
-    if isinstance(fault["input"], str | int | float) and repr(fault["input"]) not in message:
+    named = isinstance(fault["input"], str) and message.startswith(repr(fault["input"]))
+    if isinstance(fault["input"], str | int | float) and not named:
         message += f" (got {excerpt(msgspec.json.encode(fault['input']).decode())})"
     raise invalid(param, message[0].lower() + message[1:])
