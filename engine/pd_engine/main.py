@@ -15,7 +15,6 @@ from pd_engine.doctor.stages import STAGES
 
 _REPORT = Path("doctor-report.json")
 _NEEDED_FIELDS = (
-    "coordinator.tlsSecretRef",
     "model.configOverrides",
     "model.chatTemplate",
     "model.toolFormat",
