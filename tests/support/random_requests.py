@@ -3,15 +3,18 @@
 A value is at either end of its range one time in five, and else as likely to be small as large.
 """
 
+import json
 import math
 import random
 
+from pd_engine.api.dialects.sampling import SamplingBody
 from pd_engine.api.http import limits
 from tests.support.checkpoints import CONTEXT_TOKENS, VOCAB_SIZE
 from tests.support.random_schemas import random_schema
 from tests.support.scripted_api import events
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 _LETTERS = 'abt he\n"\\\0é你🙂<|>'
 _TEMPLATE_TOKENS = 32
 """More than the tiny model's template adds for each message."""
@@ -91,7 +94,45 @@ def random_request(seed, most_tokens, grammar_share=0.2):
         body["max_completion_tokens"] = body.pop("max_tokens")
     if d.random() < grammar_share:
         body |= _grammar(d, path) | {"ignore_eos": False, "min_tokens": 0}
+    if path == CHAT and d.random() < 0.4:
+        return d.choice([_as_response, _as_message])(d, body)
     return path, body
+
+
+def _shared_part(chat):
+    """The parameters that every dialect takes, the length of the answer, and its schema."""
+    shared = {*SamplingBody.model_fields, "chat_template_kwargs"}
+    schema = chat.get("response_format", {}).get("json_schema")
+    most = chat.get("max_completion_tokens") or chat["max_tokens"]
+    answer_format = schema and {"type": "json_schema"} | schema
+    return {name: chat[name] for name in shared & chat.keys()}, most, answer_format
+
+
+def _as_response(d, chat):
+    body, most, answer_format = _shared_part(chat)
+    body |= {
+        "input": chat["messages"],
+        "max_output_tokens": most,
+        "text": {"format": answer_format},
+    }
+    body |= {"instructions": d.text(0, 4), "reasoning": {"effort": chat.get("reasoning_effort")}}
+    body["metadata"] = {str(key): d.text(0, 512) for key in range(d.count(0, limits.METADATA))}
+    return RESPONSES, body
+
+
+def _as_message(d, chat):
+    body, most, answer_format = _shared_part(chat)
+    roles = {"developer": "system"}
+    messages = [
+        {
+            "role": roles.get(each["role"], each["role"]),
+            "content": [{"type": "text", "text": each["content"]}],
+        }
+        for each in chat["messages"]
+    ]
+    body |= {"messages": messages, "max_tokens": most, "stop_sequences": chat.get("stop")}
+    body |= {"system": d.text(0, 4), "thinking": {"type": d.choice(["enabled", "disabled"])}}
+    return MESSAGES, body | {"output_config": {"format": answer_format}}
 
 
 def _completion(d, prompts, longest):
@@ -125,6 +166,15 @@ def _grammar(d, path):
         {"type": "json_schema", "json_schema": {"schema": schema}},
     ]
     ways = [{"response_format": d.choice(formats)}]
+    kind, value = d.choice(
+        [
+            ("json", schema),
+            ("regex", f"[a-f]{{{d.count(1, 200)}}}(é|你)?"),
+            ("choice", [f"{n}{d.text(0, 4)}" for n in range(d.count(1, limits.ANSWER_CHOICES))]),
+            ("grammar", 'start: "(" start ")" | /[0-9]+/'),
+        ]
+    )
+    ways.append(d.choice([{"structured_outputs": {kind: value}}, {f"guided_{kind}": value}]))
     if path == CHAT:
         parameters = {"type": "object", "properties": {"a": schema}, "$defs": schema["$defs"]}
         tools = [{"function": {"name": f"f{n}"}} for n in range(d.count(1, limits.TOOLS))]
@@ -137,6 +187,9 @@ def _grammar(d, path):
 def assert_answers(body, response):
     """Checks what must be true of the answer to a random request, whatever the model says."""
     assert response.status_code == 200, response.text
+    if "n" not in body:
+        _check_other_dialect(body, response)
+        return
     documents = events(response) if body.get("stream") else [response.json()]
     assert [document for document in documents if "error" in document] == []
     prompt = body.get("prompt", "")
@@ -149,6 +202,22 @@ def assert_answers(body, response):
     has_total = not body.get("stream") or body.get("stream_options", {}).get("include_usage")
     if has_total and body.get("return_token_ids"):
         assert documents[-1]["usage"]["completion_tokens"] == sum(generated)
+
+
+def _check_other_dialect(body, response):
+    if body.get("stream"):
+        lines = response.text.split("\n")
+        documents = [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
+        assert documents[-1]["type"] in (
+            "message_stop",
+            "response.completed",
+            "response.incomplete",
+        )
+        last = documents[-1].get("response") or documents[-2]
+    else:
+        last = response.json()
+    most = body.get("max_tokens") or body["max_output_tokens"]
+    assert max(1, body.get("min_tokens", 0)) <= last["usage"]["output_tokens"] <= most
 
 
 def _check_choice(body, parts):

@@ -6,6 +6,7 @@ from typing import TypeVar, TypeVarTuple
 
 from starlette.requests import Request
 
+from pd_engine.api.answer_memory import AnswerMemory
 from pd_engine.api.grammar.checker import GrammarChecker
 from pd_engine.api.http.intake import Ticket
 from pd_engine.api.http.pacer import Pacer
@@ -28,6 +29,7 @@ class Backend:
         self.coordinator = coordinator
         self.grammars = GrammarChecker()
         self.submissions = Pacer(_CHOICES_A_TURN)
+        self.answers = AnswerMemory()
         # In the loop's default pool, a burst of long prompts would delay the sessions with workers.
         self._threads = Threads()
         self._model_thread = ThreadPoolExecutor(1, "model")

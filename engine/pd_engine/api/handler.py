@@ -8,11 +8,13 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from pd_engine.api.answer_memory import Holding
 from pd_engine.api.backend import Backend
 from pd_engine.api.dialects.body import parse
 from pd_engine.api.dialects.interface import BodyT, Dialect, Encoder, Fingerprinted
 from pd_engine.api.errors import failure_of
 from pd_engine.api.events import Event, has_prompt_logprobs
+from pd_engine.api.http import limits
 from pd_engine.api.http.connection import Connection
 from pd_engine.api.http.intake import Ticket
 from pd_engine.api.http.responses import error_response
@@ -23,6 +25,8 @@ from pd_engine.protocol.tenant import Caller
 
 _MOST_STARTS = 3
 """A request starts again when a rollout replaces its model, but not without end."""
+_MOST_UPDATES_ON_THE_LOOP = 256
+"""More than these pile up only behind a client that reads slowly, and are encoded in a thread."""
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -68,8 +72,25 @@ class GenerationHandler(Response, Generic[BodyT]):
             await send({"type": "http.response.body", "body": rest})
         elif failure:
             await error_response(failure, self._dialect.encode_error)(scope, receive, send)
-        else:
+        elif len(rest) <= limits.SMALL_ANSWER_BYTES:
             await Response(rest, media_type="application/json")(scope, receive, send)
+        else:
+            await self._send_large(rest, scope, receive, send)
+
+    async def _send_large(self, answer: bytes, scope: Scope, receive: Receive, send: Send) -> None:
+        """The answer goes out in pieces, so that its memory counts until the client has read it."""
+        holding = Holding(self._backend.answers, lambda _: Connection.of(scope).abort())
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(answer))]
+        try:
+            holding.add(len(answer))
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            for start in range(0, len(answer), limits.MIB):
+                piece, more = answer[start : start + limits.MIB], start + limits.MIB < len(answer)
+                await send({"type": "http.response.body", "body": piece, "more_body": more})
+        except RequestError as error:
+            await error_response(error.failure, self._dialect.encode_error)(scope, receive, send)
+        finally:
+            holding.release()
 
     async def _answer(self, http: Request, request_id: str, send: Send) -> bytes:
         """Returns what is left to send: a whole answer, or the end of a stream."""
@@ -122,13 +143,14 @@ class GenerationHandler(Response, Generic[BodyT]):
         def keep(choice: int, events: list[Event]) -> None:
             choices[choice] += events
 
-        with EventStream(request, self._backend.coordinator) as stream:
+        with EventStream(request, self._backend.coordinator, self._backend.answers) as stream:
             while updates := await stream.take():
                 for update in updates:
                     keep(*update)
                 stream.forward_to(keep)
-        _say_what_replied(request, encoder)
-        return await self._backend.in_thread(encoder.whole, choices, stream.usage())
+            _say_what_replied(request, encoder)
+            stream.cancel()  # The last choice may have ended at a stop string, and still be running.
+            return await self._backend.in_thread(encoder.whole, choices, stream.usage())
 
     async def _streamed(
         self, request: PreparedRequest, encoder: Encoder, connection: Connection, send: Send
@@ -141,14 +163,16 @@ class GenerationHandler(Response, Generic[BodyT]):
         def encode(updates: list[Update]) -> bytes:
             return b"".join(encoder.chunk(*update) for update in updates)
 
-        with EventStream(request, self._backend.coordinator) as stream:
+        with EventStream(request, self._backend.coordinator, self._backend.answers) as stream:
             while updates := await stream.take():
                 if not self._stream_encoder:
                     _say_what_replied(request, encoder)
                     start = {"type": "http.response.start", "status": 200}
                     await send(start | {"headers": _STREAM_HEADERS})
                     self._stream_encoder = encoder
-                slow = any(has_prompt_logprobs(events) for _, events in updates)
+                slow = len(updates) > _MOST_UPDATES_ON_THE_LOOP or any(
+                    has_prompt_logprobs(events) for _, events in updates
+                )
                 data = await self._backend.in_thread(encode, updates) if slow else encode(updates)
                 await send({"type": "http.response.body", "body": data, "more_body": True})
                 stream.forward_to(write)

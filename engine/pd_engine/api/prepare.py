@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from pd_engine.api.errors import invalid
+from pd_engine.api.answer_memory import AnswerSize, answer_size, text_bytes
+from pd_engine.api.errors import invalid, too_large
 from pd_engine.api.grammar import rules
 from pd_engine.api.grammar.rules import Constraint
 from pd_engine.api.http import limits
@@ -35,6 +36,7 @@ class PreparedRequest:
     tokenizer: Tokenizer
     hidden_tokens: frozenset[int]
     """Tokens that add nothing to the text."""
+    size: AnswerSize
 
     def use_grammar(self, grammar: str) -> None:
         """Replaces the constraint's grammar, before the choices are submitted."""
@@ -60,9 +62,16 @@ def prepare(
 
     common = _common_sampling(request, model, constraint)
     choices: list[EngineRequest] = []
+    prompt_tokens = echoed_bytes = certain_tokens = 0
     for prompt in prompts:
         tokens = _tokens(prompt, param, request.add_special_tokens, model, served.context_tokens)
         max_tokens = _max_tokens(request, len(tokens), served.context_tokens, param)
+        prompt_tokens += len(tokens)
+        if prompt_tokens > limits.PROMPT_TOKENS:
+            raise too_large(param, f"the prompts have more than {limits.PROMPT_TOKENS} tokens")
+        echoed_bytes += text_bytes(prompt, model.tokenizer) if request.output.echo else 0
+        may_stop = common.stop_tokens or request.output.stop
+        certain_tokens += request.min_tokens if may_stop else max_tokens
         seed = secrets.randbelow(_SEEDS) if request.seed is None else request.seed % _SEEDS
         for choice in range(request.n):
             sampling = replace(common, max_tokens=max_tokens, seed=seed, choice=choice)
@@ -77,7 +86,10 @@ def prepare(
                 )
             )
     hidden = _hidden_tokens(request.output, constraint, model.tokenizer)
-    return PreparedRequest(choices, request.n, constraint, request.output, model.tokenizer, hidden)
+    size = answer_size(request, prompt_tokens, echoed_bytes, certain_tokens)
+    return PreparedRequest(
+        choices, request.n, constraint, request.output, model.tokenizer, hidden, size
+    )
 
 
 def _common_sampling(

@@ -94,6 +94,8 @@ class OutputOptions(Struct, frozen=True, kw_only=True):
     skip_special_tokens: bool = True
     token_ids: bool = False
     """Whether each token gets a `TokenEvent` even if no logprobs were asked for."""
+    echo: bool = False
+    """Whether the dialect repeats the prompt's text in each choice."""
     running_usage: bool = False
     """Whether each token gets a `UsageEvent`."""
 

@@ -3,8 +3,9 @@
 import asyncio
 from collections.abc import Callable
 
+from pd_engine.api.answer_memory import TEXT_COPIES, AnswerMemory, Holding
 from pd_engine.api.choice_output import ChoiceOutput
-from pd_engine.api.events import Event, UsageEvent
+from pd_engine.api.events import Event, ReasoningEvent, TextEvent, ToolCallEvent, UsageEvent
 from pd_engine.api.interface import CoordinatorInterface
 from pd_engine.api.prepare import PreparedRequest
 from pd_engine.protocol.errors import Code, Failure, RequestError
@@ -14,6 +15,12 @@ from pd_engine.protocol.sampling import Sample
 Update = tuple[int, list[Event]]
 """A choice's index, and the events that one of its tokens gave."""
 Consumer = Callable[[int, list[Event]], None]
+
+
+def _text_length(event: Event) -> int:
+    if isinstance(event, (TextEvent, ReasoningEvent)):
+        return len(event.text)
+    return len(event.arguments) if isinstance(event, ToolCallEvent) else 0
 
 
 class Superseded(Exception):
@@ -27,7 +34,11 @@ class EventStream:
     costly, so it then names a consumer, which is called as each token arrives.
     """
 
-    def __init__(self, request: PreparedRequest, coordinator: CoordinatorInterface) -> None:
+    def __init__(
+        self, request: PreparedRequest, coordinator: CoordinatorInterface, memory: AnswerMemory
+    ) -> None:
+        self._holding = Holding(memory, self.fail)
+        self._queued_bytes = self._taken_bytes = 0
         self._request = request
         self._coordinator = coordinator
         self._outputs = [ChoiceOutput(request, choice) for choice in request.choices]
@@ -39,24 +50,32 @@ class EventStream:
         self._changed = asyncio.Event()
 
     def __enter__(self) -> "EventStream":
+        self._holding.add(self._request.size.start)
         for output in self._outputs:
             if not self._error:
                 self._coordinator.submit(output.choice, _ChoiceSink(self, output))
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.cancel()
+        self._holding.release()
+
+    def cancel(self) -> None:
         self._consumer = None
         for choice in self._request.choices:
             self._coordinator.cancel(choice)
 
     async def take(self) -> list[Update]:
         """Waits for queued events. At the end it returns none, or raises the first error."""
+        if self._request.output.stream and not self._error:
+            self._holding.add(-self._taken_bytes)  # The last ones have been sent.
         while self._running and not (self._queue or self._error):
             self._changed.clear()
             await self._changed.wait()
         if self._error and not self._queue:
             raise self._error
         updates, self._queue = self._queue, []
+        self._taken_bytes, self._queued_bytes = self._queued_bytes, 0
         return updates
 
     def forward_to(self, consumer: Consumer) -> None:
@@ -79,6 +98,10 @@ class EventStream:
     def add(self, output: ChoiceOutput, events: list[Event], may_forward: bool) -> None:
         if self._error:
             return
+        if not (self._consumer and may_forward and self._request.output.stream):
+            size = self._request.size.token + TEXT_COPIES * sum(map(_text_length, events))
+            self._holding.add(size)
+            self._queued_bytes += size
         if self._consumer and may_forward:
             self._consumer(output.choice.index, events)
         else:

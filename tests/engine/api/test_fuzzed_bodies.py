@@ -23,7 +23,7 @@ from pd_engine.protocol.errors import Code, RequestError
 from pd_engine.protocol.sampling import SequenceData
 from tests.support.checkpoints import CONTEXT_TOKENS, VOCAB_SIZE
 from tests.support.fuzzing import damaged, fuzzed
-from tests.support.random_requests import Draws, random_request
+from tests.support.random_requests import CHAT, COMPLETIONS, Draws, random_request
 from tests.support.scripted_api import tiny_assets
 
 TEXT = st.text('a"\\[]{},:é🙂\n', max_size=6)
@@ -111,6 +111,16 @@ def test_any_product_of_valid_values_is_accepted_unless_its_answer_is_too_large(
             failure = error.failure
             assert failure.code is Code.REQUEST_TOO_LARGE, (seed, failure)
             assert failure.message.startswith("the answer would take"), (seed, failure)
+
+
+def test_every_parameter_of_completions_and_chat_is_drawn():
+    drawn = {path: {"model"} for path in DIALECTS}
+    for seed in range(600):
+        path, body = random_request(seed, most_tokens=8, grammar_share=1)
+        drawn[path] |= body.keys()
+    assert all(len(names) > 1 for names in drawn.values())
+    for path in (COMPLETIONS, CHAT):
+        assert DIALECTS[path].body_type.model_fields.keys() - drawn[path] == set()
 
 
 def places(value):

@@ -61,6 +61,7 @@ def _to_request(body: CompletionBody) -> GenerationRequest:
         default_max_tokens=_DEFAULT_MAX_TOKENS,
         logprobs=body.logprobs,
         prompt_logprobs=body.logprobs if body.echo else None,
+        echo=body.echo,
     )
 
 

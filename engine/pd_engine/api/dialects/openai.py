@@ -99,6 +99,7 @@ def common_request(
     logprobs: int | None,
     default_max_tokens: int | None = None,
     prompt_logprobs: int | None = None,
+    echo: bool = False,
     tool_use: ToolUse | None = None,
 ) -> GenerationRequest:
     """Joins the shared parameters to those that each of the two APIs works out in its own way."""
@@ -124,6 +125,7 @@ def common_request(
             include_stop=body.include_stop_str_in_output,
             skip_special_tokens=body.skip_special_tokens,
             token_ids=body.return_token_ids,
+            echo=echo,
             running_usage=bool(body.stream and options and options.continuous_usage_stats),
         ),
     )

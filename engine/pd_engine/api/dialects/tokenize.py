@@ -3,6 +3,7 @@
 from msgspec import Struct
 from pydantic import Field
 
+from pd_engine.api.answer_memory import text_bytes
 from pd_engine.api.dialects.body import ModelBody, decode, validate
 from pd_engine.api.dialects.chat_messages import ConversationBody, to_conversation
 from pd_engine.api.errors import too_large
@@ -91,4 +92,6 @@ def tokens_of(text: str, param: str, model: ModelInfo, *, add_special_tokens: bo
 
 def detokenize(body: DetokenizeBody, model: ModelInfo) -> Detokenized:
     model.check_tokens(body.tokens, "tokens")
+    if text_bytes(body.tokens, model.tokenizer) > limits.DETOKENIZE_BYTES:
+        raise too_large("tokens", f"their text would be over {limits.DETOKENIZE_BYTES} bytes")
     return Detokenized(model.tokenizer.decode(body.tokens))

@@ -34,6 +34,14 @@ CHOICES = 128
 """Choices for each prompt, `n`."""
 TOTAL_CHOICES = 512
 """`n` times the number of prompts."""
+PROMPT_TOKENS = 4_000_000
+"""The tokens of all the prompts of one request."""
+ANSWER_BYTES = 256 * MIB
+"""The estimated memory of one answer. A stream's tokens count only until they are sent."""
+SMALL_ANSWER_BYTES = 4 * MIB
+"""The memory that an answer may take without counting as large."""
+ALL_ANSWERS_BYTES = 512 * MIB
+"""The memory of all large answers. Beyond this, the largest gets `overloaded`."""
 TOP_LOGPROBS = 20
 """Alternatives reported for each token."""
 STOP_STRINGS = 64
@@ -62,6 +70,8 @@ TEMPLATE_CPU_SECONDS = 2
 """The CPU time that it takes."""
 TOKENIZE_CHARACTERS = 1 * MIB
 """The text given to `/tokenize` or `count_tokens`, which need not fit the context."""
+DETOKENIZE_BYTES = 16 * MIB
+"""The text that `/detokenize` produces."""
 TENANTS_FILE_BYTES = 256 * KIB
 """The tenants file."""
 TENANTS = 1000
