@@ -1,6 +1,7 @@
 """The costliest request that each limit allows. Every one is valid, and should be answered with 200.
 
-They are meant for a model with at least 512 tokens in its vocabulary, and a chat template.
+They are meant for a model with at least 512 tokens in its vocabulary, and a chat template. Encode them
+with `json.dumps(body, separators=(",", ":"))`, which keeps them within the limits.
 """
 
 from collections.abc import Iterator
@@ -35,6 +36,7 @@ def _prompt(length: int, mark: int = 0) -> list[int]:
 def _large_bodies(context_tokens: int) -> Iterator[tuple[str, str, Body]]:
     one = {"prompt": "a", "max_tokens": 1}
     yield "body bytes", COMPLETIONS, one | {"user": "a" * (limits.BODY_BYTES - 100)}
+    yield "half characters", COMPLETIONS, one | {"user": "\ud83d" * (limits.BODY_BYTES // 6 - 100)}
     yield "JSON values", COMPLETIONS, one | {"user": [0.5] * (limits.JSON_VALUES - 100)}
     yield "JSON nodes", COMPLETIONS, one | {"user": [{}] * (limits.JSON_NODES - 100)}
     length = min(context_tokens - 1, (limits.JSON_VALUES - 1000) // limits.TOTAL_CHOICES)
@@ -93,5 +95,8 @@ def _schemas() -> Iterator[tuple[str, str, Body]]:
     optional = {f"p{number}": {"type": "integer"} for number in range(200)}
     schema = {"type": "object", "properties": optional, "additionalProperties": False}
     yield "optional properties", CHAT, answer(schema) | {"n": limits.CHOICES}
+    choices = [f"{number:x}" for number in range(limits.ANSWER_CHOICES)]
+    one_of = {"prompt": "a", "n": limits.CHOICES, "structured_outputs": {"choice": choices}}
+    yield "answer choices", COMPLETIONS, one_of
     tools = [{"function": {"name": f"f{number}"}} for number in range(limits.TOOLS)]
     yield "tools", "/tokenize", {"messages": [_USER], "tools": tools}

@@ -113,11 +113,10 @@ def test_an_answer_counts_until_its_client_has_read_it(api, monkeypatch):
     assert len(api.complete(**body).json()["choices"]) == 128
 
     with api.connect() as stalled:
-        stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)
         stalled.sendall(raw_post("/v1/completions", body))
         assert stalled.recv(12) == b"HTTP/1.1 200"
         monkeypatch.setattr(limits, "ALL_ANSWERS_BYTES", 4 * limits.MIB)
         assert api.complete(**body | {"prompt": "a" * 3000}).status_code == 200
-        stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, limits.MIB)
         with stalled.makefile("rb") as rest:
             assert len(rest.read()) < 6 * 4000 * 128

@@ -114,13 +114,15 @@ def test_any_product_of_valid_values_is_accepted_unless_its_answer_is_too_large(
 
 
 def test_every_parameter_of_completions_and_chat_is_drawn():
-    drawn = {path: {"model"} for path in DIALECTS}
+    missing = {path: set() for path in DIALECTS}
+    for path in (COMPLETIONS, CHAT):
+        missing[path] = DIALECTS[path].body_type.model_fields.keys() - {"model"}
     for seed in range(600):
         path, body = random_request(seed, most_tokens=8, grammar_share=1)
-        drawn[path] |= body.keys()
-    assert all(len(names) > 1 for names in drawn.values())
-    for path in (COMPLETIONS, CHAT):
-        assert DIALECTS[path].body_type.model_fields.keys() - drawn[path] == set()
+        if not (left := missing.pop(path, set()) - body.keys()) and not missing:
+            return
+        missing |= {path: left} if left else {}
+    pytest.fail(f"tests/support/random_requests.py never draws {missing}")
 
 
 def places(value):
