@@ -32,7 +32,7 @@ class _Line:
     """A heap of the requests' arrivals and the jobs' numbers."""
 
 
-class _FairPool:
+class FairPool:
     def __init__(self, threads: int) -> None:
         self._executor = ThreadPoolExecutor(threads, "api")
         self._lock = threading.Lock()
@@ -81,8 +81,8 @@ class _FairPool:
 
 class Threads:
     def __init__(self) -> None:
-        self._small = _FairPool(THREADS)
-        self._large = _FairPool(THREADS_FOR_LARGE_BODIES)
+        self._small = FairPool(THREADS)
+        self._large = FairPool(THREADS_FOR_LARGE_BODIES)
 
     async def run(self, work: Callable[[], T]) -> T:
         ticket = Ticket.current()

@@ -5,14 +5,15 @@ import hashlib
 import re
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from collections import Counter
 
 from pd_engine.api.errors import excerpt, invalid
 from pd_engine.api.http import limits
+from pd_engine.api.http.intake import Ticket
+from pd_engine.api.threads import FairPool
 from pd_engine.protocol.errors import Code, RequestError
 
 _MOST_RUNNING = 4
-_MOST_WAITING = 256
 _MOST_REMEMBERED = 4096
 _WALL_SECONDS = 30
 _POSITION_IN_GRAMMAR = re.compile(r"^at \d+\(\d+\): |\n\s+\d+ \|.*", re.DOTALL)
@@ -36,7 +37,9 @@ def _trial(grammar: bytes) -> str:
 
 class GrammarChecker:
     def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(_MOST_RUNNING, "grammar")
+        self._threads = FairPool(_MOST_RUNNING)
+        self._started_by: Counter[str] = Counter()
+        """For each tenant, the trials that are waiting or running."""
         self._faults: dict[bytes, str] = {}
         self._trials: dict[bytes, asyncio.Future[str]] = {}
 
@@ -51,19 +54,24 @@ class GrammarChecker:
             raise invalid(param, f"the schema cannot be used: {fault}")
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._threads.close()
 
     def _start(self, key: bytes, source: bytes) -> asyncio.Future[str]:
-        if len(self._trials) >= _MOST_WAITING:
+        ticket, most = Ticket.current(), limits.WAITING_SCHEMAS
+        tenant = ticket.tenant
+        if len(self._trials) >= most and self._started_by[tenant.name] >= most * tenant.share:
             raise RequestError(Code.OVERLOADED, "too many new schemas are waiting to be compiled")
 
         def remember(trial: asyncio.Future[str]) -> None:
             del self._trials[key]
+            self._started_by -= Counter([tenant.name])
             if not trial.cancelled() and trial.exception() is None:
                 self._faults[key] = trial.result()
             if len(self._faults) > _MOST_REMEMBERED:
                 del self._faults[next(iter(self._faults))]
 
-        trial = self._trials[key] = asyncio.wrap_future(self._threads.submit(_trial, source))
+        self._started_by[tenant.name] += 1
+        run = self._threads.run(ticket, lambda: _trial(source))
+        trial = self._trials[key] = asyncio.create_task(run)
         trial.add_done_callback(remember)
         return trial

@@ -64,6 +64,8 @@ SCHEMA_CPU_SECONDS = 0.75
 """The CPU time to compile those schemas."""
 SCHEMA_MEMORY_BYTES = 1024 * MIB
 """The address space of the process that compiles them, on Linux."""
+WAITING_SCHEMAS = 256
+"""New schemas that wait to be compiled. Beyond this, only a tenant under its share may add one."""
 RENDERED_CHARACTERS = 16 * MIB
 """The text that a chat template produces."""
 TEMPLATE_CPU_SECONDS = 2
