@@ -121,9 +121,12 @@ def decode(raw: bytes) -> dict[str, Any]:
 
 def _with_whole_characters(raw: bytes) -> bytes:
     """JavaScript cuts strings between the halves of an emoji. Such a half becomes U+FFFD."""
-    if not _LONE_SURROGATE.search(raw.replace(b"\\\\", b"__")):
-        return raw
-    return _LONE_SURROGATE.sub(rb"\\ufffd", raw.replace(b"\\\\", rb"\u005c"))
+    # `sub` would hold the GIL throughout, and take 100 bytes for each of a million matches.
+    mended = None
+    for half in _LONE_SURROGATE.finditer(raw.replace(b"\\\\", b"__")):
+        mended = mended or bytearray(raw)
+        mended[half.start() : half.end()] = rb"\ufffd"
+    return bytes(mended) if mended else raw
 
 
 def check_structure(raw: bytes) -> None:

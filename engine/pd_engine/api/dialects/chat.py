@@ -1,9 +1,9 @@
 """OpenAI's `/v1/chat/completions`."""
 
 import secrets
-from typing import Annotated, Literal
+from typing import Annotated, Literal, cast
 
-from msgspec import Struct
+from msgspec import Raw, Struct, json
 from pydantic import Field, PlainValidator
 
 from pd_engine.api.dialects import openai
@@ -25,6 +25,7 @@ from pd_engine.api.events import (
 from pd_engine.api.http import limits
 from pd_engine.api.request import ChatTool, GenerationRequest, ToolUse
 from pd_engine.api.text.tokenizer import Tokenizer
+from pd_engine.protocol.sampling import Logprobs
 
 
 class NamedTool(Body):
@@ -257,16 +258,13 @@ class _ChatEncoder(OpenAiEncoder):
         def entry(token: int, logprob: float) -> tuple[str, float, list[int]]:
             return tokenizer.label(token), finite(logprob), list(tokenizer.bytes_of(token))
 
-        return ChatLogprobs(
-            [
-                ChosenLogprob(
-                    *entry(event.token, event.logprobs.chosen),
-                    [TokenLogprob(*entry(*other)) for other in event.logprobs.top],
-                )
-                for event in tokens
-                if event.logprobs
-            ]
-        )
+        def row(token: int, logprobs: Logprobs) -> ChosenLogprob:
+            others = [TokenLogprob(*entry(*other)) for other in logprobs.top]
+            chosen = ChosenLogprob(*entry(token, logprobs.chosen), others)
+            # Encoded at once, since the million objects of a large answer would pause every stream.
+            return cast(ChosenLogprob, Raw(json.encode(chosen)))
+
+        return ChatLogprobs([row(each.token, each.logprobs) for each in tokens if each.logprobs])
 
 
 def _prompt(events: list[Event]) -> list[int] | None:

@@ -18,12 +18,14 @@ from pd_engine.api.request import (
     ToolUse,
 )
 from pd_engine.api.text.argument_types import argument_types
-from pd_engine.api.text.formats import HARMONY, HARMONY_REASONING, ToolFormat, as_json, words
+from pd_engine.api.text.formats import HARMONY, HARMONY_REASONING, ToolFormat, words
 from pd_engine.api.text.reasoning import ExpectedReasoning
 from pd_engine.api.text.template import ChatTemplate, ToolSupport
 from pd_engine.api.text.tokenizer import Tokenizer
 from pd_engine.api.text.tool_calls import ExpectedCalls
 from pd_engine.protocol.errors import Code, RequestError
+
+_ESCAPED = {code: f"\\x{code:02x}" for code in range(128) if not chr(code).isalnum()}
 
 
 @dataclass(frozen=True, slots=True)
@@ -169,7 +171,8 @@ def _shape(lark: LarkWriter, request: GenerationRequest) -> str:
         case AnswerRegex(pattern):
             return lark.rule(f"/{regex_to_lark(pattern)}/")
         case AnswerChoice(choices):
-            return lark.either(map(as_json, choices))
+            # As one lexeme, because the parser cannot follow more than 2,000 at one place.
+            return lark.rule(f"/(?:{'|'.join(each.translate(_ESCAPED) for each in choices)})/")
         case AnswerGrammar(source):
             return lark.rule(f"%lark {{\n{_as_lark(source, request.response_param)}\n}}")
     return lark.json(request.response_schema or {})

@@ -1,12 +1,19 @@
 """A schema that a worker could not follow is refused before it costs a prefill."""
 
+import asyncio
+import contextlib
 import json
 import random
 
 import pytest
 
+from pd_engine.api.grammar.checker import GrammarChecker
 from pd_engine.api.grammar.recursion import is_endless, schemas_in
 from pd_engine.api.grammar.trial import why_not_followed
+from pd_engine.api.http import limits
+from pd_engine.api.http.intake import Intake
+from pd_engine.protocol.errors import Code
+from pd_engine.protocol.tenant import Tenant
 from tests.support.random_schemas import random_schema
 
 SELF = {"$ref": "#"}
@@ -56,6 +63,29 @@ def test_a_schema_that_compiles_but_cannot_be_followed_is_a_plain_400(api, schem
 )
 def test_a_schema_is_endless_only_if_every_value_would_contain_itself(schema, endless):
     assert is_endless(schema) == endless
+
+
+def test_the_most_choices_that_a_request_may_list_can_be_followed(api):
+    api.coordinator.says("")
+    choices = [f"{number}/|." for number in range(limits.ANSWER_CHOICES)]
+    assert api.complete(structured_outputs={"choice": choices}).status_code == 200
+
+
+def test_one_tenants_new_schemas_leave_room_for_anothers(monkeypatch):
+    monkeypatch.setattr(limits, "WAITING_SCHEMAS", 2)
+    busy, quiet = Tenant("busy", share=0.5), Tenant("quiet", share=0.5)
+
+    async def check(checker, tenant, number):
+        with Intake().ticket(tenant):
+            await checker.check(f'start: "{number}"', "response_format")
+
+    async def check_all():
+        with contextlib.closing(GrammarChecker()) as checker:
+            checks = (check(checker, each, n) for n, each in enumerate([busy, busy, busy, quiet]))
+            return await asyncio.gather(*checks, return_exceptions=True)
+
+    codes = [error and error.failure.code for error in asyncio.run(check_all())]
+    assert codes == [None, None, Code.OVERLOADED, None]
 
 
 def test_a_reference_that_ends_only_through_one_still_being_followed_is_not_endless():
