@@ -90,12 +90,14 @@ def attend(
         return
     start, length = tl.load(query_starts + sequence), tl.load(lengths + sequence)
     count = tl.load(query_starts + sequence + 1) - start
-    splits = tl.maximum(tl.cdiv(_most_seen(length, window, WINDOW), share), 1)
+    most_seen = length if WINDOW is None else tl.minimum(length, window)
+    splits = tl.maximum(tl.cdiv(most_seen, share), 1)
     split = piece % splits
     # The last tiles see the most keys, so they start first.
     first_row = (tl.cdiv(count * GROUP, ROWS) - 1 - piece // splits) * ROWS
     seen = tl.minimum(length, length - count + (first_row + ROWS - 1) // GROUP + 1)
-    first = _first_seen(length - count + first_row // GROUP, window, WINDOW)
+    earliest = length - count + first_row // GROUP
+    first = 0 if WINDOW is None else _first_seen(earliest, window, WINDOW)
     run = tl.cdiv(seen - first, splits * KEYS) * KEYS
     begin, end = first + split * run, tl.minimum(seen, first + (split + 1) * run)
 
@@ -111,7 +113,7 @@ def attend(
     attended, log_total = _softmax_over(
         queries + (tokens * query_stride + heads * HEAD_SIZE)[:, None],
         real,
-        _first_seen(positions, window, WINDOW),
+        0 if WINDOW is None else _first_seen(positions, window, WINDOW),
         tl.minimum(positions + 1, end),
         begin,
         end,
@@ -205,7 +207,9 @@ def _find_piece(
     inside = numbers < sequences
     starts = tl.load(query_starts + numbers, mask=inside, other=0)
     counts = tl.load(query_starts + numbers + 1, mask=inside, other=0) - starts
-    contexts = _most_seen(tl.load(lengths + numbers, mask=inside, other=0), window, WINDOW)
+    contexts = tl.load(lengths + numbers, mask=inside, other=0)
+    if WINDOW is not None:
+        contexts = tl.minimum(contexts, window)
     tiles = tl.where(counts == 1 if DECODES else counts > 1, tl.cdiv(counts * GROUP, ROWS), 0)
     work = tl.sum(tiles.to(tl.int64) * contexts, axis=0)
     # Any share above the longest context means the same, so capping it keeps it within 32 bits.
@@ -222,17 +226,8 @@ def _find_piece(
 
 
 @triton.jit
-def _most_seen(length: tl.tensor, window: int, WINDOW: tl.constexpr) -> tl.tensor:
-    if WINDOW is not None:
-        length = tl.minimum(length, window)
-    return length
-
-
-@triton.jit
 def _first_seen(position: tl.tensor, window: int, WINDOW: tl.constexpr) -> tl.tensor:
-    if WINDOW is None:
-        first = position * 0
-    elif WINDOW == "chunked":
+    if WINDOW == "chunked":
         first = tl.maximum(position, 0) // window * window
     else:
         first = tl.maximum(position + 1 - window, 0)
@@ -240,15 +235,11 @@ def _first_seen(position: tl.tensor, window: int, WINDOW: tl.constexpr) -> tl.te
 
 
 @triton.jit
-def _load_as(at: tl.tensor, mask: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def _from_fp8(codes: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """An FP8 number's bits are those of a float16 that is 256 times smaller, on any GPU."""
-    if at.dtype.element_ty == tl.uint8:
-        code = tl.load(at, mask=mask, other=0).to(tl.uint16)
-        bits = tl.where(code & 0x7F == 0x7F, 0x7FFF, (code + (code & 0x80)) << 7).to(tl.uint16)
-        loaded = (bits.to(tl.float16, bitcast=True) * 256).to(dtype)
-    else:
-        loaded = tl.load(at, mask=mask, other=0.0)
-    return loaded
+    code = codes.to(tl.uint16)
+    bits = tl.where(code & 0x7F == 0x7F, 0x7FFF, (code + (code & 0x80)) << 7).to(tl.uint16)
+    return (bits.to(tl.float16, bitcast=True) * 256).to(dtype)
 
 
 @triton.jit
@@ -286,6 +277,7 @@ def _softmax_over(
     if MORE_FEATURES:
         more = FEATURES + tl.arange(0, MORE_FEATURES)[None, :]
         more_queries = tl.load(query_rows + more, real[:, None] & (more < HEAD_SIZE), 0.0)
+    fp8: tl.constexpr = head_cache.dtype.element_ty == tl.uint8
     sums, factor = tl.zeros([ROWS, FEATURES], tl.float32), scale * _LOG2_E
     for start in range(begin, end, KEYS):
         positions = start + tl.arange(0, KEYS)
@@ -294,12 +286,18 @@ def _softmax_over(
         # What lies past `end` must not be loaded: a weight of zero does not hide a NaN.
         at, inside = head_cache + rows[:, None], (positions < end)[:, None]
         mask = inside & (features < HEAD_SIZE)
-        keys = _load_as(at + features, mask, queries.dtype)
-        values = keys if LATENT else _load_as(at + value_offset + features, mask, queries.dtype)
+        keys = tl.load(at + features, mask=mask, other=0)
+        keys = _from_fp8(keys, queries.dtype) if fp8 else keys
+        if LATENT:
+            values = keys
+        else:
+            values = tl.load(at + value_offset + features, mask=mask, other=0)
+            values = _from_fp8(values, queries.dtype) if fp8 else values
 
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         if MORE_FEATURES:
-            more_keys = _load_as(at + more, inside & (more < HEAD_SIZE), queries.dtype)
+            more_keys = tl.load(at + more, mask=inside & (more < HEAD_SIZE), other=0)
+            more_keys = _from_fp8(more_keys, queries.dtype) if fp8 else more_keys
             scores = tl.dot(more_queries, tl.trans(more_keys), scores, input_precision="ieee")
         scores *= factor
         if SOFT_CAP is not None:  # 2 * sigmoid(2 * x) - 1 is tanh(x).

@@ -79,7 +79,7 @@ INLINE void attend(const struct attend_job *job, const struct context *c,
     for (long start = c->first / PANEL * PANEL, end; start < c->length; start = end) {
         end = start / SPAN * SPAN + SPAN;
         struct lookahead ahead;
-        look_ahead(&ahead, c, next, end);
+        look_ahead(&ahead, c, next, f, end);
         pack_span(c, f, start, end, key_panels, value_panels, &ahead);
         for (long first = 0; first < count_of_rows && rows[first].first < end; first += TILE) {
             long tile = min(TILE, count_of_rows - first);
@@ -94,7 +94,7 @@ INLINE void attend(const struct attend_job *job, const struct context *c,
                                 .sums_stride = SPAN / LANES,
                                 .ahead = (const char *)scores};
             for (long at = 0; at < count; at += PANEL, p.panel += depth, p.sums += 2) {
-                fetch(&ahead, BURST, key_bytes(f));
+                fetch(&ahead, BURST, f);
                 multiply(&p, tile);
             }
 
@@ -116,11 +116,11 @@ INLINE void attend(const struct attend_job *job, const struct context *c,
                                  .ahead = (const char *)scores};
             for (long at = 0; at < f.value_size;
                  at += PANEL, p.panel += SPAN / PER_WORD, p.sums += 2) {
-                fetch(&ahead, 2 * BURST, key_bytes(f));
+                fetch(&ahead, 2 * BURST, f);
                 multiply(&p, tile);
             }
         }
-        fetch(&ahead, SPAN, key_bytes(f));
+        fetch(&ahead, SPAN, f);
     }
     for (long row = 0; row < count_of_rows; row++) {
         const struct row *r = rows + row;
@@ -131,6 +131,23 @@ INLINE void attend(const struct attend_job *job, const struct context *c,
             store(r->out + at, f.value_size - at, sums[row][at / LANES] * inverse);
     }
 }
+
+typedef void attend_fn(const struct attend_job *, const struct context *, const struct context *,
+                       long, const struct row *, const operand *);
+
+#define DEFINE_ATTEND(name, ...)                                                             \
+    static void name(const struct attend_job *job, const struct context *c,                  \
+                     const struct context *next, long count, const struct row *rows,         \
+                     const operand *queries) {                                               \
+        attend(job, c, next, (struct head_format){__VA_ARGS__}, count, rows, queries);       \
+    }
+
+// The usual head sizes get code of their own, with no checks for a partial vector.
+DEFINE_ATTEND(attend_64, 64, 64, false)
+DEFINE_ATTEND(attend_128, 128, 128, false)
+DEFINE_ATTEND(attend_64_fp8, 64, 64, true)
+DEFINE_ATTEND(attend_128_fp8, 128, 128, true)
+DEFINE_ATTEND(attend_any, job->cache.head_size, job->value_size, job->cache.fp8)
 
 // Where the window begins, for a token whose view ends at `end`.
 INLINE long first_seen(const struct attend_job *job, long end) {
@@ -190,15 +207,11 @@ static void attention_task(const void *argument, long task) {
             .sink = job->sinks ? job->sinks[head] : 0,
             .out = (element *)job->out + (token * job->heads + head) * job->value_size};
     }
-#define ATTEND_AS(...)                                                                        \
-    attend(job, &run.context, &next.context, (struct head_format){__VA_ARGS__}, run.rows, rows, \
-           queries)
-    // The usual head sizes get code of their own, with no checks for a partial vector.
     bool fp8 = job->cache.fp8, latent = job->value_size != size;
-    if (size == 64 && !latent && !fp8) ATTEND_AS(64, 64, false);
-    else if (size == 128 && !latent && !fp8) ATTEND_AS(128, 128, false);
-    else ATTEND_AS(size, job->value_size, fp8);
-#undef ATTEND_AS
+    attend_fn *attend = attend_any;
+    if (size == 64 && !latent) attend = fp8 ? attend_64_fp8 : attend_64;
+    if (size == 128 && !latent) attend = fp8 ? attend_128_fp8 : attend_128;
+    attend(job, &run.context, &next.context, run.rows, rows, queries);
 }
 
 static void attention(const struct attend_job *job) {

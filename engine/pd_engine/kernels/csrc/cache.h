@@ -56,15 +56,29 @@ struct context {
     long kv_head, first, length;
 };
 
+// What attention is compiled for, where it is constant.
+struct head_format {
+    long size, value_size;
+    bool fp8;
+};
+
+INLINE long bytes_of(struct head_format f, long items) {
+    return items * (f.fp8 ? 1 : sizeof(element));
+}
+
 // Finds the keys of `count` positions, and returns how many of them the context has.
-static long locate(const struct context *c, long start, long count, const char **keys) {
+INLINE long locate(const struct context *c, struct head_format f, long start, long count,
+                   const element **keys) {
     const struct cache *cache = c->cache;
-    long bytes = cache->head_size * item_bytes(cache), block = start / cache->block_size;
-    long offset = start % cache->block_size, found = max(0, min(count, c->length - start));
+    long block = start / cache->block_size, offset = start % cache->block_size;
+    long found = max(0, min(count, c->length - start));
     for (long i = 0; i < found; block++, offset = 0) {
-        const char *key = key_at(cache, c->table[block], c->kv_head, offset);
-        for (long end = min(found, i + cache->block_size - offset); i < end; i++, key += bytes)
-            keys[i] = key;
+        long items = c->table[block] * cache->block_stride + c->kv_head * cache->head_stride;
+        const char *key = (const char *)cache->data + bytes_of(f, items + offset * f.size);
+        for (long end = min(found, i + cache->block_size - offset); i < end; i++) {
+            keys[i] = (const element *)key;
+            key += bytes_of(f, f.size);
+        }
     }
     return found;
 }
@@ -72,35 +86,29 @@ static long locate(const struct context *c, long start, long count, const char *
 // Blocks are scattered, so the hardware cannot guess the next one. While a span is worked on, the
 // following one is fetched: a few positions at a time, since a long burst stalls the core.
 struct lookahead {
-    const char *keys[SPAN];
+    const element *keys[SPAN];
     long value_offset, count, fetched;
 };
 
 // `end` is that of the current span. Past the end of a context follows the `next` task's.
 INLINE void look_ahead(struct lookahead *a, const struct context *c, const struct context *next,
-                       long end) {
-    long count = min(SPAN, c->length - (end - SPAN)), own = locate(c, end, count, a->keys);
-    a->count = own + locate(next, next->first + max(0, end - c->length), count - own, a->keys + own);
-    a->value_offset = c->cache->value_offset * item_bytes(c->cache);
+                       struct head_format f, long end) {
+    long count = min(SPAN, c->length - (end - SPAN)), own = locate(c, f, end, count, a->keys);
+    long start = next->first + max(0, end - c->length);
+    a->count = own + locate(next, f, start, count - own, a->keys + own);
+    a->value_offset = bytes_of(f, c->cache->value_offset);
     a->fetched = 0;
 }
 
-INLINE void fetch(struct lookahead *a, long positions, long key_bytes) {
+INLINE void fetch(struct lookahead *a, long positions, struct head_format f) {
     for (long end = min(a->fetched + positions, a->count); a->fetched < end; a->fetched++) {
-        for (long i = 0; i < key_bytes; i += 64) {
-            _mm_prefetch(a->keys[a->fetched] + i, _MM_HINT_T1);
-            _mm_prefetch(a->keys[a->fetched] + a->value_offset + i, _MM_HINT_T1);
+        const char *key = (const char *)a->keys[a->fetched];
+        for (long i = 0; i < bytes_of(f, f.size); i += 64) {
+            _mm_prefetch(key + i, _MM_HINT_T1);
+            _mm_prefetch(key + a->value_offset + i, _MM_HINT_T1);
         }
     }
 }
-
-// What attention is compiled for, where it is constant.
-struct head_format {
-    long size, value_size;
-    bool fp8;
-};
-
-INLINE long key_bytes(struct head_format f) { return f.size * (f.fp8 ? 1 : sizeof(element)); }
 
 // Values are summed over positions, so here a word holds PER_WORD consecutive positions.
 INLINE slice value_slice(const element *const *values, long at, long size) {
@@ -113,27 +121,25 @@ INLINE slice value_slice(const element *const *values, long at, long size) {
 // Keys become panels of PANEL positions, and values panels of PANEL features.
 INLINE void pack_span(const struct context *c, struct head_format f, long start, long end,
                       slice *key_panels, slice *value_panels, struct lookahead *ahead) {
-    const char *found[SPAN];
     const element *keys[SPAN], *values[SPAN];
     long skipped = max(0, c->first - start), value_offset = c->cache->value_offset;
-    long count = skipped + locate(c, start + skipped, end - start - skipped, found + skipped);
-    for (long i = skipped; !f.fp8 && i < count; i++)
-        keys[i] = (const element *)found[i], values[i] = keys[i] + value_offset;
+    long count = skipped + locate(c, f, start + skipped, end - start - skipped, keys + skipped);
+    for (long i = skipped; !f.fp8 && i < count; i++) values[i] = keys[i] + value_offset;
     // Never whatever a block holds outside the context, since a weight of zero does not hide a NaN.
     for (long i = 0; i < skipped; i++) keys[i] = values[i] = ZEROS;
     for (long i = count; i % PANEL; i++) keys[i] = values[i] = ZEROS;
 
-    _Alignas(64) element widened[f.fp8 ? PANEL : 1][2][f.size];
+    _Alignas(64) element widened[f.fp8 ? PANEL : 1][2][ceil_div(f.size, FP8_RUN) * FP8_RUN];
     for (long first = 0; first < count; first += PANEL) {
         for (long i = max(first, skipped); f.fp8 && i < min(first + PANEL, count); i++) {
             element *key = widened[i - first][0], *value = widened[i - first][value_offset != 0];
-            read_fp8((const uint8_t *)found[i], key, f.size);
-            if (value_offset) read_fp8((const uint8_t *)found[i] + value_offset, value, f.size);
+            read_fp8((const uint8_t *)keys[i], key, f.size);
+            if (value_offset) read_fp8((const uint8_t *)keys[i] + value_offset, value, f.size);
             keys[i] = key, values[i] = value;
         }
-        fetch(ahead, BURST, key_bytes(f));
+        fetch(ahead, BURST, f);
         pack_panel(keys + first, f.size, key_panels + first / PANEL * (f.size / PER_WORD));
-        fetch(ahead, BURST, key_bytes(f));
+        fetch(ahead, BURST, f);
         for (long i = first; i < first + PANEL; i += PER_WORD)
             for (long at = 0; at < f.value_size; at += PANEL)
                 value_panels[(at / PANEL * SPAN + i) / PER_WORD] =
