@@ -3,9 +3,11 @@
 import httpx
 import pytest
 
-from tests.support import families, quantizers
+from pd_engine.protocol.topology import blocks_for
+from tests.support import families, mixtures, quantizers
 from tests.support.checkpoints import REAL_MODEL, tiny_llama, tiny_qwen3
 from tests.support.fleet import running_fleet
+from tests.support.fp8_cache import assert_rounded_as_fp8
 from tests.support.ranks import ask, generate, runner_for
 from tests.support.reference import assert_greedy, prose_prompt, random_prompt
 from tests.support.up import DEADLINE_SECONDS, Up
@@ -63,6 +65,32 @@ def test_a_manifest_rounds_the_real_model_alike_in_unequal_pools(tmp_path):
     expected = [sample.logprobs.chosen for sample in samples]
     found = answer.json()["choices"][0]["logprobs"]["token_logprobs"]
     assert found == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "token_bytes", "prefill", "decode"),
+    [
+        (mixtures.deepseek_v3, 3 * (40 + 12), "1x2", "2x1"),
+        pytest.param(mixtures.deepseek_v3, 3 * (40 + 12), "2x1", "3x1", marks=pytest.mark.soak),
+        pytest.param(tiny_llama, 3 * 3 * 2 * 32, "2x1", "1x2", marks=pytest.mark.soak),
+    ],
+)
+def test_an_fp8_cache_moves_one_byte_a_number_and_of_latent_attention_only_the_latent(
+    checkpoint, token_bytes, prefill, decode
+):
+    lengths = [15, 16, 17, 20, 33]
+    settings = {"model": checkpoint(), "kv_cache_dtype": "fp8", "verify_checksums": True}
+    with running_fleet(worker(prefill), worker(decode), max_batch_tokens=24, **settings) as fleet:
+        answers = fleet.complete_all(map(random_prompt, lengths), 6, stream=False, logprobs=0)
+        fleet.assert_settled()
+        blocks = sum(blocks_for(length, 16) for length in lengths)
+        assert fleet.metric("handoff_bytes_total") == blocks * 16 * token_bytes
+
+    scored = [
+        (each.prompt + each.tokens, each.events[0]["choices"][0]["logprobs"]["token_logprobs"][1:])
+        for each in answers
+    ]
+    assert_rounded_as_fp8(checkpoint(), scored)
 
 
 def test_a_manifest_turns_yarn_on_in_both_pools(tmp_path):

@@ -1,7 +1,7 @@
 """Shows that a rank's tuned kernels and graphs compute what torch does, before it serves anything.
 
-The kernels are tried on a layer of this model's own shapes with seeded weights. So the check takes
-the same short time for any depth of model, and it knows nothing about any family.
+The kernels are tried on one layer of each kind that the rank has, with seeded weights. So the check
+takes the same short time for any depth of model, and it knows nothing about any family.
 """
 
 from array import array
@@ -45,25 +45,31 @@ def check_kernels(
     record: Recorder | None,
 ) -> None:
     """Raises `KernelError`. It needs no other rank. With `record`, steps will run as graphs."""
+    kinds = _first_of_each_kind(config, partition)
     vocab_size = head_rows = config.vocab_size
     if device.type == "cpu":
         head_rows = min(vocab_size, _CPU_HEAD_ROWS + vocab_size % _CPU_HEAD_ROWS)
     config = replace(config, context_tokens=max(map(sum, _MIXED_STEP)), vocab_size=head_rows)
     config = replace(config, weight_format=seeded_format(config.weight_format))
 
-    def load(layers: int, kernels: Kernels, predicts: bool) -> Model:
-        part = replace(partition, layers=partition.layers[:layers], embeds=False, predicts=predicts)
+    def load(layers: range, kernels: Kernels, predicts: bool) -> Model:
+        part = replace(partition, layers=layers, embeds=False, predicts=predicts)
         return load_model(config, part, SeededTensors(), kernels, device, lambda tensor: tensor)
 
     torch.manual_seed(0)
-    model = load(1, ComparedKernels(kernels), partition.predicts)
-    for step in _SINGLE_DECODE, _MIXED_STEP:
-        hidden = model.forward(*_random_step(model, step, block_size, padded=bool(record)))
-    if partition.predicts:
-        model.logits(hidden[:2])
-        _check_sampling(model.kernels, vocab_size, device)
+    for number in kinds:
+        predicts = partition.predicts and number == kinds[-1]
+        model = load(range(number, number + 1), ComparedKernels(kernels), predicts)
+        for step in _SINGLE_DECODE, _MIXED_STEP:
+            hidden = model.forward(*_random_step(model, step, block_size, padded=bool(record)))
+        if predicts:
+            model.logits(hidden[:2])
+            _check_sampling(model.kernels, vocab_size, device)
+        del model
 
-    model = load(2, kernels, predicts=False)
+    # Where the rank has several kinds of layer, these two differ.
+    before_last = max(0, partition.layers.index(kinds[-1]) - 1)
+    model = load(partition.layers[before_last:][:2], kernels, predicts=False)
     if model.replays:
         hidden, batch, cache = _random_step(model, _MIXED_STEP, block_size, padded=False)
         expected = model.forward(hidden.clone(), batch, cache.clone(), replay=False)
@@ -101,6 +107,18 @@ def check_graphs(model: Model, cache: Cache, graphs: StepGraphs) -> None:
             faults.append(f"the {kind} graph of {size} tokens is wrong: {fault}")
     if faults:
         raise KernelError(faults[0])
+
+
+def _first_of_each_kind(config: ModelConfig, partition: Partition) -> list[int]:
+    """Layers are of one kind if they have the same parts, sizes, weight formats and variants."""
+    firsts: dict[object, int] = {}
+    for number in partition.layers:
+        kind = tuple(
+            (type(part), part.variant, *((piece.shape, piece.becomes) for piece in part.slices))
+            for part in config.whole.layers[number].walk()
+        )
+        firsts.setdefault(kind, number)
+    return list(firsts.values())
 
 
 def _random_step(

@@ -14,15 +14,16 @@ from pd_engine.models.config import parse_config, partition_of
 from pd_engine.protocol.topology import Shape
 from pd_engine.rank.graphs import StepGraphs
 from pd_engine.rank.self_check import check_graphs, check_kernels
-from tests.support import reference
+from tests.support import families, mixtures, reference
 from tests.support.checkpoints import tiny_llama, tiny_qwen3
 from tests.support.ranks import ask, generate, poisoned_cache, start, tokens_of
 
 CPU = torch.device("cpu")
 
 
-def check(plant=None, dtype="bfloat16", record=None, block_size=16):
-    config = parse_config(locate(str(tiny_qwen3())).config(), dtype)
+def check(plant=None, dtype="bfloat16", record=None, block_size=16, model=tiny_qwen3, **changes):
+    fields, kv_dtype = locate(str(model())).config() | changes, changes.get("kv_dtype", "auto")
+    config = parse_config(fields, dtype, kv_dtype=kv_dtype)
     kernels = tuned_kernels(CPU, getattr(torch, dtype))
     if plant:
         operation, wrong = plant
@@ -81,6 +82,32 @@ def test_right_kernels_and_graphs_pass(dtype, block_size):
 def test_a_wrong_kernel_is_named(plant):
     with pytest.raises(KernelError, match=f"kernel `{plant[0]}` is wrong on"):
         check(plant)
+
+
+def without(option):
+    return lambda attend, *inputs: attend(*inputs[:4], replace(inputs[4], **{option: None}))
+
+
+@pytest.mark.parametrize(
+    ("model", "changes", "plant"),
+    [
+        (families.qwen2_with_a_window, {"sliding_window": 4000}, ("attend", without("window"))),
+        (families.gemma2, {}, ("attend", without("soft_cap"))),
+        (families.gemma2, {}, ("gated_linear", lambda right, x, weight, gelu: right(x, weight))),
+        (mixtures.gpt_oss, {}, ("attend", without("sinks"))),
+        (mixtures.llama4_text, {}, ("attend", without("query_scales"))),
+        (mixtures.llama4_text, {}, ("rotate", lambda right, *inputs: right(*inputs[:3]))),
+        (mixtures.deepseek_v3, {}, ("linear_heads", lambda right, *inputs: right(*inputs) * 0.95)),
+        (mixtures.deepseek_v3, {}, ("experts", lambda right, *inputs: right(*inputs) * 0.95)),
+        (tiny_qwen3, {"kv_dtype": "fp8"}, ("store", lambda right, *inputs: right(*inputs[:4]))),
+    ],
+    ids=lambda value: value[0] if isinstance(value, tuple) else None,
+)
+def test_each_kind_of_layer_is_checked_with_its_options(model, changes, plant):
+    """The first layer has no window in Qwen2, no temperature in Llama 4, and no experts in DeepSeek."""
+    check(model=model, record=recorder(CPU), **changes)
+    with pytest.raises(KernelError, match=f"kernel `{plant[0]}` is wrong on"):
+        check(plant, "float32", model=model, **changes)
 
 
 def test_a_wrong_replay_is_caught():
