@@ -50,10 +50,12 @@ class Summary(Split):
     notes: list[str]
 
 
-def run(model: str, shape: Shape, as_json: bool, quantize: str | None = None) -> int:
+def run(
+    model: str, shape: Shape, as_json: bool, quantize: str | None = None, kv_dtype: str = "auto"
+) -> int:
     """Returns the exit status."""
     try:
-        summary = summarize(_find(model), shape, quantize)
+        summary = summarize(_find(model), shape, quantize, kv_dtype)
     except FatalError as error:
         print(error, file=sys.stderr)
         if as_json:
@@ -66,9 +68,11 @@ def run(model: str, shape: Shape, as_json: bool, quantize: str | None = None) ->
     return 0
 
 
-def summarize(files: ModelFiles, shape: Shape, quantize: str | None = None) -> Summary:
+def summarize(
+    files: ModelFiles, shape: Shape, quantize: str | None = None, kv_dtype: str = "auto"
+) -> Summary:
     fields = files.config()
-    config = parse_config(fields, quantize=quantize)
+    config = parse_config(fields, quantize=quantize, kv_dtype=kv_dtype)
     asked = _split(config, shape, range(shape.ranks))
     tensor = [size for size in range(1, config.heads + 1) if _works(config, Shape(size, 1))]
     pipeline = [size for size in range(1, config.layers + 1) if _works(config, Shape(1, size))]

@@ -21,6 +21,7 @@ _NEEDED_FIELDS = (
     "coordinator.tenantsSecretRef",
     "coordinator.tlsSecretRef",
     "model.quantize",
+    "kvCache.dtype",
 )
 """An engine ignores variables that it does not know. So for a field that changes the answers, the
 operator also passes a flag, at which an engine that is too old exits."""
@@ -102,6 +103,7 @@ def _add_inspect(inspect: argparse.ArgumentParser) -> None:
     for flag in "--tensor-parallel", "--pipeline-parallel":
         add(flag, type=_whole_number_up_to(4096), default=1, metavar="N", help="default: 1")
     add("--quantize", choices=["Int8", "Int4", "Fp8"], help="as `spec.model.quantize` does")
+    add("--kv-cache-dtype", choices=["auto", "fp8"], default="auto", help="as `spec.kvCache.dtype`")
     add("-o", "--output", choices=["text", "json"], default="text", help="default: text")
 
 
@@ -119,7 +121,13 @@ def _inspect(arguments: argparse.Namespace) -> int:
     from pd_engine.protocol.topology import Shape
 
     shape = Shape(arguments.tensor_parallel, arguments.pipeline_parallel)
-    return inspection.run(arguments.model, shape, arguments.output == "json", arguments.quantize)
+    return inspection.run(
+        arguments.model,
+        shape,
+        arguments.output == "json",
+        arguments.quantize,
+        arguments.kv_cache_dtype,
+    )
 
 
 def _doctor(arguments: argparse.Namespace) -> int:

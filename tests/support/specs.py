@@ -55,6 +55,7 @@ EVERY_FIELD = {
     },
     "kvCache": {
         "blockSize": 32,
+        "dtype": "fp8",
         "transport": "Nixl",
         "requireRdma": True,
         "prefixCaching": False,

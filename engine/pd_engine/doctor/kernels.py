@@ -281,7 +281,7 @@ class _Sweep:
         return ok(name, found, **figures)
 
     def _fastest_of_torch(self, count: int, length: int, new: int) -> tuple[float, str]:
-        heads, kv_heads, head_size, _ = self._shape
+        heads, kv_heads, head_size, *_ = self._shape
         queries = self._random(count, heads, new, head_size)
         keys, values = self._random(2, count, kv_heads, length, head_size)
         attend = functools.partial(

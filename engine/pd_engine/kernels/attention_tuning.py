@@ -44,9 +44,10 @@ def tilings(shape: AttentionShape, dtype: torch.dtype) -> tuple[list[Tiling], li
         small = Tiling(16, 16, 4, 1, 2)
         if dtype.itemsize > 2:
             return [small], [small]
-        decode = [(16, 32, 4, 1, 2), (rows, 32, 8, 2, 2), (rows, 64, 8, 2, 1)]
-        prefill = [(32, 32, 8, 1, 2), (64, 32, 8, 2, 2), (64, 64, 8, 2, 1)]
-        return [Tiling(*each) for each in decode], [Tiling(*each) for each in prefill]
+        return (
+            [Tiling(16, 32, 4, 1, 2), Tiling(rows, 32, 8, 2, 2), Tiling(rows, 64, 8, 2, 1)],
+            [Tiling(32, 32, 8, 1, 2), Tiling(64, 32, 8, 2, 2), Tiling(64, 64, 8, 2, 1)],
+        )
     if dtype.itemsize > 2 or shape.head_size > 128:  # These need twice the memory for a tile.
         return [Tiling(rows, 32, 4, 1, 8)], [Tiling(32, 32, 8, 1, 2)]
     decode = [(64, 4, 3, 8), (64, 4, 3, 3), (32, 2, 4, 8), (128, 4, 3, 4), (64, 4, 5, 8)]

@@ -298,6 +298,9 @@ class Coordinator(Section):
 class KvCache(Section):
     block_size: int = Field(default=16, ge=1, le=1024)
     """The number of tokens in one block of the paged KV cache."""
+    dtype: Literal["auto", "fp8"] = "auto"
+    """The dtype of the KV cache (`kv_cache_dtype` in vLLM). `auto` is the model's. `fp8` takes half
+    the memory of a 16-bit dtype and halves each KV transfer, and it changes answers slightly."""
     transport: Literal["Auto", "Nixl", "Tcp"] = "Auto"
     """The transport that transfers the KV cache from prefill workers to decode workers. `Auto`
     chooses NIXL wherever it is installed, and TCP otherwise."""

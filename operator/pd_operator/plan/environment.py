@@ -96,6 +96,7 @@ def worker_environment(cluster: str, worker: CreateWorker, index: int) -> dict[s
         max_batch_tokens=pool.max_batch_tokens,
         max_batch_requests=pool.max_batch_requests,
         block_size=kv_cache.block_size,
+        kv_cache_dtype=None if kv_cache.dtype == "auto" else kv_cache.dtype,
         prefix_caching=kv_cache.prefix_caching,
         transport=kv_cache.transport,
         require_rdma=kv_cache.require_rdma,

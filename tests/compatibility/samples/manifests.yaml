@@ -50,7 +50,7 @@ spec:
     resources: *resources
     template: *template
   kvCache:
-    {blockSize: 32, transport: Nixl, requireRdma: true, prefixCaching: false, verifyChecksums: true}
+    {blockSize: 32, dtype: fp8, transport: Nixl, requireRdma: true, prefixCaching: false, verifyChecksums: true}
   routing: {disaggregation: Adaptive, maxRetries: 2}
   timeouts:
     peerSeconds: 2.5

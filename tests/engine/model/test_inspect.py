@@ -62,6 +62,11 @@ def test_a_quantized_model_is_named_and_counted_in_packed_bytes(inspect, tmp_pat
     assert note.startswith("Activations keep the model's dtype")
 
 
+def test_an_fp8_cache_is_half_the_size(inspect, tmp_path):
+    output = inspect(folder_with(tmp_path, SMOLLM2), "--kv-cache-dtype", "fp8", "-o", "json")[1]
+    assert json.loads(output)["kvBytesPerToken"] == 23040 // 2
+
+
 def test_a_shape_is_sized_by_its_largest_rank(inspect, tmp_path):
     shape = ["--tensor-parallel", 4, "--pipeline-parallel", 2]
     found = json.loads(inspect(folder_with(tmp_path, SMOLLM2), *shape, "-o", "json")[1])

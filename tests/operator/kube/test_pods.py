@@ -297,6 +297,14 @@ def test_quantize_reaches_the_engine_with_the_flag_that_stops_an_old_one():
     assert parser().parse_args(["worker", *engine(pod)["args"]]).program == "worker"
 
 
+def test_an_fp8_cache_reaches_the_engine_and_auto_changes_no_pod():
+    (pod,) = pods_of(kvCache={"dtype": "fp8"})
+    assert settings(WorkerSettings, pod).kv_cache_dtype == "fp8"
+    assert engine(pod)["args"] == ["--needs-kvCache.dtype"]
+    assert parser().parse_args(["worker", *engine(pod)["args"]]).program == "worker"
+    assert pods_of(kvCache={"dtype": "auto"}) == pods_of()
+
+
 def test_empty_config_overrides_change_no_pod():
     assert pods_of(model={"configOverrides": {}}) == pods_of()
     assert "args" not in engine(pods_of()[0])

@@ -51,6 +51,7 @@ def test_every_field_that_a_worker_depends_on_reaches_its_settings():
         "max_batch_tokens": 256,
         "max_batch_requests": 8,
         "block_size": 32,
+        "kv_cache_dtype": "fp8",
         "prefix_caching": False,
         "transport": "Nixl",
         "require_rdma": True,

@@ -11,6 +11,7 @@ from pd_operator.kube.build.merge import merge
 from pd_operator.kube.build.owner import LINK_PORT, RANK_PORT, READY_PORT, Owner
 from pd_operator.kube.kinds import Object
 from pd_operator.plan.actions import CreateWorker
+from pd_operator.plan.blueprint import Blueprint
 from pd_operator.plan.environment import variables, worker_environment
 
 MODEL_FOLDER = "/model"
@@ -46,6 +47,7 @@ def _pod(
     )
     built = _with_settings(built, owner, worker, index)
     built = _with_model(built, blueprint.model, cache_group)
+    built = _with_needs(built, blueprint)
     built = _with_device(built, pool)
     built = _with_placement(built, owner, worker)
     built = _with_one_probe_handler(_customized(built, pool, f"spec.{blueprint.role}"))
@@ -122,12 +124,20 @@ def _with_model(built: Object, model: Model, cache_group: int | None) -> Object:
         mounts.append({"name": "model", "mountPath": MODEL_FOLDER, "readOnly": True})
         env += pod.literals(variables(model=posixpath.normpath(f"{MODEL_FOLDER}/{model.name}")))
     container: Object = {"env": env, "volumeMounts": mounts}
-    needed = {"model.configOverrides": model.config_overrides, "model.quantize": model.quantize}
-    if any(needed.values()):
-        # An engine that would ignore the field exits at this flag, and only its log says why.
-        container["args"] = [f"--needs-{name}" for name, value in needed.items() if value]
-        container["terminationMessagePolicy"] = "FallbackToLogsOnError"
     return pod.extend(built, container, volumes=volumes, securityContext=security)
+
+
+def _with_needs(built: Object, blueprint: Blueprint) -> Object:
+    """An engine that would ignore one of these fields exits at its flag, and only its log says why."""
+    is_set = {
+        "model.configOverrides": blueprint.model.config_overrides,
+        "model.quantize": blueprint.model.quantize,
+        "kvCache.dtype": blueprint.kv_cache.dtype != "auto",
+    }
+    flags = [f"--needs-{name}" for name, value in is_set.items() if value]
+    if not flags:
+        return built
+    return pod.extend(built, {"args": flags, "terminationMessagePolicy": "FallbackToLogsOnError"})
 
 
 def _with_device(built: Object, pool: Pool) -> Object:
