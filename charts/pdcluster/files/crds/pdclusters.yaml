@@ -653,6 +653,14 @@ spec:
                     maximum: 1024
                     minimum: 1
                     default: 16
+                  dtype:
+                    description: The dtype of the KV cache (`kv_cache_dtype` in vLLM). `auto` is the model's. `fp8` takes
+                      half the memory of a 16-bit dtype and halves each KV transfer, and it changes answers slightly.
+                    enum:
+                    - auto
+                    - fp8
+                    type: string
+                    default: auto
                   transport:
                     description: The transport that transfers the KV cache from prefill workers to decode workers. `Auto`
                       chooses NIXL wherever it is installed, and TCP otherwise.
