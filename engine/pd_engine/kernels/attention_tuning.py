@@ -46,7 +46,7 @@ def tilings(shape: AttentionShape, dtype: torch.dtype) -> tuple[list[Tiling], li
             return [small], [small]
         return (
             [Tiling(16, 32, 4, 1, 2), Tiling(rows, 32, 8, 2, 2), Tiling(rows, 64, 8, 2, 1)],
-            [Tiling(32, 32, 8, 1, 2), Tiling(64, 32, 8, 2, 2), Tiling(64, 64, 8, 2, 1)],
+            [Tiling(32, 16, 8, 1, 2), Tiling(64, 32, 8, 2, 2), Tiling(64, 64, 8, 2, 1)],
         )
     if dtype.itemsize > 2 or shape.head_size > 128:  # These need twice the memory for a tile.
         return [Tiling(rows, 32, 4, 1, 8)], [Tiling(32, 32, 8, 1, 2)]
