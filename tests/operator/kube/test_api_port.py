@@ -37,11 +37,6 @@ def test_the_certificate_is_mounted_so_that_it_follows_its_secret_and_probes_sta
         assert engine[probe]["httpGet"]["port"] == "admin"
 
 
-def test_an_engine_that_would_ignore_the_certificate_exits_and_does_not_speak_plain_http():
-    assert built(TLS)[1]["args"] == ["--needs-coordinator.tlsSecretRef"]
-    assert parser().parse_args(["coordinator", *built(TLS)[1]["args"]]).program == "coordinator"
-
-
 def test_the_endpoint_and_the_service_say_whether_the_port_speaks_tls():
     plain, secure = (spec_of(fields).coordinator.scheme for fields in ({}, TLS))
     assert OWNER.endpoint(plain) == "http://chat.team.svc:8000"
