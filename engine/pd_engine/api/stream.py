@@ -59,6 +59,7 @@ class EventStream:
     def __exit__(self, *_: object) -> None:
         self.cancel()
         self._holding.release()
+        self._error = None  # Its traceback refers back to this object.
 
     def cancel(self) -> None:
         self._consumer = None
