@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 _BACKLOG = 65535
 """The kernel lowers this to its own limit."""
-_ACCEPTS_A_TURN = 32
+_ACCEPTS_A_TURN = 128
 _RETRY_SECONDS = 0.02
 _LEAST_IDLE_SECONDS = 1
 """A connection that is newer than this is probably about to send its request."""
@@ -108,14 +108,15 @@ class Acceptor:
                 log.warning("cannot accept a connection: %s", error.strerror)
                 self._pause()
                 return
-            if is_full:
-                self.idle.popitem(last=False)[0].evict()
             place = Place(self)
             task = self._loop.create_task(self._connect(accepted, place))
             task.add_done_callback(partial(self._connected, accepted, place))
             self._connecting.add(task)
             place.evict = task.cancel
             place.idle()
+            if is_full:
+                self.idle.popitem(last=False)[0].evict()
+                return  # That socket is closed only in the next turn.
 
     def _connected(self, accepted: socket.socket, place: Place, task: asyncio.Task[object]) -> None:
         self._connecting.discard(task)

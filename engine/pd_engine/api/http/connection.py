@@ -28,8 +28,10 @@ _SEND_BUFFER_BYTES = 256 * limits.KIB
 _READ_BYTES = 64 * limits.KIB
 _DEFERRED_READ_BYTES = 4 * limits.KIB
 """What is taken from a socket that must then wait for its turn. The rest stays in the kernel."""
-_READS_A_TURN = 32
-"""Each read counts as one, and as one more for every `_DEFERRED_READ_BYTES`."""
+_READS_A_TURN = 128
+"""More than a turn can serve, so that a burst fills the queue and its rest is refused without delay."""
+_BYTES_A_READ = 2 * limits.KIB
+"""A larger read counts as several."""
 
 
 class Reader:
@@ -168,7 +170,7 @@ class Connection(asyncio.BufferedProtocol):
 
     def buffer_updated(self, nbytes: int) -> None:
         data, pacer = bytes(self._reader.buffer[:nbytes]), self._reader.pacer
-        cost = 1 + nbytes // _DEFERRED_READ_BYTES
+        cost = 1 + nbytes // _BYTES_A_READ
         if pacer.has_room:
             pacer.call(cost, partial(self._feed, data))
             return
@@ -237,7 +239,14 @@ class Connection(asyncio.BufferedProtocol):
 
     def _close_after(self, seconds: float) -> None:
         self._cancel_close()
-        self._close_timer = self._loop.call_later(seconds, self._close)
+        self._close_timer = self._loop.call_later(seconds, self._expire)
+
+    def _expire(self) -> None:
+        """A client is not late if what it sent is only waiting for its turn here."""
+        if self._unfed:
+            self._close_after(1)
+        else:
+            self._close()
 
     def _close(self) -> None:
         """A transport closes only once its buffer is sent, so a deadline for that follows."""
