@@ -21,7 +21,7 @@ Arguments = TypeVarTuple("Arguments")
 
 _SMALL_BODY_BYTES = 2048
 """A body of this size is parsed in less time than it takes to hand it to a thread."""
-_CHOICES_A_TURN = 128
+_CHOICES_A_TURN = 64
 
 
 class Backend:

@@ -1,7 +1,6 @@
 """`pd-engine coordinator`: serves until SIGTERM, then drains."""
 
 import asyncio
-import gc
 import resource
 import sys
 from contextlib import suppress
@@ -9,6 +8,7 @@ from contextlib import suppress
 import msgspec
 
 from pd_engine.api.server import serve
+from pd_engine.coordinator.garbage import collect_between_bursts
 from pd_engine.coordinator.shell import CoordinatorShell
 from pd_engine.lifetime import on_termination, spawn
 from pd_engine.link.listener import Listener
@@ -39,10 +39,7 @@ async def run(settings: CoordinatorSettings) -> None:
     )
     spawn(shell.tick_forever())
     spawn(shell.readiness.join_unless_another_serves(settings.siblings))
-    # Without this, every full collection would walk the imported libraries and pause all streams.
-    gc.freeze()
-    # One step of a thousand streams makes more short-lived objects than the default threshold allows.
-    gc.set_threshold(20_000)
+    spawn(collect_between_bursts())
     await serve(shell, settings, stop)
     listener.close()
     await listener.wait_closed()

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 _BACKLOG = 65535
 """The kernel lowers this to its own limit."""
-_ACCEPTS_A_TURN = 128
+_ACCEPTS_A_TURN = 64
 _RETRY_SECONDS = 0.02
 _LEAST_IDLE_SECONDS = 1
 """A connection that is newer than this is probably about to send its request."""

@@ -28,7 +28,7 @@ _SEND_BUFFER_BYTES = 256 * limits.KIB
 _READ_BYTES = 64 * limits.KIB
 _DEFERRED_READ_BYTES = 4 * limits.KIB
 """What is taken from a socket that must then wait for its turn. The rest stays in the kernel."""
-_READS_A_TURN = 128
+_READS_A_TURN = 64
 """More than a turn can serve, so that a burst fills the queue and its rest is refused without delay."""
 _BYTES_A_READ = 2 * limits.KIB
 """A larger read counts as several."""
@@ -162,6 +162,7 @@ class Connection(asyncio.BufferedProtocol):
         self._cancel_unread_timer()
         self.interrupt(ClientDisconnect())
         # These refer back to this object, and would otherwise wait for the garbage collector.
+        self._filter.close()
         del self._uvicorn, self._filter, self.place.evict
 
     def get_buffer(self, sizehint: int) -> memoryview:

@@ -14,7 +14,7 @@ ARRIVING_BYTES = 256 * MIB
 """The bodies of all requests that are not yet queued. Beyond this, large ones get `overloaded`."""
 ARRIVING_SMALL_BYTES = 64 * MIB
 """What bodies of up to 64 KiB may add to that."""
-PREPARING_REQUESTS = 2048
+PREPARING_REQUESTS = 1024
 """Requests that have arrived and are not yet queued."""
 CONNECTIONS = 16384
 """Open connections, or five eighths of the hard limit on open files if that is less."""

@@ -47,6 +47,9 @@ class RequestFilter:
             if self._buffered_bytes == limits.HEAD_BYTES:
                 raise too_large(None, f"the headers are larger than {limits.HEAD_BYTES} bytes")
 
+    def close(self) -> None:
+        del self._parser  # It refers back to this object.
+
     # What the parser calls.
 
     def on_message_begin(self) -> None:

@@ -33,7 +33,7 @@ class Turns:
 
 def test_requests_that_arrive_together_are_spread_over_turns_of_the_loop():
     with ScriptedApi(api_key="other") as api, ExitStack() as stack:
-        clients = [stack.enter_context(api.connect()) for _ in range(400)]
+        clients = [stack.enter_context(api.connect()) for _ in range(200)]
         assert api.client.get("/health").status_code == 200
         turns, in_turn = Turns(api), Counter()
         api.coordinator.answered = lambda *_: in_turn.update([turns.count])
@@ -44,7 +44,7 @@ def test_requests_that_arrive_together_are_spread_over_turns_of_the_loop():
             client.sendall(HELLO)
         sent.set()
         assert {answer_on(client)[0].status for client in clients} == {401}
-        assert max(in_turn.values()) <= 256
+        assert max(in_turn.values()) <= 128
 
 
 def test_a_full_port_drops_its_longest_idle_connection_and_refuses_only_when_all_are_busy(
