@@ -150,7 +150,7 @@ def _tiny_model() -> Path:
     heads = {"num_attention_heads": 1, "num_key_value_heads": 1}
     config = AutoConfig.from_pretrained(MODEL, **sizes, **heads)
     config.max_position_embeddings = _STREAM_TOKENS + 1
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)  # type: ignore[no-untyped-call]
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(hf_hub_download(MODEL, name), folder / name)
     return folder

@@ -119,6 +119,7 @@ class _Served(Tokenizer):
         return [self._work_out_bytes(token) for token in range(len(self.all_spellings()))]
 
     def serve(self, pipe: Connection) -> None:
+        answer: tuple[str | None, object]
         try:
             while True:
                 method, arguments, named = pipe.recv()
