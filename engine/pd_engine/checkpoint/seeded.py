@@ -25,7 +25,9 @@ class SeededTensors:
     def read(
         self, name: str, shape: tuple[int, ...], index: tuple[slice, ...], out: Tensor
     ) -> None:
-        pool = self._pool.roll(zlib.crc32(name.encode()) % _POOL)
+        # Experts that are stacked in one tensor must differ, or no check could tell them apart.
+        identity = f"{name}{index}" if len(shape) > 2 else name
+        pool = self._pool.roll(zlib.crc32(identity.encode()) % _POOL)
         near_one = "norm" in name or name.endswith(("k_scale", "v_scale"))
         pool = pool / shape[-1] ** 0.5 if len(shape) > 1 else 0.2 * pool + near_one
         pool, flat = pool.to(out), out.view(-1)

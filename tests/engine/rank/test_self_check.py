@@ -110,6 +110,14 @@ def test_each_kind_of_layer_is_checked_with_its_options(model, changes, plant):
         check(plant, "float32", model=model, **changes)
 
 
+def test_a_kernel_that_takes_the_wrong_one_of_stacked_experts_is_caught():
+    def next_expert(right, x, choices, weights):
+        return right(x, choices._replace(experts=(choices.experts + 1) % 5), weights)
+
+    with pytest.raises(KernelError, match="kernel `experts` is wrong on"):
+        check(("experts", next_expert), "float32", model=mixtures.granite_moe)
+
+
 def test_a_wrong_replay_is_caught():
     with pytest.raises(KernelError, match=r"the replay of the native-\w+ kernels is wrong"):
         check(("record", replay_that_skips_the_cache))
