@@ -19,12 +19,12 @@ ASKED = {"n": 16, "temperature": 1, "seed": 5}
 @pytest.fixture(scope="module")
 def old_sources(tmp_path_factory):
     folder = tmp_path_factory.mktemp("first-release")
-    command = ["git", "archive", FIRST_RELEASE, "engine", "common"]
+    command = ["git", "archive", FIRST_RELEASE, "engine"]
     archive = subprocess.run(
         command, cwd=Path(__file__).parents[2], capture_output=True, check=True
     )
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-    return f"{folder}/engine:{folder}/common"
+    return str(folder / "engine")
 
 
 def ask(old_sources, old, caching):
