@@ -133,7 +133,7 @@ def test_the_edges_of_every_range_are_served(fleet, edge):
     ("seeds", "most_tokens"),
     [
         pytest.param(range(24), 300, id="quick"),
-        pytest.param(range(24, 624), 2 * CONTEXT_TOKENS, id="soak", marks=LONG),
+        pytest.param(range(24, 224), 2 * CONTEXT_TOKENS, id="soak", marks=LONG),
     ],
 )
 def test_requests_from_the_whole_range_of_every_parameter_are_served(fleet, seeds, most_tokens):

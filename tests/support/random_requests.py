@@ -94,6 +94,10 @@ def random_request(seed, most_tokens, grammar_share=0.2):
         body["max_completion_tokens"] = body.pop("max_tokens")
     if d.random() < grammar_share:
         body |= _grammar(d, path) | {"ignore_eos": False, "min_tokens": 0}
+    if "tools" in body:  # They are described in the prompt, and take most of the context.
+        body["messages"] = [{"role": "user", "content": "a"}]
+        for name in body.keys() & {"max_tokens", "max_completion_tokens"}:
+            body[name] = min(body[name], 64)
     if path == CHAT and d.random() < 0.4:
         return d.choice([_as_response, _as_message])(d, body)
     return path, body
@@ -180,6 +184,7 @@ def _grammar(d, path):
         tools = [{"function": {"name": f"f{n}"}} for n in range(d.count(1, limits.TOOLS))]
         tools[0]["function"] |= {"parameters": parameters, "strict": d.flag()}
         choice = d.choice(["none", "required", {"function": {"name": "f0"}}])
+        tools = tools[:64] if choice == "required" else tools  # All would fill the context.
         ways.append({"tools": tools, "tool_choice": choice})
     return d.choice(ways)
 
