@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pd_engine.kernels.scheme import Code
 
-ELEMENTS_AT_ONCE = 2**18
+ELEMENTS_AT_ONCE = 2**16
 """Work that widens a matrix takes this much of it at a time, to keep the peak of memory low."""
 _MOST_CHUNKS = 32
 """A large matrix is taken in larger parts, since on a GPU each of them costs several launches."""

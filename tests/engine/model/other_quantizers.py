@@ -6,6 +6,7 @@ For each recipe it writes a checkpoint, and a file of the weights as that librar
 import json
 import shutil
 import sys
+import traceback
 from pathlib import Path
 
 import torch
@@ -36,6 +37,7 @@ def auto_round(recipe, source, folder):
         else:
             kind = (qlinear_torch_zp if method == "gptq" else qlinear_torch).QuantLinear
             packed = kind(bits, 32, inputs, outputs, bias=False, g_idx=True)
+            packed.device = "cpu"
             packed.pack(linear, scales, zeros, device="cpu")
         if shuffled:
             order = torch.randperm(inputs, generator=torch.Generator().manual_seed(inputs))
@@ -91,7 +93,11 @@ if __name__ == "__main__":
     sys.path.append(packages)
     for recipe in recipes:
         write = modelopt if recipe.isupper() else auto_round
-        with torch.no_grad():
-            read = write(recipe, Path(source), Path(out, recipe))
+        try:
+            with torch.no_grad():
+                read = write(recipe, Path(source), Path(out, recipe))
+        except Exception:  # Only this recipe's test then fails, for want of its files.
+            traceback.print_exc()
+            continue
         weights = {name: weight.float().contiguous() for name, weight in read.items()}
         save_file(weights, Path(out, f"{recipe}.safetensors"))
