@@ -45,7 +45,7 @@ def random_quantized(
     places = torch.arange(inputs)
     if scheme.shuffled:
         places = torch.randperm(inputs, generator=torch.Generator().manual_seed(inputs))
-    groups = places[columns.start : columns.stop] // (scheme.group or inputs) - held.start
+    groups = places[columns.start : columns.stop] // scheme.group_size(inputs) - held.start
 
     codes = torch.randint(2**code.bits, (size,), dtype=torch.uint8)
     if code is Code.FP8:

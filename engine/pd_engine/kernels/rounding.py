@@ -17,7 +17,7 @@ _SMALLEST_SCALE = 2.0**-100
 def rounded(weight: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor, Tensor | None]:
     """Returns the codes, scales and zero points of float32 rows that start at a group's start."""
     code, inputs = scheme.code, weight.shape[1]
-    size = scheme.group or inputs
+    size = scheme.group_size(inputs)
     groups = F.pad(weight, (0, -inputs % size)).unflatten(1, (-1, size))
     low, high = groups.amin(2, keepdim=True), groups.amax(2, keepdim=True)
     top = 2**code.bits - 1

@@ -50,9 +50,12 @@ class Scheme:
     def __str__(self) -> str:
         return self.code.name.lower() + (f" in groups of {self.group}" if self.group else "")
 
+    def group_size(self, inputs: int) -> int:
+        return min(self.group or inputs, inputs)
+
     def groups(self, inputs: int, columns: range) -> range:
         """Those that `columns` of a row of `inputs` weights may belong to."""
-        size = self.group or inputs
+        size = self.group_size(inputs)
         reach = range(inputs) if self.shuffled else columns
         return range(reach.start // size, -(-reach.stop // size))
 

@@ -16,6 +16,7 @@ from pd_engine.kernels.attention_options import AttentionOptions
 from pd_engine.layers.cache_scales import scale_names
 from pd_engine.layers.config import LayerConfig
 from pd_engine.layers.formats.interface import Matrix
+from pd_engine.layers.formats.plain import PLAIN
 from pd_engine.layers.layer import Layer, StepContext, TokenKV
 from pd_engine.layers.linear import Linear, RowParallelLinear
 from pd_engine.layers.norm import PerHeadNorm, RMSNorm
@@ -138,7 +139,8 @@ class _UpProjection(Layer):
     """
 
     def __init__(self, config: LayerConfig, matrix: Matrix, heads: int, key_size: int) -> None:
-        self._format, self._matrix = config.weight_format, matrix
+        self._format = PLAIN if config.weight_format.rounds else config.weight_format
+        self._matrix = matrix
         self._heads, self._key_size = heads, key_size
         self.slices = self._format.slices(matrix, plain=True)
 

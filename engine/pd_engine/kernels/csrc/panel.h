@@ -85,8 +85,8 @@ INLINE void multiply_rows(const struct product *p, const int rows, const bool wi
 
 // The sums stay in registers only in a loop compiled for their exact number, from 1 to TILE.
 INLINE void multiply_any_rows(const struct product *p, long rows, const bool widened) {
-#define ROWS(n)                                        \
-    case n:                                            \
+#define ROWS(n)                                                 \
+    case n:                                                     \
         if (n <= TILE) multiply_rows(p, min(n, TILE), widened); \
         break;
     switch (rows) {

@@ -1,9 +1,9 @@
 // Multiplies by a panel of a quantized weight, which native_quantized.py packs.
 //
-// A panel holds its scales and its zero points, group by group, then its rows' factors, and then its
-// codes in slices, as a plain panel holds its weights. A word has four consecutive 8-bit codes of
-// one row. With 4 bits it has eight: four in the low halves of its bytes, and the next four in the
-// high halves. So one mask makes a word an operand of the instructions that multiply bytes.
+// A panel holds its scales and its zero points, group by group, then its rows' factors, and then
+// its codes in slices, as a plain panel holds its weights. A word has four consecutive 8-bit codes
+// of one row. With 4 bits it has eight: four in the low halves of its bytes, and the next four in
+// the high halves. So one mask makes a word an operand of the instructions that multiply bytes.
 //
 // Each weight is widened to the same number and added in the same order however many tokens there
 // are, so a token's result has the same bits in any batch.
@@ -27,7 +27,7 @@ struct quantized {
 };
 
 enum {
-    // For more tokens than this, weights are widened once into the level 1 cache, a stretch at a time.
+    // For more tokens than this, weights are widened into the level 1 cache, a stretch at a time.
     DIRECT_ROWS = 2,
     STRETCH_COLUMNS = 128,
     OPERANDS_PER_WORD = 4 / sizeof(operand),
@@ -50,7 +50,8 @@ INLINE floats small_float(words top, const int exponent_bits, const int mantissa
 INLINE floats load_scales(const char *scales, enum scale_type type, long index) {
     switch (type) {
         case SCALE_FLOAT32: return load_floats((const float *)scales + index * LANES, LANES);
-        case SCALE_FLOAT16: return small_float(from_halves(scales + index * 2 * LANES) << 16, 5, 10);
+        case SCALE_FLOAT16:
+            return small_float(from_halves(scales + index * 2 * LANES) << 16, 5, 10);
         case SCALE_BFLOAT16: return (floats)(from_halves(scales + index * 2 * LANES) << 16);
         case SCALE_FP8: return small_float(from_bytes(scales + index * LANES) << 24, 4, 3);
         default: return (floats)(from_bytes(scales + index * LANES) << 23);
@@ -66,7 +67,8 @@ INLINE struct group load_group(const struct quantized *weight, const char *panel
     struct group loaded = {load_scales(panel, weight->scale_type, 2 * group + half),
                            splat(code == INT8 ? 128 : 8)};
     if (weight->factors_at)
-        loaded.scales *= load_floats((const float *)(panel + weight->factors_at) + half * LANES, LANES);
+        loaded.scales *=
+            load_floats((const float *)(panel + weight->factors_at) + half * LANES, LANES);
     if (weight->zeros_at)
         loaded.zeros = to_floats(from_bytes(panel + weight->zeros_at + (2 * group + half) * LANES));
     return loaded;
@@ -136,11 +138,11 @@ INLINE void widen_stretch(struct stretch *s, const enum code code, const int row
 }
 
 static __attribute__((noinline)) void run_stretch(struct stretch *s, long rows) {
-#define CODE(code)                                 \
-    case code:                                     \
-        if (rows == 0) widen_stretch(s, code, 0);  \
-        if (rows == 1) widen_stretch(s, code, 1);  \
-        if (rows == 2) widen_stretch(s, code, 2);  \
+#define CODE(code)                                \
+    case code:                                    \
+        if (rows == 0) widen_stretch(s, code, 0); \
+        if (rows == 1) widen_stretch(s, code, 1); \
+        if (rows == 2) widen_stretch(s, code, 2); \
         break;
     switch (s->weight->code) {
         CODE(INT8)

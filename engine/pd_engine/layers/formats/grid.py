@@ -39,7 +39,8 @@ class Grid:
         return (count, 1) if self.packed == "rows" else (1, count)
 
     def cell_size(self, matrix: Matrix) -> tuple[int, int]:
-        return self.cell[0] or matrix.outputs, self.cell[1] or matrix.inputs
+        (height, width), outputs, inputs = self.cell, matrix.outputs, matrix.inputs
+        return min(height or outputs, outputs), min(width or inputs, inputs)
 
     def is_transposed(self, matrix: Matrix) -> bool:
         return self.transposed != bool(matrix.stack and matrix.stack.transposed)

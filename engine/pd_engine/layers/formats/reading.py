@@ -63,7 +63,7 @@ def read_groups(
 ) -> Tensor:
     """The group of each of the rank's columns, in the whole matrix's numbering."""
     columns = torch.arange(matrix.columns.start, matrix.columns.stop, device=loader.device)
-    in_turn = (columns // (scheme.group or matrix.inputs)).int()
+    in_turn = (columns // scheme.group_size(matrix.inputs)).int()
     if index is None or not (scheme.shuffled or index.name in loader.source):
         return in_turn
     groups = loader.read(index, dtype=torch.int32)
@@ -79,7 +79,7 @@ def read_groups(
 
 def read_rounded(loader: Loader, scheme: Scheme, matrix: Matrix) -> Quantized:
     """It rounds whole groups, so where a rank's columns end changes no value."""
-    held, size = scheme.groups(matrix.inputs, matrix.columns), scheme.group or matrix.inputs
+    held, size = scheme.groups(matrix.inputs, matrix.columns), scheme.group_size(matrix.inputs)
     whole = range(held.start * size, min(held.stop * size, matrix.inputs))
     own = slice(matrix.columns.start - whole.start, matrix.columns.stop - whole.start)
 
