@@ -81,7 +81,7 @@ def parse_config(
     outer = Options(fields)
     text = wrappers.text_model(outer)
     family, options = _family(text or outer)
-    weight_format = read_weight_format(fields, options, quantize)
+    weight_format = read_weight_format(fields, options, quantize, kv_dtype == "fp8")
     _refuse_unimplemented(options, family)
 
     hidden_size = options.positive("hidden_size", int)

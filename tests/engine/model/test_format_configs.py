@@ -126,3 +126,24 @@ def test_an_option_that_is_not_implemented_is_refused_by_its_key(config, words):
 def test_a_quantized_checkpoint_is_not_rounded_again():
     with pytest.raises(FatalError, match=r"spec\.model\.quantize: Int4 is for plain weights"):
         parse_config(LLAMA | {"quantization_config": FP8}, quantize="Int4")
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        (compressed() | {"kv_cache_scheme": {"strategy": "attn_head"}}, "kv_cache_scheme.strategy"),
+        (MODELOPT | {"kv_cache_quant_algo": "NVFP4"}, "kv_cache_quant_algo"),
+    ],
+)
+def test_kv_scales_that_an_fp8_cache_cannot_use_are_refused_only_with_one(config, words):
+    fields = LLAMA | {"quantization_config": config}
+    assert parse_config(fields).weight_format.rounds_kv
+    with pytest.raises(FatalError, match=words):
+        parse_config(fields, kv_dtype="fp8")
+
+
+def test_fbgemms_stacked_experts_are_refused_from_the_config():
+    config = parse_config(LLAMA | {"quantization_config": {"quant_method": "fbgemm_fp8"}})
+    matrix = Matrix("experts.down_proj", 64, 64, range(64), range(64), Stack(0, 4, True, True))
+    with pytest.raises(FatalError, match="is not implemented for stacked experts"):
+        config.weight_format.slices(matrix)

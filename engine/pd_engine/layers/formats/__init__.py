@@ -34,9 +34,9 @@ _METHODS = {
 
 
 def read_weight_format(
-    fields: Mapping[str, Any], text: Options, quantize: str | None = None
+    fields: Mapping[str, Any], text: Options, quantize: str | None, fp8_cache: bool
 ) -> WeightFormat:
-    """`fields` is the whole config, `text` its text model, and `quantize` is from the spec."""
+    """`fields` is the whole config, `text` its text model, and the rest is from the spec."""
     stated = stated_quantization(fields, text)
     if stated is None:
         return rounded_format(quantize) if quantize else PLAIN
@@ -48,6 +48,8 @@ def read_weight_format(
         fault = "is not implemented" if method else "must say how the weights are quantized"
         raise options.refusal("quant_method", f"{fault}; the engine reads {', '.join(_METHODS)}")
     weight_format = _METHODS[method](options)
+    if fp8_cache:
+        _require_fp8_kv_scales(options)
     if quantize:
         raise load_failed(
             f"spec.model.quantize: {quantize} is for plain weights, and this checkpoint is "
@@ -56,3 +58,13 @@ def read_weight_format(
     if options.file in QUANTIZATION_FILES:
         return replace(weight_format, variant=json.dumps(options.fields, sort_keys=True))
     return weight_format
+
+
+def _require_fp8_kv_scales(options: Options) -> None:
+    """An FP8 cache uses the checkpoint's `k_scale` and `v_scale`, each as one scale for FP8."""
+    for section in options, options.section("quantization"):
+        section.only("kv_cache_quant_algo", "FP8")
+    scheme = options.section("kv_cache_scheme")
+    scheme.only("strategy", "tensor")
+    scheme.only("type", "float")
+    scheme.only("num_bits", 8)

@@ -16,7 +16,8 @@ def read_fp8(options: Options) -> WeightFormat:
     options.only("expert_dtype", "fp8")
     options.only("modules_to_convert", [])
     options.only("dequantize", False)
-    if options.get("quant_method", str) == "fbgemm_fp8":
+    fbgemm = options.get("quant_method", str) == "fbgemm_fp8"
+    if fbgemm:
         name, stored = "FP8 by channel", fp8(CHANNEL)
     elif options.fields.get("weight_block_size") is not None:
         height, width = block_size(options, "weight_block_size")
@@ -29,6 +30,8 @@ def read_fp8(options: Options) -> WeightFormat:
     left_plain = Modules.listed(options, "modules_to_not_convert", "ignored_layers")
 
     def storage_of(matrix: Matrix) -> Storage:
+        if fbgemm and matrix.stack and matrix.stack.bare and matrix not in left_plain:
+            raise options.refusal("quant_method", "is not implemented for stacked experts")
         return Plain() if is_head(matrix) or matrix.stack or matrix in left_plain else stored
 
     rounds_kv = bool(options.fields.get("kv_cache_scheme"))
