@@ -77,8 +77,12 @@ class ChoiceOutput:
         if stops and not self._reasoning_as_text:
             text, finish = self._cut_at_stop(stops, text, finish)
         if self._calls:
+            cut_in_a_call = False
+            if stops and stops.matched:
+                events += self._calls.feed(text, last=False)
+                text, cut_in_a_call = "", self._calls.is_in_arguments
             events += self._calls.feed(text, last=finish is not None)
-            if finish == "stop" and self._calls.count:
+            if finish == "stop" and self._calls.count and not cut_in_a_call:
                 finish = "tool_calls"
         elif text:
             events.append(TextEvent(text))

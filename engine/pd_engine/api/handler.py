@@ -19,6 +19,7 @@ from pd_engine.api.http.connection import Connection
 from pd_engine.api.http.intake import Ticket
 from pd_engine.api.http.responses import error_response
 from pd_engine.api.prepare import PreparedRequest, prepare
+from pd_engine.api.request import AnswerGrammar, GenerationRequest
 from pd_engine.api.stream import EventStream, Superseded, Update
 from pd_engine.protocol.errors import Code, RequestError
 from pd_engine.protocol.tenant import Caller
@@ -117,14 +118,21 @@ class GenerationHandler(Response, Generic[BodyT]):
         served, model = await backend.model(body.model)
         model_name = body.model or next(iter(backend.coordinator.model_names()), "")
 
-        def work() -> tuple[PreparedRequest, Encoder]:
-            request = prepare(dialect.to_request(body), request_id, served, model)
+        def finish(asked: GenerationRequest) -> tuple[PreparedRequest, Encoder]:
+            request = prepare(asked, request_id, served, model)
             answer_id = dialect.id_prefix + request_id
             return request, dialect.encoder(body, answer_id, model_name, model.tokenizer)
 
-        request, encoder = await backend.in_thread(work)
-        await self._settle_grammar(request)
-        return request, encoder
+        def begin() -> GenerationRequest | tuple[PreparedRequest, Encoder]:
+            """Only a request with a grammar of its own needs a second turn in a thread."""
+            asked = dialect.to_request(body)
+            return asked if isinstance(asked.response_pattern, AnswerGrammar) else finish(asked)
+
+        result = await backend.in_thread(begin)
+        if isinstance(result, GenerationRequest):
+            result = await backend.in_thread(finish, await backend.grammars.in_lark(result))
+        await self._settle_grammar(result[0])
+        return result
 
     async def _settle_grammar(self, request: PreparedRequest) -> None:
         constraint, grammars = request.constraint, self._backend.grammars

@@ -50,7 +50,9 @@ class EventStream:
         self._changed = asyncio.Event()
 
     def __enter__(self) -> "EventStream":
-        self._holding.add(self._request.size.start)
+        # A request keeps its body while it runs, both parsed and in its encoder.
+        body_bytes = self._request.choices[0].caller.body_bytes
+        self._holding.add(self._request.size.start + 2 * body_bytes)
         for output in self._outputs:
             if not self._error:
                 self._coordinator.submit(output.choice, _ChoiceSink(self, output))
@@ -63,7 +65,8 @@ class EventStream:
 
     def cancel(self) -> None:
         self._consumer = None
-        for choice in self._request.choices:
+        # The last go first, or each cancellation would make room for the next choice to start.
+        for choice in reversed(self._request.choices):
             self._coordinator.cancel(choice)
 
     async def take(self) -> list[Update]:

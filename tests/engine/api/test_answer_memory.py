@@ -120,3 +120,9 @@ def test_an_answer_counts_until_its_client_has_read_it(api, monkeypatch):
         assert api.complete(**body | {"prompt": "a" * 3000}).status_code == 200
         with stalled.makefile("rb") as rest:
             assert len(rest.read()) < 6 * 4000 * 128
+
+
+def test_a_running_request_counts_its_body(api, small_limits):
+    api.coordinator.says("")
+    assert api.complete(user="x" * 20_000).status_code == 200
+    assert code_of(api.complete(user="x" * 60_000)) == (413, "request_too_large")

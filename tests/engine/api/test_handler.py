@@ -146,7 +146,7 @@ def test_a_client_that_leaves_cancels_its_choices(api, stream, tokens):
         if stream and tokens:
             assert client.recv(12) == b"HTTP/1.1 200"
     assert until(lambda: api.coordinator.codes) == ["cancelled"]
-    assert api.coordinator.cancelled == api.coordinator.requests
+    assert api.coordinator.cancelled == api.coordinator.requests[::-1]
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -7,9 +7,14 @@ import subprocess
 import sys
 from collections import Counter
 
+from msgspec.structs import replace
+
 from pd_engine.api.errors import excerpt, invalid
+from pd_engine.api.grammar import gbnf
+from pd_engine.api.grammar.rules import check_length
 from pd_engine.api.http import limits
 from pd_engine.api.http.intake import Ticket
+from pd_engine.api.request import AnswerGrammar, GenerationRequest
 from pd_engine.api.threads import FairPool
 from pd_engine.protocol.errors import Code, RequestError
 
@@ -52,6 +57,20 @@ class GrammarChecker:
             fault = await asyncio.shield(self._trials.get(key) or self._start(key, source))
         if fault:
             raise invalid(param, f"the schema cannot be used: {fault}")
+
+    async def in_lark(self, request: GenerationRequest) -> GenerationRequest:
+        """Converts GBNF. That waits for a process, so it takes none of the API's threads."""
+        assert isinstance(request.response_pattern, AnswerGrammar)
+        source, param = request.response_pattern.source, request.response_param
+        check_length(len(source), param)
+        if not gbnf.is_gbnf(source):
+            return request
+        try:
+            lark = await self._threads.run(Ticket.current(), lambda: gbnf.to_lark(source))
+        except ValueError as error:
+            reason = excerpt(str(error), 300)
+            raise invalid(param, f"the grammar cannot be used: {reason}") from None
+        return replace(request, response_pattern=AnswerGrammar(lark))
 
     def close(self) -> None:
         self._threads.close()

@@ -4,8 +4,7 @@ from dataclasses import dataclass, replace
 
 from llguidance import regex_to_lark
 
-from pd_engine.api.errors import excerpt, invalid, too_large
-from pd_engine.api.grammar import gbnf
+from pd_engine.api.errors import invalid, too_large
 from pd_engine.api.grammar.calls import calls_after_trigger
 from pd_engine.api.grammar.lark import LarkWriter
 from pd_engine.api.http import limits
@@ -80,7 +79,9 @@ def for_chat(
     # A model that was trained to call tools needs a grammar only to keep a promise of ours.
     trained = template.tool_support is ToolSupport.TEMPLATE
     restricted = len(use.allowed) < len(chat.tools) or any(tool.strict for tool in use.allowed)
-    if trained and not (use.required or shaped or restricted):
+    # A grammar decides where the answer ends, so it cannot be had with these.
+    sets_its_length = request.ignore_eos or request.min_tokens
+    if not (use.required or shaped) and (sets_its_length or (trained and not restricted)):
         return Constraint(None, "tools", replace(calls, other_format=format.inherited), reasoning)
 
     def grammar(*, loose: bool) -> str:
@@ -169,19 +170,18 @@ def _answer_opening(lark: LarkWriter, reasoning: ExpectedReasoning | None) -> st
 def _shape(lark: LarkWriter, request: GenerationRequest) -> str:
     match request.response_pattern:
         case AnswerRegex(pattern):
+            check_length(len(pattern), request.response_param)
             return lark.rule(f"/{regex_to_lark(pattern)}/")
         case AnswerChoice(choices):
+            check_length(sum(map(len, choices)), request.response_param)
             # As one lexeme, because the parser cannot follow more than 2,000 at one place.
             return lark.rule(f"/(?:{'|'.join(each.translate(_ESCAPED) for each in choices)})/")
         case AnswerGrammar(source):
-            return lark.rule(f"%lark {{\n{_as_lark(source, request.response_param)}\n}}")
+            check_length(len(source), request.response_param)
+            return lark.rule(f"%lark {{\n{source}\n}}")
     return lark.json(request.response_schema or {})
 
 
-def _as_lark(source: str, param: str) -> str:
-    if len(source) > limits.SCHEMA_BYTES:
+def check_length(length: int, param: str) -> None:
+    if length > limits.SCHEMA_BYTES:
         raise too_large(param, f"the grammar takes more than {limits.SCHEMA_BYTES} bytes")
-    try:
-        return gbnf.to_lark(source) if gbnf.is_gbnf(source) else source
-    except ValueError as error:
-        raise invalid(param, f"the grammar cannot be used: {excerpt(str(error), 300)}") from None

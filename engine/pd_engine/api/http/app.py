@@ -62,9 +62,10 @@ class _Middleware:
             await send(message)
 
         try:
-            if is_crowded:
+            tenant = self._identify(scope)
+            if is_crowded and self._intake.open.has_its_share(tenant):
                 raise RequestError(Code.OVERLOADED, "too many requests are open; try again later")
-            with self._intake.ticket(self._identify(scope)):
+            with self._intake.ticket(tenant):
                 await self._app(scope, receive, send_with_headers)
         except ClientDisconnect:
             pass

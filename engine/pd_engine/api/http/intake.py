@@ -35,6 +35,10 @@ class _SharedLimit:
         if not self._held[tenant.name]:
             del self._held[tenant.name]
 
+    def has_its_share(self, tenant: Tenant) -> bool:
+        """Of what all tenants hold now."""
+        return self._held[tenant.name] >= self._total * tenant.share
+
     def is_exceeded(self, tenant: Tenant, limit: int) -> bool:
         return self._total > limit and self._held[tenant.name] > max(1, limit * tenant.share)
 
@@ -43,6 +47,8 @@ class Intake:
     def __init__(self) -> None:
         self.bytes = _SharedLimit()
         self.requests = _SharedLimit()
+        self.open = _SharedLimit()
+        """Requests from their head to their end, each of which takes a connection."""
         self._arrivals = itertools.count()
 
     @contextmanager
@@ -50,10 +56,12 @@ class Intake:
         """Within the block, `Ticket.current` is this request's."""
         ticket = Ticket(self, tenant, next(self._arrivals))
         token = _current.set(ticket)
+        self.open.add(tenant, 1)
         try:
             yield
         finally:
             _current.reset(token)
+            self.open.add(tenant, -1)
             ticket.release()
 
 

@@ -25,6 +25,7 @@ _TYPES: dict[type, str] = {
 }
 _ANY = frozenset(_TYPES.values())
 _PYTHON_SPELLINGS = {"True": "true", "False": "false", "None": "null"}
+_MOST_STEPS = 16_384
 
 ANNOTATIONS = frozenset(
     {"title", "description", "default", "examples", "deprecated", "$schema", "$comment"}
@@ -57,7 +58,7 @@ def argument_types(parameters: JsonObject | None) -> dict[str, ArgumentType]:
     if not (parameters and isinstance(properties := parameters.get("properties"), dict)):
         return {}
     # References can form a circle, or lead every argument to one long list of values.
-    steps = iter(range(4 * len(msgspec.json.encode(parameters))))
+    steps = iter(range(min(4 * len(msgspec.json.encode(parameters)), _MOST_STEPS)))
     return {name: _argument_type(schema, parameters, steps) for name, schema in properties.items()}
 
 
@@ -90,8 +91,11 @@ def _argument_type(
 
 
 def _size(schema: object) -> int:
-    values = schema.values() if isinstance(schema, dict) else ()
-    return sum(len(value) if isinstance(value, list) else 1 for value in values)
+    if not isinstance(schema, dict):
+        return 0
+    entries = sum(len(value) if isinstance(value, list) else 1 for value in schema.values())
+    reference = schema.get("$ref")
+    return entries + (len(reference) // 16 if isinstance(reference, str) else 0)
 
 
 def _own_types(schema: JsonObject) -> tuple[frozenset[str], list[object] | None]:
@@ -107,7 +111,7 @@ def _own_types(schema: JsonObject) -> tuple[frozenset[str], list[object] | None]
 
 
 def _definition(parameters: JsonObject, reference: object) -> object:
-    match str(reference).split("/"):
+    match reference.split("/") if isinstance(reference, str) else None:
         case ["#", "$defs" | "definitions" as section, name]:
             definitions = parameters.get(section)
             return definitions.get(name) if isinstance(definitions, dict) else None

@@ -8,7 +8,8 @@ from pd_engine.api.text.formats import HARMONY, HARMONY_REASONING, ReasoningForm
 from pd_engine.api.text.reader import Reader, Reading, Sink, Trimmer
 
 _NEWLINES = re.compile(r"\n*")
-_RECIPIENT = re.compile(r"to=functions\.(.+?)(?=\s*(?:<\||$)| json| code)")
+_RECIPIENT = re.compile(r"(.*?\S)(?=\s*(?:<\||$)| json| code)")
+"""It is tried at one place and skips each run of blanks once, so its time is linear."""
 _MESSAGE_ENDS = ("<|end|>", "<|call|>", "<|return|>", "<|start|>")
 HARMONY_MARKS = HARMONY_REASONING.marks | HARMONY.marks | set(_MESSAGE_ENDS)
 
@@ -99,7 +100,7 @@ class ReasoningParser:
 
     def _message(self, header: str) -> Reading[None]:
         sink: Sink = self._answer.append
-        recipient = _RECIPIENT.search(header)
+        recipient = _RECIPIENT.match(header.partition("to=functions.")[2])
         if recipient and recipient[1] in self._expected.functions:
             # A header has many spellings. The parser of tool calls is given just one of them.
             sink(HARMONY.head + recipient[1] + HARMONY.neck)

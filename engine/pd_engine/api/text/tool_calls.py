@@ -36,6 +36,8 @@ class ToolCallParser:
     def __init__(self, expected: ExpectedCalls) -> None:
         self.count = 0
         """How many calls have been reported."""
+        self.is_in_arguments = False
+        """Whether the latest reported call would be incomplete if the answer ended here."""
         self._expected = expected
         self._format = expected.format
         self._reader = Reader()
@@ -112,6 +114,7 @@ class ToolCallParser:
             yield from reader.json(self._add_arguments)
         else:
             return False
+        self.is_in_arguments = False
         return True
 
     def _object(self) -> Reading[bool]:
@@ -128,6 +131,7 @@ class ToolCallParser:
             if name and key in _ARGUMENT_KEYS and (yield from reader.peek()) == "{":
                 self._begin_call(name)
                 yield from reader.json(self._add_arguments)
+                self.is_in_arguments = False
                 if (yield from reader.accept_words([","])):
                     yield from reader.json(len, depth=1)
                 else:
@@ -154,6 +158,7 @@ class ToolCallParser:
                 return False
         self._begin_call(name)
         self._add_arguments(arguments)
+        self.is_in_arguments = False
         return True
 
     def _value(self) -> Reading[str]:
@@ -212,6 +217,7 @@ class ToolCallParser:
         if self._reporting:
             self._events.append(ToolCallEvent(self.count, name, ""))
             self.count += 1
+            self.is_in_arguments = True
 
     def _add_arguments(self, text: str) -> None:
         if not (self._reporting and text):

@@ -123,3 +123,14 @@ def test_a_tokenizer_that_failed_to_load_shows_in_health_and_is_tried_again(api,
         health = api.client.get("/health")
         assert (health.status_code, "Too many open files" in health.text) == (503, True)
     assert api.complete().status_code == api.client.get("/health").status_code == 200
+
+
+def test_a_tenant_that_fills_the_port_keeps_no_other_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(server, "connection_limits", lambda: (4, 4))
+    (path := tmp_path / "tenants").write_text("[{name: a, key: a}, {name: b, key: b}]")
+    with ScriptedApi(tenants_file=str(path)) as api, ExitStack() as stack:
+        for count in (1, 2, 3):
+            stack.enter_context(api.connect()).sendall(HELLO.replace(b"host: x", b"x-api-key: a"))
+            until(lambda count=count: len(api.coordinator.requests) == count)
+        for key, status in ("a", 429), ("b", 200):
+            assert api.client.get("/v1/models", headers={"x-api-key": key}).status_code == status

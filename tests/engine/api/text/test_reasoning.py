@@ -1,9 +1,11 @@
 import openai
 import pytest
 
+from pd_engine.api.choice_output import ChoiceOutput
 from pd_engine.api.events import EndEvent
 from pd_engine.api.text.formats import REASONING_FORMATS
 from pd_engine.api.text.reasoning import ExpectedReasoning
+from pd_engine.protocol.sampling import Sample
 from tests.support.chat_formats import TEMPLATES, TOOLS, assets_with, model_with
 from tests.support.round_trip import QUESTION, answer, parsed, prepared, prompt_of, tokens_of
 from tests.support.scripted_api import ScriptedApi
@@ -131,3 +133,28 @@ def test_the_openai_client_reads_reasoning_under_both_names_and_its_tokens():
         assert message.content == "Yes."
         counted = completion.usage.completion_tokens_details.reasoning_tokens
         assert counted == 2 * len(model.tokenizer.encode(thinking, add_special_tokens=False))
+
+
+def test_a_header_of_any_length_is_read_in_one_pass():
+    """Searching again from each blank, or from each recipient, would take hours."""
+    expected = ExpectedReasoning(REASONING_FORMATS["Harmony"])
+    for header in ("to=functions.x" + " " * 2_000_000 + "y", "to=functions." * 200_000 + "\nx"):
+        assert parsed([f"{header}<|message|>Hi."], expected).text == "Hi."
+
+
+@pytest.mark.parametrize(("stop", "reason"), [("Cork", "stop"), ("</tool_call>", "tool_calls")])
+def test_a_call_that_a_stop_string_cuts_is_not_reported_as_complete(stop, reason):
+    model = model_with(TEMPLATES["Hermes"])
+    request = prepared(model, tools=TOOLS, stop=[stop])
+    output = ChoiceOutput(request, request.choices[0])
+    events = (e for token in tokens_of(model, CALL) for e in output.token(Sample(token), 0))
+    assert next(e for e in events if isinstance(e, EndEvent)) == EndEvent(reason, stop)
+
+
+@pytest.mark.parametrize("length", [{"ignore_eos": True}, {"min_tokens": 3}])
+def test_a_request_that_sets_its_own_length_may_still_offer_strict_tools(length):
+    tools = [tool | {"function": tool["function"] | {"strict": True}} for tool in TOOLS]
+    model = model_with(TEMPLATES["Hermes"])
+    assert prepared(model, tools=tools).constraint.grammar
+    request = prepared(model, tools=tools, **length)
+    assert answer(request, tokens_of(model, CALL)).calls == [("tide", {"port": "Cork"})]

@@ -115,6 +115,14 @@ def test_an_argument_in_tags_gets_its_type_from_the_schema(schema, written, valu
     assert parsed(text, calls=calls).calls == [("time", {"a": value})]
 
 
+def test_a_circle_of_long_references_is_left_at_once():
+    """A step for each of the schema's bytes, each reading the name, would take hours."""
+    name = "n" * 2_000_000
+    reference = {"$ref": f"#/$defs/{name}"}
+    parameters = {"properties": {"a": reference}, "$defs": {name: reference}}
+    assert argument_types(parameters)["a"].to_json("7") == "7"
+
+
 AWKWARD = st.lists(st.sampled_from([*'"\\{}[]é🙂\n', "</tool_call>", "<tool_call>"])).map("".join)
 VALUES = st.recursive(
     st.none() | st.integers() | AWKWARD,
