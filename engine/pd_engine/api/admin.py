@@ -34,7 +34,7 @@ def admin_app(coordinator: CoordinatorInterface, stop: asyncio.Event) -> FastAPI
 
     @app.post(ASSIGNMENTS_PATH)
     async def assign(http: Request) -> Response:
-        raw = await Ticket.current().read_body(http)
+        raw = await Ticket.current().read_body(http.headers, http.stream())
         coordinator.assign(await asyncio.to_thread(parse, SignedAssignments, raw))
         return json_response(Health("ok"))
 

@@ -36,7 +36,7 @@ class Backend:
         self._models = ModelInfoCache(self._model_thread, chat)
 
     async def read_body(self, http: Request, parse: Callable[[bytes], T]) -> T:
-        raw = await Ticket.current().read_body(http)
+        raw = await Ticket.current().read_body(http.headers, http.stream())
         return parse(raw) if len(raw) <= _SMALL_BODY_BYTES else await self.in_thread(parse, raw)
 
     async def model(self, name: str | None) -> tuple[ServedModel, ModelInfo]:

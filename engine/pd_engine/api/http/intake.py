@@ -7,11 +7,9 @@ tenant can use all of it while the others are idle, and cannot keep them out.
 import asyncio
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-
-from starlette.requests import Request
 
 from pd_engine.api.errors import excerpt, invalid, too_large
 from pd_engine.api.http import limits
@@ -79,15 +77,15 @@ class Ticket:
     def current() -> "Ticket":
         return _current.get()
 
-    async def read_body(self, http: Request) -> bytes:
+    async def read_body(self, headers: Mapping[str, str], stream: AsyncIterator[bytes]) -> bytes:
         """The request counts against the limits from here until `release`, or until it ends."""
-        _check_size(int(http.headers.get("content-length", 0)))
-        if (encoding := http.headers.get("content-encoding", "identity")) != "identity":
+        _check_size(int(headers.get("content-length", 0)))
+        if (encoding := headers.get("content-encoding", "identity")) != "identity":
             raise invalid(None, f"Content-Encoding {excerpt(encoding)!r} is not supported")
         parts = []
         try:
             async with asyncio.timeout(limits.BODY_SECONDS):
-                async for part in http.stream():
+                async for part in stream:
                     parts.append(part)
                     self._hold(len(part))
         except TimeoutError:
