@@ -65,6 +65,7 @@ def leftovers(fleet):
         if serving := worker.core.serving:
             tiers = serving.block_manager.device.counts(), serving.block_manager.host.counts()
             left += [(worker.name, tier) for tier in tiers if tier.held or tier.quarantined]
+            left += [(worker.name, "shares", key) for key in serving.block_manager._shared]
             left += [(rank.name, "sequences") for rank in worker.ranks if rank.sequences]
     for coordinator in fleet.coordinators:
         left += [(coordinator.name, attempt) for attempt in coordinator.core.handoffs.attempts]

@@ -191,6 +191,9 @@ def _grammar(d, path):
 
 def assert_answers(body, response):
     """Checks what must be true of the answer to a random request, whatever the model says."""
+    if response.status_code == 413 and body.get("echo") and "logprobs" in body:
+        assert "the answer would take" in response.text  # Its prompts' logprobs, `n` times.
+        return
     assert response.status_code == 200, response.text
     if "n" not in body:
         _check_other_dialect(body, response)
