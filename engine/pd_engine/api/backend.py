@@ -7,7 +7,7 @@ from typing import TypeVar, TypeVarTuple
 from starlette.requests import Request
 
 from pd_engine.api.answer_memory import AnswerMemory
-from pd_engine.api.grammar.checker import GrammarChecker
+from pd_engine.api.grammar_checker import GrammarChecker
 from pd_engine.api.http.intake import Ticket
 from pd_engine.api.http.pacer import Pacer
 from pd_engine.api.interface import CoordinatorInterface, ServedModel

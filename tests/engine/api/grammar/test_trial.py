@@ -7,9 +7,9 @@ import random
 
 import pytest
 
-from pd_engine.api.grammar.checker import GrammarChecker
 from pd_engine.api.grammar.recursion import is_endless, schemas_in
 from pd_engine.api.grammar.trial import why_not_followed
+from pd_engine.api.grammar_checker import GrammarChecker
 from pd_engine.api.http import limits
 from pd_engine.api.http.intake import Intake
 from pd_engine.protocol.errors import Code

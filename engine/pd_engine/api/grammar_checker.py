@@ -1,4 +1,4 @@
-"""Compiles each new grammar in a process of its own (trial.py), and remembers the result."""
+"""Compiles each new grammar in a process of its own (grammar/trial.py), and remembers the result."""
 
 import asyncio
 import hashlib
