@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pd_engine.checkpoint import hub
+from pd_engine.checkpoint import hub, tiktoken
 from pd_engine.checkpoint.options import Options, load_failed
 from pd_engine.checkpoint.quantization import QUANTIZATION_FILES, names_a_method
 from pd_engine.protocol.errors import FatalError
@@ -25,7 +25,7 @@ ASSET_NAMES = (
 )
 _INDEX = "model.safetensors.index.json"
 _SINGLE_FILE = "model.safetensors"
-_SMALL_FILES = (*ASSET_NAMES, *QUANTIZATION_FILES, _INDEX)
+_SMALL_FILES = (*ASSET_NAMES, *QUANTIZATION_FILES, _INDEX, tiktoken.VOCABULARY_FILE)
 _SAFETENSORS_ONLY = "weights must be in the safetensors format"
 
 
@@ -40,8 +40,15 @@ class ModelFiles:
     config_name: str = "config.json"
 
     def assets(self) -> dict[str, bytes]:
-        self._require("tokenizer.json", "only tokenizers in that format are supported")
+        converted = {}
+        try:
+            self._require("tokenizer.json", "only that format and Kimi's tiktoken are supported")
+        except FatalError:
+            if not self._has_tiktoken():
+                raise
+            converted["tokenizer.json"] = self._tokenizer_from_tiktoken()
         assets = {name: self._read(name) for name in ASSET_NAMES if (self.folder / name).exists()}
+        assets |= converted
         if self.overrides:
             assets["config.json"] = json.dumps(self.config(), sort_keys=True).encode()
         return assets
@@ -75,6 +82,20 @@ class ModelFiles:
             self._fetch(name, f"{name} ({number} of {len(names)})")
         self._remove_abandoned_downloads()
         return [self.folder / name for name in names]
+
+    def _has_tiktoken(self) -> bool:
+        try:
+            named = self._object("tokenizer_config.json").get("tokenizer_class")
+        except FatalError:
+            return False
+        return named == tiktoken.TOKENIZER_CLASS
+
+    def _tokenizer_from_tiktoken(self) -> bytes:
+        name, config = tiktoken.VOCABULARY_FILE, self._object("tokenizer_config.json")
+        try:
+            return tiktoken.tokenizer_json(self._read(name), config)
+        except ValueError as error:
+            raise load_failed(f"{self.name}: {name} cannot be used: {error}") from None
 
     def _first_weight_file(self) -> str:
         """The file that the config names, or else the single file, or else the index."""
