@@ -56,6 +56,7 @@ def test_an_answer_of_the_first_release_is_written_back_with_only_new_fields_add
         "asleep": False,
         "dashboardPort": None,
         "load": None,
+        "tenantsProblem": None,
         "workers": [worker],
     }
 

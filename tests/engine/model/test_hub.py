@@ -154,7 +154,11 @@ def test_a_quantization_that_is_not_implemented_is_refused_before_any_weights_ar
     hub, fetch
 ):
     hub.files["hf_quant_config.json"] = b'{"quantization": {"quant_algo": "W4A8_AWQ"}}'
-    assert 'hf_quant_config.json: quantization.quant_algo = "W4A8_AWQ" is not' in fetch("org/model")
+    hub.files["config.json"] = json.dumps(LLAMA).encode()
+    # A rank reads the config in the same way before it asks for the weights.
+    script = FETCH.replace("    print(found", "    parse_config(found.config())\n    print(found")
+    said = fetch("org/model", script=f"from pd_engine.models.config import parse_config{script}")
+    assert 'hf_quant_config.json: quantization.quant_algo = "W4A8_AWQ" is not' in said
     assert not any(name.endswith(".safetensors") for name in hub.asked)
 
 
