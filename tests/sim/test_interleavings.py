@@ -5,6 +5,8 @@ import pytest
 from tests.sim import search
 from tests.sim.fleet import spec
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("fault", "endings"),

@@ -10,6 +10,8 @@ from pd_engine.doctor.check import CheckError, Context, Outcome
 from pd_engine.doctor.transport_peer import PeerProcess
 from tests.engine.transport.test_factory import DEVICE, READY, STATE, UNLIMITED, lay_out
 
+pytestmark = pytest.mark.slow
+
 NIXL = transports._Trial("Nixl", "Nixl")
 
 

@@ -70,6 +70,7 @@ def test_torch_serves_on_cuda_without_triton(monkeypatch):
     ],
     ids=["affinity", "OMP_NUM_THREADS"],
 )
+@pytest.mark.slow
 def test_a_process_held_to_one_core_takes_one_thread(affinity, environment):
     script = f"""
 import os

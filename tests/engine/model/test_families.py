@@ -98,6 +98,7 @@ def test_the_served_context_chooses_the_long_rope_factors_and_the_fingerprint():
     ],
     ids=["tiny", "granite", "real"],
 )
+@pytest.mark.slow
 def test_bfloat16_stays_as_close_to_float32_as_that_of_transformers(model, prompt):
     model, prompt = model(), prompt(160)
     ours = start(model, dtype="bfloat16").model

@@ -10,6 +10,8 @@ from pd_engine.models import FAMILIES
 from tests.support.checkpoints import KV_BYTES_PER_TOKEN, tiny_llama
 from tests.support.fleet import Fleet
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def fleet():
