@@ -54,19 +54,19 @@ def test_a_coordinator_that_cannot_run_holds_the_drain_up_only_for_a_while():
 
 
 @pytest.mark.parametrize(
-    ("replacement", "seconds", "rollout", "expected"),
+    ("replacement", "seconds", "pool", "expected"),
     [
         (None, 0, {}, 1),
-        ({}, 3600, {}, 2),
+        ({"scheduled_pods": 1}, 3600, {}, 2),
+        ({}, BLOCK_DRAIN_SECONDS + 1, {}, 0),
         ({"problem": NO_ROOM}, BLOCK_DRAIN_SECONDS, {}, 2),
         ({"problem": NO_ROOM}, BLOCK_DRAIN_SECONDS + 1, {}, 0),
         ({"failures": 1}, BLOCK_DRAIN_SECONDS + 1, {}, 0),
-        (None, 0, {"maxSurge": 0}, 0),
+        (None, 0, {"rollout": {"maxSurge": 0}}, 0),
+        (None, 0, {"template": {"spec": {"nodeName": "a"}}}, 0),
     ],
 )
-def test_the_only_worker_is_held_while_a_replacement_may_come(
-    replacement, seconds, rollout, expected
-):
+def test_the_only_worker_is_held_while_a_replacement_may_come(replacement, seconds, pool, expected):
     common = {"name": "w", "incarnation": "i", "revision": "r", "since": 0}
     workers = [Worker(state="Ready", **common)]
     workers += [] if replacement is None else [Worker(state="Starting", **common, **replacement)]
@@ -74,7 +74,7 @@ def test_the_only_worker_is_held_while_a_replacement_may_come(
         decode=PoolStatus(workers=workers),
         conditions=[Condition(type="Ready", status="False", reason="", last_transition_time=0)],
     )
-    spec = parse_spec({"model": {"name": "m"}, "decode": {"rollout": rollout}})
+    spec = parse_spec({"model": {"name": "m"}, "decode": pool})
     owner = Owner("team", "chat", "1")
     budget = pool_budget(owner, "decode", spec, status, seconds, sees_cordons=True)
     assert budget["spec"]["minAvailable"] == expected

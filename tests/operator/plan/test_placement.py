@@ -90,7 +90,39 @@ def test_with_no_room_the_worker_stays_until_it_is_evicted(outcome):
     assert (name in world.pods) == (outcome == "uncordoned")
 
 
-@pytest.mark.parametrize("pool", [{"replicas": 2}, {"rollout": {"maxSurge": 0}}])
+def test_a_replacement_that_loaded_other_weights_does_not_cost_the_last_pair():
+    world = World().settle()
+    (name,) = cordon_decode(world)
+    world.run(1)
+    world.engines[world.created[-1].incarnation].fingerprint = "other"
+    pairs = []
+    world.run(600, step=2, check=lambda: pairs.append(world.pairs()))
+    assert all(pairs) and name in world.pods and len(world.created) == 3
+    assert world.reason("Degraded") == "FingerprintMismatch"
+
+
+def tolerating(**toleration):
+    return {"template": {"spec": {"tolerations": [{"operator": "Exists", **toleration}]}}}
+
+
+@pytest.mark.parametrize("pool", [tolerating(key="dedicated"), tolerating(effect="NoExecute")])
+def test_other_tolerations_do_not_keep_a_worker_on_a_cordoned_node(pool):
+    world = World({"decode": pool}).settle()
+    (name,) = cordon_decode(world)
+    world.run(30)
+    assert name not in world.pods and world.status.holds("Ready")
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        {"replicas": 2},
+        {"rollout": {"maxSurge": 0}},
+        {"template": {"spec": {"nodeName": "a"}}},
+        tolerating(),
+        tolerating(key="node.kubernetes.io/unschedulable", effect="NoSchedule"),
+    ],
+)
 def test_a_cordon_alone_moves_no_other_worker(pool):
     world = World({"decode": pool}).settle()
     cordon_decode(world)

@@ -53,7 +53,7 @@ def pool_budget(
         ready and ready.status != "True" and now - ready.last_transition_time > BLOCK_DRAIN_SECONDS
     )
     name = names.pool_name(owner.name, role)
-    moves_itself = sees_cordons and evacuation.applies_to(spec.pool(role).rollout, expected)
+    moves_itself = sees_cordons and evacuation.applies_to(spec.pool(role), expected)
     if moves_itself and (not overdue or any(map(_is_on_its_way, workers))):
         return _budget(owner, name, role, minAvailable=sum(worker.pods for worker in workers))
     if overdue:
@@ -67,7 +67,8 @@ def pool_budget(
 
 def _is_on_its_way(worker: Worker) -> bool:
     """Whether the worker is loading with no sign of trouble, which `startupSeconds` bounds."""
-    return not (worker.served or worker.problem or worker.failures)
+    is_scheduled = worker.scheduled_pods >= worker.pods
+    return is_scheduled and not (worker.served or worker.problem or worker.failures)
 
 
 def coordinator_budget(owner: Owner, pods: Sequence[Object], now: float) -> Object:
