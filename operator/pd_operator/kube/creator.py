@@ -35,6 +35,8 @@ class _Creation:
     suspect_nodes: Collection[str]
     pods: list[Object] | None = None
     """The pods that are left to create, once they have been built."""
+    refusal: ApiError | None = None
+    """Why a pod with the default requests was refused. The rest are then tried without them."""
 
 
 class Creator:
@@ -102,10 +104,23 @@ class Creator:
         # The group comes first, because Volcano's webhook may refuse a pod whose group is missing.
         await self._groups.create(writer, creation.pods[0])
         while creation.pods:
-            await writer.create_unless_present(kinds.POD, creation.pods[0])
-            del creation.pods[0]
+            try:
+                await writer.create_unless_present(kinds.POD, creation.pods[0])
+            except ApiError as error:
+                if not error.refused:
+                    raise
+                if creation.refusal:
+                    raise creation.refusal from None
+                # A LimitRange may refuse the defaults and yet give a pod without them its own.
+                # Release 0.1.0 set none, so otherwise its fleets there could no longer be healed.
+                plain = (await self._build(creation, default_requests=False))[-len(creation.pods) :]
+                if plain == creation.pods:
+                    raise
+                creation.pods, creation.refusal = plain, error
+            else:
+                del creation.pods[0]
 
-    async def _build(self, creation: _Creation) -> list[Object]:
+    async def _build(self, creation: _Creation, default_requests: bool = True) -> list[Object]:
         blueprint, serves = creation.worker.blueprint, self._client.serves
         needed = gang.NEEDED_KINDS.get(blueprint.scheduling.gang)
         if needed and not await serves(needed):
@@ -117,5 +132,10 @@ class Creator:
         assigned = blueprint.model.cache_claim_name and await serves(kinds.OPENSHIFT_CONSTRAINTS)
         group = None if assigned else IMAGE_GROUP
         return worker_pods(
-            self._owner, creation.worker, creation.key_id, creation.suspect_nodes, group
+            self._owner,
+            creation.worker,
+            creation.key_id,
+            creation.suspect_nodes,
+            group,
+            default_requests,
         )

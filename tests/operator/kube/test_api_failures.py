@@ -134,6 +134,39 @@ def test_a_creation_that_fails_once_is_repeated_and_holds_no_other_up(
     assert len(api.times) == 5 and api.times[2] - api.times[1] >= seconds
 
 
+@pytest.mark.parametrize(
+    ("has_quota", "resources", "calls"),
+    [(False, {}, 3), (True, {}, 2), (False, {"requests": {"cpu": "1", "memory": "1Gi"}}, 1)],
+    ids=["a LimitRange", "and a quota", "the user's own requests"],
+)
+def test_a_pod_whose_default_requests_are_refused_is_tried_without_them(
+    serving, has_quota, resources, calls
+):
+    api, asked = PodApi(), []
+
+    async def handle(request):
+        if request.method == "POST":
+            asked.append((await request.json())["spec"]["containers"][0].get("resources"))
+            if asked[-1]:
+                return failure(403, "Forbidden", "minimum memory usage per Container is 2Gi")
+            if has_quota:
+                return failure(403, "Forbidden", "must specify requests.memory")
+        return await api.handle(request)
+
+    pool = {"tensorParallel": 2, "podsPerReplica": 2, "device": "Cpu", "resources": resources}
+
+    async def run():
+        async with serving(handle) as client:
+            return await create(client, worker(0, decode=pool))
+
+    creator, _ = asyncio.run(run())
+    assert len(asked) == calls
+    if has_quota or resources:
+        assert not api.pods and "minimum memory" in creator.refusals["i0"]
+    else:
+        assert len(api.pods) == 2 and not creator.refusals
+
+
 def test_status_gives_the_cause_while_a_creation_is_repeated_and_when_it_is_given_up():
     world = World({"prefill": {"replicas": 0}})
     (creation,) = world.decide()

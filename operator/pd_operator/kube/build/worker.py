@@ -28,18 +28,24 @@ def worker_pods(
     key_id: str,
     suspect_nodes: Collection[str] = (),
     cache_group: int | None = IMAGE_GROUP,
+    default_requests: bool = True,
 ) -> list[Object]:
     """Builds all pods of one worker, or raises TemplateError.
 
     `cache_group` is the group that may write to a cache claim, or None if the platform assigns one.
     """
     indexes = range(len(worker.pod_names))
-    pods = (_pod(owner, worker, index, key_id, cache_group) for index in indexes)
+    pods = (_pod(owner, worker, index, key_id, cache_group, default_requests) for index in indexes)
     return [gang.join(_avoiding(built, suspect_nodes), worker) for built in pods]
 
 
 def _pod(
-    owner: Owner, worker: CreateWorker, index: int, key_id: str, cache_group: int | None
+    owner: Owner,
+    worker: CreateWorker,
+    index: int,
+    key_id: str,
+    cache_group: int | None,
+    default_requests: bool,
 ) -> Object:
     blueprint, pool, name = worker.blueprint, worker.blueprint.pool, worker.pod_names[index]
     built = pod.base(
@@ -50,7 +56,8 @@ def _pod(
     built = _with_needs(built, blueprint)
     built = _with_device(built, pool)
     built = _with_placement(built, owner, worker)
-    built = _with_one_probe_handler(_customized(built, pool, f"spec.{blueprint.role}"))
+    built = _customized(built, pool, f"spec.{blueprint.role}", default_requests)
+    built = _with_one_probe_handler(built)
     if "topologySpreadConstraints" not in built["spec"]:
         peers = labels.matching(owner.name, blueprint.role)
         spread = pod.spread(peers | {names.REVISION_LABEL: blueprint.revision})
@@ -68,11 +75,12 @@ def _pod(
     return merge(pod.identify(built, own_labels, key_id), {"metadata": metadata, "spec": spec}, "")
 
 
-def _customized(built: Object, pool: Pool, path: str) -> Object:
+def _customized(built: Object, pool: Pool, path: str, default_requests: bool) -> Object:
     ranks = pool.ranks_per_pod
     requests = {"cpu": f"{RANK_MILLICORES * ranks}m", "memory": f"{RANK_GIBIBYTES * ranks}Gi"}
     taint = pool.gpu_resource_name if pool.kubernetes_device == "Cuda" else None
-    return pod.customize(built, pool.template, _resources(pool), path, requests, taint)
+    defaults = requests if default_requests else {}
+    return pod.customize(built, pool.template, _resources(pool), path, defaults, taint)
 
 
 def _with_one_probe_handler(built: Object) -> Object:
