@@ -85,16 +85,26 @@ def _costly_tokens(context_tokens: int, space_token: int) -> Iterator[tuple[str,
     yield "choices", COMPLETIONS, sampling | {"prompt": prompts, "n": limits.CHOICES}
 
 
-def _schemas() -> Iterator[tuple[str, str, Body]]:
-    def answer(schema: Body) -> Body:
-        response_format = {"type": "json_schema", "json_schema": {"schema": schema}}
-        return {"messages": [_USER], "max_tokens": 16, "response_format": response_format}
+def _answer(schema: Body) -> Body:
+    response_format = {"type": "json_schema", "json_schema": {"schema": schema}}
+    return {"messages": [_USER], "max_tokens": 16, "response_format": response_format}
 
+
+def slow_schema(ranges: int, mark: int) -> Body:
+    """Each range of numbers takes about half a millisecond to compile. Each mark gives a new schema."""
+    properties = {
+        f"p{mark}_{n}": {"type": "number", "minimum": -1234.567 * n, "maximum": 98765.4321 * n + 1}
+        for n in range(ranges)
+    }
+    return _answer({"type": "object", "properties": properties, "required": list(properties)})
+
+
+def _schemas() -> Iterator[tuple[str, str, Body]]:
     words = [f"{number * 7919:016x}" for number in range((limits.SCHEMA_BYTES - 1000) // 20)]
-    yield "schema bytes", CHAT, answer({"enum": words}) | {"n": limits.CHOICES}
+    yield "schema bytes", CHAT, _answer({"enum": words}) | {"n": limits.CHOICES}
     optional = {f"p{number}": {"type": "integer"} for number in range(200)}
     schema = {"type": "object", "properties": optional, "additionalProperties": False}
-    yield "optional properties", CHAT, answer(schema) | {"n": limits.CHOICES}
+    yield "optional properties", CHAT, _answer(schema) | {"n": limits.CHOICES}
     choices = [f"{number:x}" for number in range(limits.ANSWER_CHOICES)]
     one_of = {"prompt": "a", "n": limits.CHOICES, "structured_outputs": {"choice": choices}}
     yield "answer choices", COMPLETIONS, one_of

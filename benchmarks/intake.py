@@ -44,10 +44,11 @@ def run(rounds: int) -> list[Figure]:
     bursts, costliest, memory = [], [], []
     with fleet.up("intake", 1, 1, pool=pool, environment=threads, **sections) as pair:
         view = FleetView.model_validate_json(pair.wait_for(pair.admin_url + FLEET_PATH))
-        for _ in range(rounds):
+        for number in range(rounds):
             bursts.append(max(_burst(pair.port, connected) for connected in (True, False)))
             trials = costly_requests.bodies(_TRIAL_TOKENS, space)
             costliest.append(max(_costly(pair.port, *trial) for trial in trials))
+            costliest.append(_slowest_schemas(pair.port, number))
             memory.append(_peak_bytes(psutil.Process(view.pid)) / 2**20)
         ended = pair.log.read_text().count(" was lost")
     return [
@@ -98,6 +99,21 @@ def _costly(port: int, name: str, path: str, body: costly_requests.Body) -> floa
     seconds = time.monotonic() - began
     print(f"{name}: {seconds:.1f} s, longest gap {max(gaps):.3f} s", file=sys.stderr)
     return max(gaps)
+
+
+def _slowest_schemas(port: int, mark: int) -> float:
+    """The largest schema that the limit on CPU time allows depends on the machine, so they grow."""
+    gaps, ranges = [], 200
+    while True:
+        try:
+            body = costly_requests.slow_schema(ranges, mark)
+            gaps.append(_costly(port, f"{ranges} number ranges", costly_requests.CHAT, body))
+        except BenchmarkError as error:
+            if not gaps or "answered with 400" not in str(error):
+                raise
+            print(error, file=sys.stderr)
+            return max(gaps)
+        ranges += ranges // 4
 
 
 @contextmanager

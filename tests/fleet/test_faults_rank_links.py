@@ -65,6 +65,12 @@ def ask(fleet, length=100):
     assert_ended(fleet, fleet.send(new_prompt(length), 8).result(), "worker_lost")
 
 
+def ask_with_a_grammar(fleet):
+    fleet.wait_ready(fleet.decode)
+    pattern = {"structured_outputs": {"regex": "[a-z]{200}"}, "ignore_eos": False}
+    assert_ended(fleet, fleet.send(new_prompt(100), 8, **pattern).result(), "worker_lost")
+
+
 def push_blocks_to_the_host(fleet):
     fleet.wait_ready(fleet.decode)
     assert_right(fleet, fleet.complete(new_prompt(POOL_TOKENS - BLOCK), 2))
@@ -86,6 +92,7 @@ PROVOKED_BY = {
     **dict.fromkeys([c.Load, c.Loaded, c.Allocate, c.Warned, c.Allocated], only_start),
     **dict.fromkeys([c.AddSource, c.Read, c.ReadEnded, c.Step, c.StepEnded], ask),
     **dict.fromkeys([c.Copy, c.CopyEnded], push_blocks_to_the_host),
+    **dict.fromkeys([c.Compile, c.CompileEnded], ask_with_a_grammar),
     c.ForgetSource: reconnect_prefill,
     c.DrainAsked: evict_the_second_pod,
 }

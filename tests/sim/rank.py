@@ -15,6 +15,7 @@ from tests.sim.world import Process, require
 CONTEXT_TOKENS = 4096
 STEP_SECONDS = 0.008
 READ_SECONDS = 0.005
+COMPILE_SECONDS = 0.05
 POLL_SECONDS = 0.2
 TCP_TIMEOUT_SECONDS = 2
 
@@ -40,6 +41,8 @@ class Rank(Process):
         self.blocks = self.slots = None
         self.sequences = {}
         self.sources = set()
+        self.grammars = {}
+        """Whether each has been compiled yet."""
         self.stalled = False
         self.slowness = 1
         self.block_seconds = 0
@@ -69,6 +72,8 @@ class Rank(Process):
                 self._copies.append(command)
                 seconds = self.world.jitter(STEP_SECONDS) * self.slowness
                 self.world.post((self.name, "copies"), seconds, self, self._run_copies, command)
+            case commands.Compile():
+                self.world.post((self.name, "queue"), 0, self, self._start_compile, command)
             case commands.Read():
                 require(
                     command.source in self.sources, "{} reads from an unknown source", self.name
@@ -116,6 +121,19 @@ class Rank(Process):
         if not self.stalled:
             self.report(self._step(step))
 
+    def _start_compile(self, command):
+        for grammar in command.forgotten:
+            del self.grammars[grammar]
+        require(command.grammar not in self.grammars, "{} compiles a grammar twice", self.name)
+        self.grammars[command.grammar] = False
+        seconds = self.world.jitter(COMPILE_SECONDS) * self.slowness
+        self.world.post((self.name, "grammars"), seconds, self, self._end_compile, command)
+
+    def _end_compile(self, command):
+        self.grammars[command.grammar] = True
+        self.world.reached["grammar compiled"] += 1
+        self.report(commands.CompileEnded(command.number))
+
     def _run_copies(self, last):
         while not self.stalled and last in self._copies:
             self.report(self._copy(self._copies.pop(0)))
@@ -124,6 +142,8 @@ class Rank(Process):
         for number in step.retired:
             del self.sequences[number]
         for number, data in step.admitted.items():
+            grammar = data.sampling.grammar
+            require(not grammar or self.grammars.get(grammar), "a step waits for a grammar")
             self.sequences[number] = _Sequence(self.worker.weights, data)
         samples, digests = {}, {}
         for piece in step.slices:

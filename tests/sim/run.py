@@ -122,6 +122,7 @@ class Run:
             max_tokens=random.choice([1, 2, 5, 32 - length, 32 - length]),
             stop_tokens=tuple(random.sample(range(model.VOCABULARY), random.choice([0, 4]))),
             seed=random.randrange(4),
+            grammar=f"grammar {prompt[0] % 3}" if length % 4 == 0 else None,
         )
         caller = CALLERS[sum(prompt) % len(CALLERS)]
         name = f"client-{len(self.clients)}"

@@ -11,6 +11,7 @@ from pd_engine.coordinator.handoff import Handoffs
 from pd_engine.coordinator.membership import Membership
 from pd_engine.coordinator.shared_prompts import SharedPrompt, SharedPrompts
 from pd_engine.leader.block_manager import BlockManager
+from pd_engine.leader.grammars import GrammarCache
 from pd_engine.leader.imports import Imports
 from pd_engine.leader.sequence import Sequence, SequenceKind
 from pd_engine.leader.sequence_table import SequenceTable
@@ -173,6 +174,13 @@ def a_prompts_last_block_is_shared_too(real, self, sequence):
 @bug(BlockManager, "unshare", ["cancel"], "cached for nobody")
 def shared_blocks_outlive_their_request(real, self, session, number=None):
     self._shared = {k: v for k, v in self._shared.items() if k != (session, number or k[1])}
+
+
+@bug(GrammarCache, "require", ["cancel"], "a step waits for a grammar")
+def sequence_is_scheduled_before_its_grammar_is_compiled(real, self, sequence):
+    real(self, sequence)
+    self.advance(self.waiters)
+    self.waiters.clear()
 
 
 @pytest.mark.parametrize(("owner", "method", "buggy", "faults", "complaint"), BUGS)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from pd_engine.leader.outbox import Outbox
-from pd_engine.leader.pending import PendingCommands
+from pd_engine.leader.pending import CommandEnded, PendingCommands
 from pd_engine.leader.serving import Serving
 from pd_engine.leader.startup import WorkerStartup
 from pd_engine.leader.warnings import Warnings
@@ -104,7 +104,7 @@ class Leader:
 
     def reported(self, rank: int, report: Report, now: float) -> None:
         match report:
-            case commands.StepEnded() | commands.CopyEnded() | commands.ReadEnded():
+            case _ if isinstance(report, CommandEnded):
                 assert self.serving
                 if isinstance(report, commands.ReadEnded) and report.failure:
                     self.serving.imports.read_failed(report.number, report.failure)

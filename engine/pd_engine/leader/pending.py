@@ -1,8 +1,18 @@
 """Collects the ranks' reports. A command has ended only when every rank has reported on it."""
 
-from pd_engine.protocol.commands import Command, Copy, CopyEnded, Read, ReadEnded, Step, StepEnded
+from pd_engine.protocol.commands import (
+    Command,
+    Compile,
+    CompileEnded,
+    Copy,
+    CopyEnded,
+    Read,
+    ReadEnded,
+    Step,
+    StepEnded,
+)
 
-CommandEnded = StepEnded | CopyEnded | ReadEnded
+CommandEnded = StepEnded | CopyEnded | CompileEnded | ReadEnded
 
 
 class PendingCommands:
@@ -10,13 +20,13 @@ class PendingCommands:
         self._ranks = ranks
         self._reports: dict[int, dict[int, CommandEnded]] = {}
         self._in_order: dict[int, None] = {}
-        """Steps and copies in flight. Reads wait on another worker, so `imports.py` times them."""
+        """All in flight but the reads, which wait on another worker, so `imports.py` times them."""
         self._progressed_at = 0.0
 
     def sent(self, command: Command, now: float) -> None:
-        if isinstance(command, Step | Copy | Read):
+        if isinstance(command, Step | Copy | Compile | Read):
             self._reports[command.number] = {}
-        if isinstance(command, Step | Copy):
+        if isinstance(command, Step | Copy | Compile):
             if not self._in_order:
                 self._progressed_at = now
             self._in_order[command.number] = None
@@ -35,7 +45,7 @@ class PendingCommands:
         return [reports[rank] for rank in range(self._ranks)]
 
     def stalled_ranks(self, since: float) -> list[int]:
-        """The ranks yet to report the oldest step or copy, if none has ended after `since`."""
+        """The ranks yet to report the oldest of those, if none has ended after `since`."""
         if not self._in_order or self._progressed_at > since:
             return []
         reports = self._reports[next(iter(self._in_order))]

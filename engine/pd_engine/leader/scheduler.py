@@ -148,6 +148,8 @@ class Scheduler:
         If all its known tokens are scheduled, a step in flight is sampling the next one. The ranks of
         a single stage will have that token by the time they need it, so it can be scheduled too.
         """
+        if sequence in self._sequences.grammars.waiters:
+            return 0
         unscheduled = len(sequence.tokens) - sequence.scheduled_tokens
         may_continue = len(sequence.tokens) + 1 < sequence.max_length
         if unscheduled == 0 and may_continue and self._stages == 1:

@@ -7,6 +7,7 @@ reply, so every sequence gets exactly one.
 from collections import deque
 
 from pd_engine.leader.block_manager import BlockManager
+from pd_engine.leader.grammars import GrammarCache
 from pd_engine.leader.outbox import Outbox
 from pd_engine.leader.sequence import Sequence, SequenceKind, SequenceState
 from pd_engine.protocol.errors import Code, Failure
@@ -24,6 +25,7 @@ class SequenceTable:
         self.retired: list[int] = []
         """The numbers of sequences that the next step will tell the ranks to forget."""
         self.preemptions = 0
+        self.grammars = GrammarCache(outbox)
         self._outbox = outbox
         self._block_manager = block_manager
 
@@ -35,13 +37,15 @@ class SequenceTable:
         while self.waiting and len(self.admitted) < self.max_sequences:
             first = self.waiting[0]
             if self._sibling_computes_prompt(first) or not self._block_manager.admit(first):
-                return
+                break
             sequence = self.waiting.popleft()
             self.admitted[sequence] = None
+            self.grammars.require(sequence)
             if self._block_manager.is_copying(sequence):
                 sequence.move(SequenceState.COPYING)
             else:
                 self._begin(sequence)
+        self.grammars.advance(self.admitted)
 
     def copy_ended(self, number: int, ok: bool) -> None:
         waiter = self._block_manager.copy_ended(number, ok)

@@ -14,7 +14,7 @@ from pd_engine.leader.sources import Sources
 from pd_engine.leader.startup import LoadedWorker
 from pd_engine.leader.status import StatusReporter
 from pd_engine.leader.validation import Validator
-from pd_engine.protocol.commands import CopyEnded, ReadEnded, StepEnded
+from pd_engine.protocol.commands import CompileEnded, CopyEnded, ReadEnded, StepEnded
 from pd_engine.protocol.errors import Code, Failure
 from pd_engine.protocol.messages import (
     Abort,
@@ -137,6 +137,8 @@ class Serving:
             case CopyEnded(number=number):
                 ok = all(copy.ok for copy in cast(list[CopyEnded], reports))
                 self.sequences.copy_ended(number, ok)
+            case CompileEnded():
+                self.sequences.grammars.compile_ended()
             case ReadEnded(number=number):
                 self.imports.read_ended(number, now)
 

@@ -3,7 +3,8 @@
 A worker starts with `Joined`, `Load`, `Loaded`, `Allocate` and `Allocated`. After that every rank
 gets the same commands, and answers each numbered one with exactly one report of the same number.
 Steps run in the order sent, and so do copies, but the two run beside each other: a step waits only for
-an earlier copy that uses one of its new blocks. A `Read` starts at once, beside both.
+an earlier copy that uses one of its new blocks. A `Read` starts at once, beside both, and no step waits
+for a `Compile`.
 """
 
 import msgspec
@@ -62,6 +63,14 @@ class Copy(RankMessage, frozen=True):
     """Pairs of a device block and the host slot to save it in."""
     restores: list[tuple[int, int]]
     """Pairs of a host slot and the device block to restore it to."""
+
+
+class Compile(RankMessage, frozen=True):
+    """The sampling rank compiles a grammar beside its steps, and keeps it until told to forget it."""
+
+    number: int
+    grammar: str
+    forgotten: list[str] = []
 
 
 class Read(RankMessage, frozen=True):
@@ -143,6 +152,12 @@ class CopyEnded(RankMessage, frozen=True):
     ok: bool
 
 
+class CompileEnded(RankMessage, frozen=True):
+    """A bad grammar is compiled too. Each of its sequences fails when it is first sampled."""
+
+    number: int
+
+
 class ReadEnded(RankMessage, frozen=True):
     """Whether the read failed or not, it can write no more bytes, so its blocks may be reused."""
 
@@ -168,7 +183,16 @@ class Failed(RankMessage, frozen=True):
     message: str
 
 
-Command = Load | Allocate | Step | Copy | Read | AddSource | ForgetSource | Exit
+Command = Load | Allocate | Step | Copy | Compile | Read | AddSource | ForgetSource | Exit
 Report = (
-    Joined | Loaded | Allocated | StepEnded | CopyEnded | ReadEnded | DrainAsked | Warned | Failed
+    Joined
+    | Loaded
+    | Allocated
+    | StepEnded
+    | CopyEnded
+    | CompileEnded
+    | ReadEnded
+    | DrainAsked
+    | Warned
+    | Failed
 )

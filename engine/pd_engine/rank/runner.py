@@ -21,7 +21,7 @@ from torch import Tensor
 
 from pd_engine.kernels.streams import DeviceEvent, download, record_event, upload
 from pd_engine.models.model import Model
-from pd_engine.protocol.commands import Slice, Step, StepEnded
+from pd_engine.protocol.commands import Compile, CompileEnded, Slice, Step, StepEnded
 from pd_engine.protocol.sampling import Sample, SequenceData
 from pd_engine.rank.batch import SequenceTokens, lay_out
 from pd_engine.rank.cache import Cache
@@ -143,6 +143,16 @@ class Runner:
                 digests[piece.sequence] = self._digests(piece.digest)
         started, self._clock = self._clock, time.perf_counter()
         return StepEnded(running.step.number, self._clock - started, samples, failures, digests)
+
+    def compile(self, command: Compile, report: Callable[[CompileEnded], None]) -> None:
+        """Returns at once. `report` may be called on another thread."""
+        ended = CompileEnded(command.number)
+        if not self._grammars:
+            report(ended)
+            return
+        for grammar in command.forgotten:
+            self._grammars.forget(grammar)
+        self._grammars.compile(command.grammar).add_done_callback(lambda _: report(ended))
 
     def _admit(self, data: SequenceData) -> _SequenceRecord:
         state = None

@@ -1,10 +1,10 @@
-"""Starts the leader's steps and copies in the order sent, and reports each as soon as it has ended."""
+"""Starts the leader's commands in the order sent, and reports each as soon as it has ended."""
 
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from typing import NoReturn
 
-from pd_engine.protocol.commands import Command, Copy, Report, Step
+from pd_engine.protocol.commands import Command, Compile, Copy, Report, Step
 from pd_engine.rank.cache import Cache
 from pd_engine.rank.runner import Runner
 
@@ -31,5 +31,7 @@ def run_steps(
                     report(earlier)
             case Copy():
                 cache.start_copy(command)
+            case Compile():
+                runner.compile(command, report)
             case _:
                 raise AssertionError(f"{command} came after start-up")

@@ -6,7 +6,8 @@ from queue import SimpleQueue
 import pytest
 import torch
 
-from pd_engine.protocol.commands import Copy, CopyEnded, Exit, Slice, Step
+from pd_engine.protocol.commands import Compile, CompileEnded, Copy, CopyEnded, Exit, Slice, Step
+from pd_engine.rank.sampling.grammar import Grammars
 from pd_engine.rank.step_loop import run_steps
 from tests.support.checkpoints import tiny_llama
 from tests.support.fleet_waiting import DEADLINE_SECONDS, until
@@ -138,3 +139,27 @@ def test_a_copy_holds_back_only_the_step_that_takes_over_its_blocks(loop):
 
     copy.passed.set()
     until(lambda: loop.reports[-1] == CopyEnded(1, ok=True))
+
+
+def test_steps_go_on_while_a_grammar_is_compiled_and_it_is_kept_until_forgotten(loop, monkeypatch):
+    may_end, compiled, real = threading.Event(), [], Grammars._matcher
+
+    def held(self, grammar):
+        assert may_end.wait(DEADLINE_SECONDS)
+        compiled.append(grammar)
+        return real(self, grammar)
+
+    monkeypatch.setattr(Grammars, "_matcher", held)
+    first, second = 'start: "a"', "start: ("
+    loop.commands.put(Compile(0, first))
+    loop.send(prompt_step(1, block=0)).passed.set()
+    until(lambda: loop.reported() == [1])
+    may_end.set()
+    until(lambda: loop.reports[-1] == CompileEnded(0))
+
+    step = Step(2, [Slice(2, 0, [5], [1], sample=True)], {2: ask([5], grammar=first)})
+    loop.send(step).passed.set()
+    loop.commands.put(Compile(3, second, forgotten=[first]))
+    loop.commands.put(Compile(4, first))
+    until(lambda: sorted(loop.reported()) == [0, 1, 2, 3, 4])
+    assert compiled == [first, second, first]

@@ -4,8 +4,8 @@ llguidance bounds its own work for a grammar and for each mask, and reports an e
 So a grammar that is too costly fails its own sequence, like one that is invalid.
 """
 
-import functools
 import logging
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
@@ -34,20 +34,29 @@ class Grammar:
 
 
 class Grammars:
-    """Compiles grammars for one tokenizer, and keeps the latest, since clients repeat them."""
+    """Compiles grammars for one tokenizer on a thread of their own. llguidance releases the GIL."""
 
     def __init__(self, tokenizer_json: bytes, vocab_size: int, end_tokens: list[int]) -> None:
-        self._compiled = functools.lru_cache(maxsize=16)(self._compile)
+        self._compiled: dict[str, Future[LLMatcher]] = {}
+        self._thread = ThreadPoolExecutor(1, "grammars")
         self._tokenizer: LLTokenizer | None = None
         try:
             self._tokenizer = LLTokenizer(tokenizer_json.decode(), vocab_size, end_tokens or None)
         except (ValueError, TypeError, OverflowError) as error:
             log.warning("Structured output is off: llguidance refuses the tokenizer: %s", error)
 
-    def start(self, grammar: str) -> Grammar:
-        return Grammar(self._compiled(grammar).deep_copy())
+    def compile(self, grammar: str) -> Future[LLMatcher]:
+        if grammar not in self._compiled:
+            self._compiled[grammar] = self._thread.submit(self._matcher, grammar)
+        return self._compiled[grammar]
 
-    def _compile(self, grammar: str) -> LLMatcher:
+    def forget(self, grammar: str) -> None:
+        del self._compiled[grammar]
+
+    def start(self, grammar: str) -> Grammar:
+        return Grammar(self.compile(grammar).result().deep_copy())
+
+    def _matcher(self, grammar: str) -> LLMatcher:
         if self._tokenizer is None:
             raise _refusal("This model's tokenizer does not support structured output")
         limits = LLParserLimits(verbose_errors=False)
