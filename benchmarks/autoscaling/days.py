@@ -1,20 +1,18 @@
 """The loads. A day has two halves: settings are tuned on the first, and the second is reported."""
 
-import csv
 import math
 import random
 from collections.abc import Callable, Iterator
-from datetime import datetime
 from itertools import cycle, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.autoscaling.h100 import CONTEXT_TOKENS, GRAIN
 from benchmarks.server import BenchmarkError
+from pd_operator.loadgen import traces
 
 PEAK_RATE = 25
 RATE_SWING = 5
-_COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
 
 
 class Arrival(NamedTuple):
@@ -42,16 +40,10 @@ Shape = Callable[[float], tuple[float, float, float]]
 
 
 def read_trace(path: Path) -> list[Sample]:
-    """Reads a CSV file of the Azure LLM inference traces."""
     try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            rows = [[row[column] for column in _COLUMNS] for row in csv.DictReader(file)]
-        requests = sorted(
-            (datetime.fromisoformat(t).timestamp(), int(p), int(a)) for t, p, a in rows
-        )
-    except (OSError, KeyError, TypeError, ValueError, csv.Error) as error:
-        columns = ", ".join(_COLUMNS)
-        raise BenchmarkError(f"cannot read {path} as a CSV file of {columns}: {error!r}") from None
+        requests = traces.read_trace(path)
+    except traces.TraceError as error:
+        raise BenchmarkError(f"cannot read {path}: {error}") from None
     middle = len(requests) // 2
     if middle < 50 or not requests[0][0] < requests[middle][0] < requests[-1][0]:
         raise BenchmarkError(f"{path} needs at least 100 requests, spread over some time")

@@ -1,1 +1,1 @@
-"""Turns the answers of a `pdcluster bench` run into latencies, throughput and a plot."""
+"""Sends the load of `pdcluster bench`, and turns its answers into figures and a plot."""

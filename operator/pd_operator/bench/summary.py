@@ -1,5 +1,6 @@
 """Turns one run's answers into its figures. Only requests that succeeded count towards them."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -40,11 +41,13 @@ class Objective:
 
     first_token_seconds: float = 2
     token_seconds: float = 0.1
+    longest_gap_seconds: float = math.inf
 
     def met_by(self, answer: Answer) -> bool:
         return (
             answer.first_token_seconds <= self.first_token_seconds
             and answer.token_seconds <= self.token_seconds
+            and answer.longest_gap_seconds <= self.longest_gap_seconds
         )
 
 
@@ -62,7 +65,10 @@ class Summary:
         self.output_tokens = sum(a.output_tokens for a in done)
         self.request_rate = len(done) / self.seconds
         self.token_rate = self.output_tokens / self.seconds
-        self.goodput = sum(map((objective or Objective()).met_by, done)) / self.seconds
+        good = sum(map((objective or Objective()).met_by, done))
+        self.goodput = good / self.seconds
+        self.attainment = good / len(answers)
+        """The share of all requests, the failed ones included, that met the objective."""
         self.first_token = Latencies([a.first_token_seconds for a in done])
         self.inter_token = Latencies([b - a for one in done for a, b in pairwise(one.arrivals)])
         self.per_token = Latencies([a.token_seconds for a in done if a.output_tokens > 1])
@@ -78,6 +84,7 @@ class Summary:
             "requestsPerSecond": self.request_rate,
             "outputTokensPerSecond": self.token_rate,
             "goodRequestsPerSecond": self.goodput,
+            "attainment": self.attainment,
             "timeToFirstTokenSeconds": self.first_token.to_json(),
             "interTokenSeconds": self.inter_token.to_json(),
             "timePerOutputTokenSeconds": self.per_token.to_json(),

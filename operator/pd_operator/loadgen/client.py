@@ -8,6 +8,7 @@ import json
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, Self
 from urllib.parse import urlsplit
 
@@ -61,6 +62,10 @@ class Answer:
         """The mean time for each token after the first."""
         later = self.output_tokens - 1
         return (self.arrivals[-1] - self.arrivals[0]) / later if later > 0 and self.arrivals else 0
+
+    @property
+    def longest_gap_seconds(self) -> float:
+        return max((later - earlier for earlier, later in pairwise(self.arrivals)), default=0)
 
     def _end(self, code: str, message: str = "") -> None:
         self.code, self.message = (SECOND_ENDING, message) if self.code else (code, message)

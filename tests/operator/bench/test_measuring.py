@@ -90,3 +90,9 @@ def test_the_plot_is_well_formed_with_markup_in_its_title_and_a_run_that_failed(
     svg = ElementTree.fromstring(plot("<a> & b", runs))
     assert {"<a> & b", "good", "bad"} <= {text.text for text in svg.findall(".//{*}text")}
     assert len(svg.findall(".//{*}polyline")) == 2
+
+
+def test_one_long_gap_misses_the_objective_though_the_mean_meets_it():
+    answers = [answer(0, [1, 2, 3, 4], tokens=4), answer(0, [1, 1, 1, 4], tokens=4)]
+    assert Summary(answers, Objective(2, 1.5)).attainment == 1
+    assert Summary(answers, Objective(2, 1.5, longest_gap_seconds=2)).attainment == 0.5

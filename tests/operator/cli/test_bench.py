@@ -106,6 +106,9 @@ def test_a_closed_port_gets_one_line():
         ["--output-tokens", "9-3"],
         ["--rate", "0"],
         ["--rate", "nan"],
+        ["--speed", "2"],
+        ["--scale", "0.5"],
+        ["--trace", "/no/such/trace.csv"],
         ["--plot", "/no/such/folder/p.svg"],
         ["--url", "127.0.0.1:1"],
         ["--url", "http://127.0.0.1:1", "chat"],
@@ -115,3 +118,52 @@ def test_a_bad_option_is_named_before_any_request(server, arguments):
     result = run("--url", server.url, *arguments)
     assert (result.exit_code, server.asked) == (2, [])
     assert arguments[0] in Text.from_ansi(result.stderr).plain
+
+
+@pytest.fixture
+def trace(tmp_path):
+    lines = [(0, 1030, 8, [0, 1, 2]), (400, 700, 4, [0, 3]), (400, 20, 0, [4])]
+    keys = "timestamp", "input_length", "output_length", "hash_ids"
+    path = tmp_path / "recorded.jsonl"
+    path.write_text("\n".join(json.dumps(dict(zip(keys, line, strict=True))) for line in lines))
+    return path
+
+
+def test_a_trace_is_replayed_at_each_speed_with_its_lengths_and_shared_prefixes(server, trace):
+    options = ["--speed", 2, "--speed", 100, "--scale", 0.5, "--longest-gap-ms", 60_000]
+    result = run("--url", server.url, "--trace", trace, *options, "-o", "json")
+    report = json.loads(result.stdout)
+    assert [(one["speed"], one["endings"]) for one in report["runs"]] == [
+        (2, {"ok": 3}),
+        (100, {"ok": 3}),
+    ]
+    assert report["runs"][0]["seconds"] > 0.1 and "2x speed, over 0 s" in result.stderr
+    assert (report["workload"]["trace"], report["objective"]["longestGapMs"]) == (
+        trace.name,
+        60_000,
+    )
+
+    bodies = sorted((body for _, _, body in server.asked[1:]), key=lambda body: -body["max_tokens"])
+    lengths = [(len(body["prompt"]), body["max_tokens"]) for body in bodies[::2]]
+    assert lengths == [(515, 4), (350, 2), (10, 1)]
+    long, long_again, short = (body["prompt"] for body in bodies[:3])
+    assert long[:256] == short[:256] != long_again[:256] and long[256:350] != short[256:]
+
+
+def test_the_first_requests_of_a_trace_are_sent_and_a_refused_one_is_not_good(server, trace):
+    server.refused = {3}
+    limits = ["--first-token-ms", 60_000, "--per-token-ms", 60_000]
+    result = run("--url", server.url, "--trace", trace, "--requests", 2, "--speed", 100, *limits)
+    assert (result.exit_code, len(server.asked)) == (1, 3)
+    assert "recorded.jsonl" in result.stdout and "50.0%" in result.stdout
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [["--rate", 1], ["-c", 1], ["--prompt-tokens", 5], ["--speed", 0], ["--scale", "nan"], []],
+)
+def test_a_bad_trace_or_an_option_that_it_would_ignore_is_refused(server, trace, arguments):
+    if not arguments:
+        trace.write_text("{}")
+    result = run("--url", server.url, "--trace", trace, *arguments)
+    assert (result.exit_code, server.asked) == (2, [])
