@@ -39,13 +39,13 @@ class PendingCommands:
         if len(reports) < self._ranks:
             return None
         del self._reports[report.number]
-        if report.number in self._in_order:
-            del self._in_order[report.number]
+        if report.number == next(iter(self._in_order), None):
             self._progressed_at = now
+        self._in_order.pop(report.number, None)
         return [reports[rank] for rank in range(self._ranks)]
 
     def stalled_ranks(self, since: float) -> list[int]:
-        """The ranks yet to report the oldest of those, if none has ended after `since`."""
+        """The ranks yet to report the oldest of those, if it has been the oldest ever `since`."""
         if not self._in_order or self._progressed_at > since:
             return []
         reports = self._reports[next(iter(self._in_order))]

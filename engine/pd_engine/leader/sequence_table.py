@@ -37,7 +37,7 @@ class SequenceTable:
         while self.waiting and len(self.admitted) < self.max_sequences:
             first = self.waiting[0]
             if self._sibling_computes_prompt(first) or not self._block_manager.admit(first):
-                break
+                return
             sequence = self.waiting.popleft()
             self.admitted[sequence] = None
             self.grammars.require(sequence)
@@ -45,7 +45,6 @@ class SequenceTable:
                 sequence.move(SequenceState.COPYING)
             else:
                 self._begin(sequence)
-        self.grammars.advance(self.admitted)
 
     def copy_ended(self, number: int, ok: bool) -> None:
         waiter = self._block_manager.copy_ended(number, ok)

@@ -158,4 +158,5 @@ class Serving:
         self.sequences.expire(now)
         self.imports.advance(now)
         self.scheduler.advance()
+        self.sequences.grammars.advance(self.sequences.admitted)
         self.sources.forget_unused(self.imports.sources_in_use())

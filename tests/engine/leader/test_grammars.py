@@ -3,9 +3,10 @@
 import pytest
 
 from pd_engine.leader.grammars import SPARE_GRAMMARS
-from pd_engine.protocol.commands import CompileEnded, Step
+from pd_engine.protocol.commands import CompileEnded, Step, StepEnded
 from pd_engine.protocol.errors import FatalError
-from pd_engine.protocol.messages import Abort, Generate, Reply, ReplyOutcome
+from pd_engine.protocol.messages import Abort, Assign, Chunk, Generate, Prefill, Reply, ReplyOutcome
+from pd_engine.protocol.sampling import Sample
 from tests.engine.leader.test_core import data, loaded, run_steps, tell
 
 
@@ -58,3 +59,27 @@ def test_a_rank_that_never_ends_a_compilation_ends_its_worker():
     leader.advance(4)
     with pytest.raises(FatalError, match=r"ranks \[0\]"):
         leader.advance(5)
+
+
+def test_a_compilation_is_timed_while_steps_keep_ending():
+    leader = loaded(stall_seconds=5)
+    ask(leader, 1, "a")
+    [step, _] = ask(leader, 2, None)
+    leader.reported(0, StepEnded(step.number, samples={step.slices[0].sequence: Sample(9)}), 4)
+    with pytest.raises(FatalError, match=r"ranks \[0\]"):
+        leader.advance(5)
+
+
+def test_an_exports_grammar_is_compiled_while_a_stream_waits_for_its_blocks():
+    leader = loaded(blocks=3)
+    steps = tell(leader, Generate(1, data(max_tokens=9))).commands
+    [first] = tell(leader, Generate(2, data([1], grammar="a", max_tokens=1))).commands
+    tell(leader, Abort(2))
+    tell(leader, Assign(1, "prefill", ""))
+    assert tell(leader, Prefill(3, data(grammar="b"), 0)).commands == []
+    assert finished(leader, steps) == []
+
+    [second] = compiled(leader, first)
+    assert second.grammar == "b"
+    _, sent = run_steps(leader, compiled(leader, second))
+    assert [message.attempt for message in sent if isinstance(message, Chunk)] == [3]

@@ -54,11 +54,13 @@ class Grammars:
         del self._compiled[grammar]
 
     def start(self, grammar: str) -> Grammar:
+        # An error that a future raised again and again would keep the frames of every step alive.
+        if self._tokenizer is None:
+            raise _refusal("This model's tokenizer does not support structured output")
         return Grammar(self.compile(grammar).result().deep_copy())
 
     def _matcher(self, grammar: str) -> LLMatcher:
-        if self._tokenizer is None:
-            raise _refusal("This model's tokenizer does not support structured output")
+        assert self._tokenizer is not None
         limits = LLParserLimits(verbose_errors=False)
         return LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
 
