@@ -110,7 +110,10 @@ class Creator:
                 if not error.refused:
                     raise
                 if creation.refusal:
-                    raise creation.refusal from None
+                    if str(error) == str(creation.refusal):
+                        raise
+                    both = f"{creation.refusal}; without the default requests: {error}"
+                    raise ApiError(error.status, both) from None
                 # A LimitRange may refuse the defaults and yet give a pod without them its own.
                 # Release 0.1.0 set none, so otherwise its fleets there could no longer be healed.
                 plain = (await self._build(creation, default_requests=False))[-len(creation.pods) :]

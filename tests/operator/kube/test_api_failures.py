@@ -163,6 +163,7 @@ def test_a_pod_whose_default_requests_are_refused_is_tried_without_them(
     assert len(asked) == calls
     if has_quota or resources:
         assert not api.pods and "minimum memory" in creator.refusals["i0"]
+        assert ("must specify" in creator.refusals["i0"]) == has_quota
     else:
         assert len(api.pods) == 2 and not creator.refusals
 
