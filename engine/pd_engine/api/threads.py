@@ -53,6 +53,7 @@ class FairPool:
             return await asyncio.wrap_future(future)
         finally:
             self._jobs.pop(number, None)  # If the client has left, this frees its body at once.
+            del future  # It holds the exception, whose traceback holds this frame and the body.
 
     def close(self) -> None:
         self._executor.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,49 @@
+"""Full collections are rare, so a request's memory must be freed without one, however it ends."""
+
+import gc
+
+import pytest
+from pydantic import BaseModel
+
+from pd_engine.protocol.errors import Code, Failure, RequestError
+from tests.support.checkpoints import EOS
+from tests.support.fleet_waiting import until
+from tests.support.scripted_api import ScriptedApi
+
+SCHEMA = {"type": "json_schema", "json_schema": {"schema": {"type": "thing"}}}
+ENDINGS = {
+    "answered": ({}, 200),
+    "streamed": ({"stream": True}, 200),
+    "invalid": ({"n": 0}, 400),
+    "unknown model": ({"model": "other"}, 404),
+    "too long": ({"max_tokens": 10**9}, 400),
+    "bad schema": ({"response_format": SCHEMA}, 400),
+    "bad grammar": ({"structured_outputs": {"grammar": "root ::= ("}}, 400),
+    "worker lost": ({"seed": 1}, 503),
+    "worker lost in a stream": ({"seed": 1, "stream": True}, 200),
+}
+
+
+@pytest.fixture
+def api():
+    with ScriptedApi() as api:
+        gc.disable()
+        gc.collect(0)
+        yield api
+        gc.enable()
+
+
+def leftovers():
+    """Parsed bodies, and errors, whose tracebacks hold the bodies that caused them."""
+    return [each for each in gc.get_objects(0) if issubclass(type(each), BaseModel | RequestError)]
+
+
+@pytest.mark.parametrize(("fields", "status"), ENDINGS.values(), ids=ENDINGS)
+def test_a_large_body_is_freed_as_its_request_ends(api, fields, status):
+    if "seed" in fields:
+        api.coordinator.emits([3], then=Failure(Code.WORKER_LOST, "lost"))
+    else:
+        api.coordinator.emits([EOS])
+    assert api.chat(user="a" * 100_000, **fields).status_code == status
+    api.coordinator.sinks.clear()
+    until(lambda: not leftovers())
