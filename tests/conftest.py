@@ -1,6 +1,7 @@
 """Settings that let the test processes share a machine with each other."""
 
 import os
+import signal
 from pathlib import Path
 
 import hypothesis
@@ -10,6 +11,9 @@ _FLEET_TESTS = Path(__file__).parent / "fleet"
 
 # By default torch's idle threads spin for milliseconds, on cores that another test process needs.
 os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+
+# A shell's background job ignores SIGINT, and so would the programs that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # How long an example takes depends on what else is running, so it must not fail a test.
 hypothesis.settings.register_profile(

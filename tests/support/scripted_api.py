@@ -147,6 +147,8 @@ class ScriptedApi:
         ended = asyncio.wait([self._serving])
         self.thread = threading.Thread(target=self._loop.run_until_complete, args=[ended])
         self.thread.start()
+        # A test may change the certificate or the tenants only once the server has read them.
+        asyncio.run_coroutine_threadsafe(asyncio.sleep(0), self._loop).result(PATIENCE)
 
     def __enter__(self):
         return self
