@@ -6,6 +6,7 @@ import sys
 from contextlib import suppress
 
 import msgspec
+import psutil
 
 from pd_engine.api.server import serve
 from pd_engine.coordinator.garbage import collect_between_bursts
@@ -43,3 +44,12 @@ async def run(settings: CoordinatorSettings) -> None:
     await serve(shell, settings, stop)
     listener.close()
     await listener.wait_closed()
+    _end_children()
+
+
+def _end_children() -> None:
+    """The tokenizers' processes would end by themselves, but only after the coordinator had."""
+    for child in psutil.Process().children():
+        with suppress(psutil.NoSuchProcess):
+            child.kill()
+            child.wait()

@@ -50,7 +50,8 @@ class _Child:
             error, result = pipe.recv()
         except (EOFError, ConnectionError):
             self.process.kill()
-            raise RuntimeError(f"the tokenizer's process exited ({self.process.wait()})") from None
+            code = self.process.wait()
+            raise ChildProcessError(f"the tokenizer's process exited ({code})") from None
         finally:
             self._pipes.put(pipe)
         if error:
@@ -92,11 +93,18 @@ class ChildTokenizer(Tokenizer):
         return self._all_bytes[token] if token < len(self._all_bytes) else b""
 
     def _call(self, method: str, *arguments: object, **named: object) -> Any:
+        try:
+            return self._living_child().call(method, *arguments, **named)
+        except (
+            ChildProcessError
+        ):  # It died during the call, or so shortly before that it looked alive.
+            return self._living_child().call(method, *arguments, **named)
+
+    def _living_child(self) -> _Child:
         with self._lock:
             if self._child.process.poll() is not None:
                 self._child = _Child(self._json)
-            child = self._child
-        return child.call(method, *arguments, **named)
+            return self._child
 
 
 class _Served(Tokenizer):

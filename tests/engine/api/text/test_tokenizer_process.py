@@ -1,5 +1,7 @@
 """A tokenizer in a child process behaves as one in this process does."""
 
+import threading
+
 import psutil
 import pytest
 import tokenizers
@@ -33,6 +35,11 @@ def test_a_large_tokenizer_is_not_parsed_here_and_outlives_its_process(monkeypat
     [child] = set(psutil.Process().children()) - others
     child.kill()
     until(lambda: child.status() == psutil.STATUS_ZOMBIE)
+    assert apart.decode(tokens) == here.decode(tokens)
+
+    [child] = set(psutil.Process().children()) - others
+    child.suspend()
+    threading.Timer(0.2, child.kill).start()
     assert apart.decode(tokens) == here.decode(tokens)
     del apart
     until(lambda: set(psutil.Process().children()) <= others)
