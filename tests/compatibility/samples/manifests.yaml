@@ -9,14 +9,10 @@ spec:
     servedNames: [chat, qwen]
     dtype: bfloat16
     maxContextTokens: 8192
-    chatTemplate: "{{ messages[-1].content }}"
-    toolFormat: Hermes
-    reasoningFormat: Think
     tokenSecretRef: {name: hub, key: token}
     cacheClaimName: downloads
   image: registry.example.com/engine:1
   imagePullSecrets: [{name: pull}]
-  scheduling: {gang: Volcano, queue: inference}
   prefill: &pool
     replicas: 2
     tensorParallel: 4
@@ -42,15 +38,11 @@ spec:
   coordinator:
     replicas: 3
     apiKeySecretRef: {name: api, key: key}
-    tenantsSecretRef: {name: tenants, key: tenants.yaml}
-    tlsSecretRef: {name: api-tls}
-    keepAliveSeconds: 90
-    allowedOrigins: ["https://chat.example.com"]
     maxQueuedRequests: 512
     resources: *resources
     template: *template
   kvCache:
-    {blockSize: 32, dtype: fp8, transport: Nixl, requireRdma: true, prefixCaching: false, verifyChecksums: true}
+    {blockSize: 32, transport: Nixl, requireRdma: true, prefixCaching: false, verifyChecksums: true}
   routing: {disaggregation: Adaptive, maxRetries: 2}
   timeouts:
     peerSeconds: 2.5

@@ -8,7 +8,6 @@ image:
 engineImage: {cpu: engine:cpu, cuda: engine:cuda}
 imagePullSecrets: [{name: pull}]
 watchNamespaces: [models]
-userRoles: true
 crds: {enabled: false, keep: false}
 replicas: 3
 resources: {limits: {memory: 1Gi}}
