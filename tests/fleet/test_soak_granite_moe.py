@@ -5,7 +5,7 @@ from huggingface_hub import snapshot_download
 
 from pd_engine.protocol.topology import blocks_for
 from tests.support.fleet import running_fleet
-from tests.support.reference import assert_greedy, prose_prompt
+from tests.support.reference import assert_greedy, prose_prompt, unload
 
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(3600)]
 
@@ -17,7 +17,7 @@ BLOCK_BYTES = 16 * 24 * 8 * 2 * 64 * 4
 """Tokens, layers, KV heads, keys and values, head size, float32."""
 
 
-def test_granites_experts_give_the_float32_tokens_of_transformers_across_a_handoff():
+def test_granites_experts_give_the_float32_tokens_of_transformers_across_a_handoff(request):
     """Three tensor ranks divide neither the 32 experts nor the 8 KV heads evenly."""
     # The download comes first, so that it does not count against the workers' time to start.
     snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"])
@@ -31,6 +31,7 @@ def test_granites_experts_give_the_float32_tokens_of_transformers_across_a_hando
         blocks = sum(blocks_for(length, 16) for length in LENGTHS)
         assert fleet.metric("handoff_bytes_total") == blocks * BLOCK_BYTES
 
+    request.addfinalizer(unload)
     for answer in answers:
         assert len(answer.tokens) == ANSWER_TOKENS
         assert_greedy(MODEL, answer.prompt, answer.tokens, tie=0)

@@ -5,7 +5,7 @@ from huggingface_hub import snapshot_download
 
 from pd_engine.protocol.topology import blocks_for
 from tests.support.fleet import running_fleet
-from tests.support.reference import assert_greedy, prose_prompt
+from tests.support.reference import assert_greedy, prose_prompt, unload
 
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(3600)]
 
@@ -17,7 +17,7 @@ BLOCK_BYTES = 16 * 16 * 16 * 2 * 128 * 4
 """Tokens, layers, KV heads, keys and values, head size, float32."""
 
 
-def test_olmo2_gives_the_float32_tokens_of_transformers_across_a_handoff():
+def test_olmo2_gives_the_float32_tokens_of_transformers_across_a_handoff(request):
     # The download comes first, so that it does not count against the workers' time to start.
     snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"])
     prompts = [prose_prompt(length, model=MODEL) for length in LENGTHS]
@@ -29,6 +29,7 @@ def test_olmo2_gives_the_float32_tokens_of_transformers_across_a_handoff():
         blocks = sum(blocks_for(length, 16) for length in LENGTHS)
         assert fleet.metric("handoff_bytes_total") == blocks * BLOCK_BYTES
 
+    request.addfinalizer(unload)
     for answer in answers:
         assert len(answer.tokens) == ANSWER_TOKENS
         assert_greedy(MODEL, answer.prompt, answer.tokens, tie=0)

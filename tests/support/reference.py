@@ -5,6 +5,7 @@ loads torch only for a question that is new.
 """
 
 import functools
+import gc
 import hashlib
 import json
 import os
@@ -77,6 +78,12 @@ def load(model, dtype="float32"):
     loaded = kind.from_pretrained(model, dtype=dtype).eval()
     loaded.generation_config = transformers.GenerationConfig()  # greedy, with no stop token
     return loaded
+
+
+def unload():
+    """A published model takes gigabytes in float32, which the next test's fleet may need."""
+    load.cache_clear()
+    gc.collect()
 
 
 @functools.cache
