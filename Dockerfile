@@ -88,6 +88,6 @@ RUN if [ "$DEVICE" = cpu ]; then pip install --no-deps --index-url "$TORCH_CPU_I
  && rm -rf nixl_ep* torch/include torch/test torch/bin/protoc* torch/bin/test_*
 COPY --from=package /package /opt/venv
 # The extension is optional to pip, but an image without it would serve slowly and say nothing.
-RUN [ "$(uname -m)" != x86_64 ] || python -c 'import pd_engine.kernels._native'
+RUN python -c 'import pd_engine.kernels._native'
 USER 65532:65532
 ENTRYPOINT ["pd-engine"]

@@ -13,7 +13,7 @@ quietly = { $(1); } >.venv/setup.log 2>&1 || { cat .venv/setup.log >&2; exit 1; 
 PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 ROUTINE := not soak
 
-.PHONY: run install generate lint check test test-timers test-others e2e bench soak test-gpu gpu-bundle clean
+.PHONY: run install generate lint check test test-timers test-others e2e bench soak test-cpus test-gpu gpu-bundle clean
 
 run: .venv/engine.stamp ## Serve a small model on this machine; FLAGS="--port 9000" moves it
 	@exec $(BIN)/pdcluster up examples/smollm.yaml $(FLAGS)
@@ -57,6 +57,10 @@ soak: install ## The long fault runs; then an upgrade from release 0.1.0, and IP
 	$(BIN)/pytest -m soak -s
 	UPGRADE_FROM=1c13c14 e2e/run -m 'soak and not ipv6 and not restore'
 	IP_FAMILY=6 e2e/run -m 'ipv6 or restore'
+
+test-cpus: install ## The native kernels on emulated AVX-512, VNNI and NEON
+	tools/other_cpus/run x86
+	tools/other_cpus/run arm64
 
 test-gpu: install ## The full check of this machine's GPU; FLAGS="--stage fleet" narrows it
 	$(BIN)/pd-engine doctor --full --device cuda $(FLAGS)

@@ -116,7 +116,7 @@ def test_the_wheel_carries_every_package_whole_and_the_native_kernels(files, whe
     sources = {name for name in files if name.startswith(("common/", "engine/", "operator/"))}
     assert {name.partition("/")[2] for name in sources if "/csrc/" not in name} - carried == set()
     native = any(name.startswith("pd_engine/kernels/_native.abi3") for name in carried)
-    assert native == (platform.machine() == "x86_64")
+    assert native == (platform.machine() in ("x86_64", "aarch64"))
 
 
 def test_the_base_install_has_no_torch_and_up_says_what_to_install(wheel, tmp_path):

@@ -20,11 +20,16 @@ def check_quantized_linear(kernels, dtype, scheme, tokens, outputs, part):
     x = torch.randn(tokens, len(columns), dtype=dtype)
     compared.linear(x, compared.pack(up), torch.randn(outputs, dtype=dtype))
     compared.gated_linear(x, compared.pack_gated(gate, up))
+    vocabulary = compared.pack_vocabulary(up)
+    compared.logits(x, vocabulary)
+    compared.look_up(torch.zeros(tokens, dtype=torch.int32), vocabulary, dtype)
 
 
-def check_quantized_experts(kernels, dtype, scheme, tokens):
+def check_quantized_experts(kernels, dtype, scheme, tokens, **sizes):
     compared = ComparedKernels(kernels)
-    mixture = Mixture(replace(AWKWARD_MIXTURES["clamped"], hidden=72, scheme=scheme), dtype)
+    mixture = Mixture(
+        replace(AWKWARD_MIXTURES["clamped"], **{"hidden": 72} | sizes, scheme=scheme), dtype
+    )
     mixture.run(compared, mixture.tokens(tokens), mixture.pack(compared))
 
 

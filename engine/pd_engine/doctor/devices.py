@@ -16,6 +16,7 @@ import torch
 from pd_engine.doctor import driver
 from pd_engine.doctor.check import Check, Context, Outcome, failed, guarded, ok, warning
 from pd_engine.kernels.cores import quota_cores
+from pd_engine.kernels.select import NATIVE_SYSTEMS
 
 _GIB = 2**30
 _PACKAGES = ("pdcluster", "torch", "triton", "nixl", "transformers")
@@ -67,16 +68,19 @@ def _processor() -> Check:
 
 def _native_kernels() -> Check:
     name, slower = "native kernels", "so the slower torch kernels will serve"
-    if (system := f"{platform.system()} {platform.machine()}") != "Linux x86_64":
-        return warning(name, f"there are none for {system}, {slower}", "use Linux on x86-64")
+    if (system := f"{platform.system()} {platform.machine()}") not in NATIVE_SYSTEMS:
+        return warning(
+            name, f"there are none for {system}, {slower}", "use Linux on x86-64 or arm64"
+        )
     try:
         from pd_engine.kernels.native import instruction_sets
     except ImportError as error:
         remedy = "install a C compiler and Python's headers, and reinstall pdcluster"
         return warning(name, f"the extension does not load ({error}), {slower}", remedy)
     if not (available := instruction_sets()):
-        return warning(name, f"this CPU lacks AVX2, {slower}", "use a CPU that has AVX2")
-    return ok(name, f"the extension loads, and can use {' and '.join(available)}")
+        needed = NATIVE_SYSTEMS[system]
+        return warning(name, f"this CPU lacks {needed}, {slower}", f"use a CPU that has {needed}")
+    return ok(name, f"the extension loads, and can use {', '.join(available)}")
 
 
 def _gpu(index: int) -> Check:

@@ -19,6 +19,7 @@ from pd_engine.kernels.expert_cases import AWKWARD_MIXTURES, Mixture, MixtureSha
 from pd_engine.kernels.expert_options import Routing
 from pd_engine.kernels.interface import KernelError, Kernels
 from pd_engine.kernels.portable_sampling import TorchSampling
+from pd_engine.kernels.quantized import Weight
 from pd_engine.kernels.quantized_cases import SCHEMES, random_quantized
 from pd_engine.kernels.select import tuned_kernels
 
@@ -166,7 +167,13 @@ class _Sweep:
             self._compared.linear(x, packed, self._random(outputs))
             self._compared.gated_linear(x, self._compared.pack_gated(gate, up))
             self._compared.gated_linear(x, self._compared.pack_gated(gate, up), gelu=True)
+            self._vocabulary(up, x)
         return len(shapes)
+
+    def _vocabulary(self, weight: Weight, x: Tensor) -> None:
+        packed = self._compared.pack_vocabulary(weight)
+        self._compared.logits(x, packed)
+        self._compared.look_up(x.new_zeros(1, dtype=torch.int32), packed, x.dtype)
 
     def _norms(self) -> int:
         shapes = [(1, 4096), (50, 37), *[(300, 128), (7, 576), (3, 8192)] * self._wide]
@@ -250,6 +257,7 @@ class _Sweep:
             packed = self._compared.pack_gated(gate, up)
             for tokens in 1, 33, 300:
                 self._compared.gated_linear(self._random(tokens, len(columns)), packed)
+            self._vocabulary(up, self._random(2, len(columns)))
         for name in ["FP8 by block", "MXFP4", "GPTQ in activation order"] * self._wide:
             shape = replace(_SMALL_MIXTURE, scheme=SCHEMES[name])
             mixture = Mixture(shape, self._dtype, self._device)

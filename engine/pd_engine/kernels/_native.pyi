@@ -2,7 +2,9 @@ from torch import Tensor
 
 from pd_engine.kernels.native_calls import BatchFields, CacheFields
 
-def variant(instructions: str, bfloat16: bool, /) -> tuple[object, int] | None: ...
+def instruction_sets() -> dict[str, tuple[object, object, int]]:
+    """For each that this CPU has, fastest first: bfloat16's build, float32's, and a panel's rows."""
+
 def grow_pool(threads: int, /) -> int: ...
 def pack(
     variant: object, weight: Tensor, up: Tensor | None, packed: Tensor, outputs: int, inputs: int, /

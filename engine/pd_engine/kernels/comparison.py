@@ -94,6 +94,21 @@ class ComparedKernels:
         self._compare("gated_linear", x, out[:, weight.rows], expected)
         return out
 
+    def pack_vocabulary(self, weight: Weight) -> _ComparedWeight:
+        rows = _compared_rows(weight)
+        return _ComparedWeight(self._tuned.pack_vocabulary(weight), rows, weight[rows].float())
+
+    def look_up(self, tokens: Tensor, vocabulary: _ComparedWeight, dtype: torch.dtype) -> Tensor:
+        """It compares the rows that it has, whichever are asked for."""
+        rows = self._tuned.look_up(vocabulary.rows.int(), vocabulary.packed, dtype)
+        self._compare("look_up", tokens, rows, vocabulary.exact)
+        return self._tuned.look_up(tokens, vocabulary.packed, dtype)
+
+    def logits(self, x: Tensor, vocabulary: _ComparedWeight) -> Tensor:
+        out, expected = self._tuned.logits(x, vocabulary.packed), x.float() @ vocabulary.exact.T
+        self._compare("logits", x, out[:, vocabulary.rows].to(x.dtype), expected)
+        return out
+
     def add(self, x: Tensor, residual: Tensor) -> None:
         self._in_place("add", residual, lambda kernels, own: kernels.add(x.to(own.dtype), own))
 

@@ -19,7 +19,7 @@ from pd_engine.kernels.cuda_experts import TritonExperts
 from pd_engine.kernels.cuda_quantized import GpuQuantized, GpuWeight, on_gpu
 from pd_engine.kernels.interface import FP8, Batch, KVShape, Layers
 from pd_engine.kernels.portable_attention import TorchAttention
-from pd_engine.kernels.quantized import Weight, concatenated
+from pd_engine.kernels.quantized import Weight, concatenated, rows_of
 from pd_engine.kernels.streams import upload
 
 _ACTIVATION_TILE = 1024
@@ -55,6 +55,16 @@ class TritonKernels(TritonExperts, TorchAttention):
             self.linear(x, weight), out, WIDTH=width, TILE=_ACTIVATION_TILE, GELU=gelu
         )
         return out
+
+    def pack_vocabulary(self, weight: Weight) -> GpuWeight:
+        return on_gpu(weight)
+
+    def look_up(self, tokens: Tensor, vocabulary: GpuWeight, dtype: torch.dtype) -> Tensor:
+        weight = vocabulary.weight if isinstance(vocabulary, GpuQuantized) else vocabulary
+        return rows_of(weight, tokens, dtype)
+
+    def logits(self, x: Tensor, vocabulary: GpuWeight) -> Tensor:
+        return self.linear(x, vocabulary)
 
     def add(self, x: Tensor, residual: Tensor) -> None:
         residual.add_(x)

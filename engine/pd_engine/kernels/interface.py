@@ -160,6 +160,15 @@ class Kernels(SamplingKernels, ExpertKernels, Protocol):
     def gated_linear(self, x: Tensor, weight: Packed, gelu: bool = False) -> Tensor:
         """`silu(x @ gate.T) * (x @ up.T)`, or with GELU's tanh approximation in place of SiLU."""
 
+    def pack_vocabulary(self, weight: Weight) -> Packed:
+        """Prepares a weight with a row for each token. One copy serves `look_up` and `logits`."""
+
+    def look_up(self, tokens: Tensor, vocabulary: Packed, dtype: torch.dtype) -> Tensor:
+        """The rows of the int32 `tokens`, in the model's `dtype`."""
+
+    def logits(self, x: Tensor, vocabulary: Packed) -> Tensor:
+        """As `linear`, but the result may be float32 in any model."""
+
     def add(self, x: Tensor, residual: Tensor) -> None:
         """Adds `x` to `residual` in place."""
 

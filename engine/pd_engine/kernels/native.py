@@ -40,19 +40,19 @@ _ONLY_ADDRESSES = bytes(8)
 
 def instruction_sets() -> list[str]:
     """Those that this CPU can run, fastest first."""
-    return [name for name in ("avx512", "avx2") if _native.variant(name, True)]
+    return list(_native.instruction_sets())
 
 
 class NativeKernels(TorchSampling):
     """All instances share one pool of threads, which only grows."""
 
     def __init__(self, instructions: str, dtype: torch.dtype, threads: int) -> None:
-        variant = _native.variant(instructions, dtype == torch.bfloat16)
-        if variant is None or dtype not in DTYPES:
+        builds = _native.instruction_sets().get(instructions)
+        if builds is None or dtype not in DTYPES:
             raise ValueError(f"there are no native kernels for {dtype} with {instructions} here")
         self.name = f"native-{instructions}"
         self.threads = _native.grow_pool(threads)
-        self._variant, self._panel_rows = variant
+        self._variant, self._panel_rows = builds[DTYPES.index(dtype)], builds[2]
         self._dtype = dtype
         self._per_word = 4 // dtype.itemsize
         self._layout = f"{self.name} {dtype}"
@@ -78,6 +78,20 @@ class NativeKernels(TorchSampling):
 
     def gated_linear(self, x: Tensor, weight: Panels, gelu: bool = False) -> Tensor:
         return self._multiply(x, weight, None, gelu)
+
+    def pack_vocabulary(self, weight: Weight) -> Panels:
+        return self.pack(weight)
+
+    def look_up(self, tokens: Tensor, vocabulary: Panels, dtype: torch.dtype) -> Tensor:
+        self._require_own(vocabulary.layout)
+        count, sizes = len(tokens), (vocabulary.outputs, vocabulary.inputs, vocabulary.quantized)
+        out = self._empty((count, vocabulary.inputs), self._dtype)
+        activations = dense(tokens, torch.int32, (count,)), out
+        self._run(Call(Operation.LOOK_UP, count, activations, (vocabulary.data,), sizes))
+        return out
+
+    def logits(self, x: Tensor, vocabulary: Panels) -> Tensor:
+        return self._multiply(x, vocabulary, None, float_out=True)
 
     def add(self, x: Tensor, residual: Tensor) -> None:
         x, total = dense(x, self._dtype, x.shape), dense(residual, self._dtype, x.shape)
@@ -109,8 +123,7 @@ class NativeKernels(TorchSampling):
 
     def linear_heads(self, heads: Tensor, weight: HeadPanels) -> Tensor:
         panels, count, outputs = weight
-        if panels.layout != self._layout:
-            raise ValueError(f"a weight packed for {panels.layout} was given to {self._layout}")
+        self._require_own(panels.layout)
         tokens, _, size = shape = heads.shape[0], count, heads.shape[2]
         sizes = count, size, token_stride(heads, self._dtype, shape), outputs, panels.inputs
         out = self._empty((tokens, count, outputs + size - panels.inputs), self._dtype)
@@ -186,8 +199,7 @@ class NativeKernels(TorchSampling):
         return native_experts.expert_panels(packed, held, gating, self._dtype)
 
     def experts(self, x: Tensor, choices: Choices, weights: ExpertPanels) -> Tensor:
-        if weights.layout != self._layout:
-            raise ValueError(f"experts packed for {weights.layout} were given to {self._layout}")
+        self._require_own(weights.layout)
         call, out = native_experts.experts_call(x, choices, weights, self._dtype, self._empty)
         self._run(call)
         return out
@@ -196,6 +208,10 @@ class NativeKernels(TorchSampling):
         recorder = copy.copy(self)
         recorder._recording = Recording(self._variant, self._dtype, hidden_size, kv_shape)
         return recorder._recording.replay_of(functools.partial(layers, recorder))
+
+    def _require_own(self, layout: str) -> None:
+        if layout != self._layout:
+            raise ValueError(f"a weight packed for {layout} was given to {self._layout}")
 
     def _run(self, call: Call) -> None:
         if self._recording:
@@ -222,21 +238,26 @@ class NativeKernels(TorchSampling):
         return Panels(data, outputs, inputs, up is not None, self._layout)
 
     def _pack_quantized(self, *weights: Quantized) -> Panels:
-        data = pack_quantized(weights, self._panel_rows, self._weight_memory)
+        exact = self._dtype is torch.float32
+        data = pack_quantized(weights, self._panel_rows, self._weight_memory, exact)
         return Panels(data, *weights[0].shape, len(weights) == 2, self._layout, quantized=True)
 
     def _multiply(
-        self, x: Tensor, weight: Panels, bias: Tensor | None, gelu: bool = False
+        self,
+        x: Tensor,
+        weight: Panels,
+        bias: Tensor | None,
+        gelu: bool = False,
+        float_out: bool = False,
     ) -> Tensor:
-        if weight.layout != self._layout:
-            raise ValueError(f"a weight packed for {weight.layout} was given to {self._layout}")
+        self._require_own(weight.layout)
         tokens, outputs, inputs = x.shape[0], weight.outputs, weight.inputs
         x = dense(x, self._dtype, (tokens, inputs))
         if inputs % self._per_word:
             x, inputs = F.pad(x, (0, 1)), inputs + 1
-        out = self._empty((tokens, outputs), self._dtype)
+        out = self._empty((tokens, outputs), torch.float32 if float_out else self._dtype)
         activations = x, out, self._empty((tokens, inputs), torch.float32)
-        sizes = outputs, inputs, weight.gated, gelu, weight.quantized
+        sizes = outputs, inputs, weight.gated, gelu, weight.quantized, float_out
         self._run(Call(Operation.LINEAR, tokens, activations, (weight.data, bias), sizes))
         return out
 

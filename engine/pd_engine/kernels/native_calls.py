@@ -29,6 +29,7 @@ class Operation(IntEnum):
     ROUTE = 7
     EXPERTS = 8
     LINEAR_HEADS = 9
+    LOOK_UP = 10
 
 
 class Call(NamedTuple):

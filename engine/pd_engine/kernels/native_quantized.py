@@ -12,22 +12,29 @@ from pd_engine.kernels.huge_pages import HugePages
 from pd_engine.kernels.quantized import Quantized, row_chunks
 from pd_engine.kernels.scheme import SCALE_DTYPES
 
-_HEADER = struct.Struct("7l 3P")
+_HEADER = struct.Struct("8l 3P")
 """`struct quantized`"""
 _ALIGNMENT = 64
+_BLOCK = 32
+"""`BLOCK` of `csrc/integer.h`"""
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
-def pack_quantized(weights: Sequence[Quantized], panel_rows: int, memory: HugePages) -> Tensor:
+def pack_quantized(
+    weights: Sequence[Quantized], panel_rows: int, memory: HugePages, exact: bool
+) -> Tensor:
     """Returns a `struct quantized`, followed by all that it points to.
 
-    Each panel is divided evenly among `weights`, which are one matrix, or a gate and its up.
+    Each panel is divided evenly among `weights`, which are one matrix, or a gate and its up. Unless
+    the activations must stay `exact`, integer codes in whole blocks are multiplied as integers.
     """
     first = weights[0]
     for weight in weights:
         _check(weight, first)
     (outputs, inputs), groups = first.shape, first.scales.shape[1]
-    group_ends, columns = _arrange(first.groups, groups, 32 // first.code.bits)
+    per_word = 32 // first.code.bits
+    group_ends, columns = _arrange(first.groups, groups, per_word)
+    in_blocks = columns is None and not (group_ends * per_word % _BLOCK).any()
     depth, rows = int(group_ends[-1]), panel_rows // len(weights)
     panels = -(-outputs // rows)
 
@@ -44,6 +51,7 @@ def pack_quantized(weights: Sequence[Quantized], panel_rows: int, memory: HugePa
         first.code,
         SCALE_DTYPES.index(str(first.scales.dtype).removeprefix("torch.")),
         depth,
+        first.code.is_integer and in_blocks and not exact,
         0 if first.zeros is None else zeros_at,
         0 if first.factors is None else factors_at,
         codes_at,

@@ -12,7 +12,7 @@ from pd_engine.kernels.interface import Choices, Expert, KVShape, Layers
 from pd_engine.kernels.portable_attention import TorchAttention
 from pd_engine.kernels.portable_experts import ExpertList
 from pd_engine.kernels.portable_sampling import TorchSampling
-from pd_engine.kernels.quantized import Quantized, Weight, concatenated, dequantized
+from pd_engine.kernels.quantized import Quantized, Weight, concatenated, dequantized, rows_of
 
 
 class TorchKernels(TorchAttention, TorchSampling):
@@ -44,6 +44,16 @@ class TorchKernels(TorchAttention, TorchSampling):
     def gated_linear(self, x: Tensor, weight: Weight, gelu: bool = False) -> Tensor:
         gate, up = self.linear(x, weight).chunk(2, dim=-1)
         return (F.gelu(gate, approximate="tanh") if gelu else F.silu(gate)) * up
+
+    def pack_vocabulary(self, weight: Weight) -> Weight:
+        """Not in oneDNN's layout, from which no row can be read back."""
+        return weight.compact() if isinstance(weight, Quantized) else weight.contiguous()
+
+    def look_up(self, tokens: Tensor, vocabulary: Weight, dtype: torch.dtype) -> Tensor:
+        return rows_of(vocabulary, tokens, dtype)
+
+    def logits(self, x: Tensor, vocabulary: Weight) -> Tensor:
+        return self.linear(x, vocabulary)
 
     def add(self, x: Tensor, residual: Tensor) -> None:
         residual.add_(x)

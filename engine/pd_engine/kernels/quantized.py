@@ -124,3 +124,9 @@ def dequantized(weight: Weight, dtype: torch.dtype) -> Tensor:
     for rows in row_chunks(*weight.shape):
         out[rows] = weight[rows].float()
     return out
+
+
+def rows_of(weight: Weight, rows: Tensor, dtype: torch.dtype) -> Tensor:
+    if isinstance(weight, Tensor):
+        return weight.index_select(0, rows)
+    return weight[rows].float().to(dtype)

@@ -9,6 +9,9 @@ from pd_engine.kernels.cores import quota_cores
 from pd_engine.kernels.interface import KernelError, Kernels
 from pd_engine.kernels.portable import TorchKernels
 
+NATIVE_SYSTEMS = {"Linux x86_64": "AVX2", "Linux aarch64": "NEON's dot products"}
+"""Where the native kernels are built, and the least that they need of the CPU there."""
+
 
 def tuned_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
     """Raises `KernelError`. Like `torch_kernels`, it sets torch's thread count for this process."""
@@ -36,8 +39,10 @@ def _threads() -> int:
 
 
 def _native(dtype: torch.dtype, threads: int) -> Kernels:
-    if (system := f"{platform.system()} {platform.machine()}") != "Linux x86_64":
-        raise KernelError(f"the native kernels are for Linux x86_64, not {system}")
+    if (system := f"{platform.system()} {platform.machine()}") not in NATIVE_SYSTEMS:
+        raise KernelError(
+            f"the native kernels are for {' and '.join(NATIVE_SYSTEMS)}, not {system}"
+        )
     try:
         from pd_engine.kernels.native import DTYPES, NativeKernels, instruction_sets
     except ImportError:
@@ -46,7 +51,7 @@ def _native(dtype: torch.dtype, threads: int) -> Kernels:
     if dtype not in DTYPES:
         raise KernelError(f"the native kernels are for bfloat16 and float32, not {dtype}")
     if not (available := instruction_sets()):
-        raise KernelError("the native kernels need AVX2, which this CPU lacks")
+        raise KernelError(f"the native kernels need {NATIVE_SYSTEMS[system]}, which this CPU lacks")
     # What is left to torch is small, and its OpenMP threads would spin on the kernels' cores.
     torch.set_num_threads(1)
     return NativeKernels(available[0], dtype, threads)

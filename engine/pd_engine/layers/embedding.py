@@ -19,12 +19,16 @@ if TYPE_CHECKING:
 
 class Embedding(Layer):
     def __init__(self, name: str, config: LayerConfig, partition: Partition) -> None:
-        self.slices = PLAIN.slices(_vocabulary_rows(name, config, partition))
+        self._matrix = _vocabulary_rows(name, config, partition)
+        # No checkpoint's format quantizes it, but `model.quantize` does.
+        self._format = config.weight_format if config.weight_format.rounds else PLAIN
+        self.slices = self._format.slices(self._matrix)
         self._vocab = partition.split(config.vocab_size)
         self._sharded, self._scale = partition.tensor_size > 1, config.embedding_scale
 
     def load(self, loader: Loader) -> None:
-        self.weight = loader.read(*self.slices)
+        self.weight = loader.kernels.pack_vocabulary(self._format.read(loader, self._matrix))
+        self._dtype = loader.dtype
 
     def __call__(self, step: StepContext, tokens: Tensor) -> Tensor:
         rows = self._look_up(step, tokens)
@@ -32,10 +36,10 @@ class Embedding(Layer):
 
     def _look_up(self, step: StepContext, tokens: Tensor) -> Tensor:
         if not self._sharded:
-            return self.weight.index_select(0, tokens)
+            return step.kernels.look_up(tokens, self.weight, self._dtype)
         # One rank has each token's row, and the others add zeros to it.
         nearest = tokens.clamp(self._vocab.start, self._vocab.stop - 1)
-        rows = self.weight.index_select(0, nearest - self._vocab.start)
+        rows = step.kernels.look_up(nearest - self._vocab.start, self.weight, self._dtype)
         return step.all_reduce(rows.masked_fill_((nearest != tokens)[:, None], 0))
 
 
@@ -45,40 +49,32 @@ class OutputHead(Layer):
         name: str,
         config: LayerConfig,
         partition: Partition,
-        embedding_name: str,
-        embedding: Embedding | None,
+        embedding: Embedding,
     ) -> None:
-        """`embedding` is this rank's, if it has one. A tied head shares it, unless it is rounded."""
-        self._own = _vocabulary_rows(name, config, partition)
-        self._tied = (
-            _vocabulary_rows(embedding_name, config, partition) if config.tied_head else None
-        )
-        self._format = config.weight_format
-        self._tied_format = self._format if self._format.rounds else PLAIN
-        self._embedding = None if self._format.rounds else embedding
+        """A tied head shares the weight of `embedding`, or reads it if another stage has that."""
+        self._own, self._format = _vocabulary_rows(name, config, partition), config.weight_format
+        self._tied = embedding if config.tied_head else None
+        self._shares = partition.embeds
         self._divisor, self._cap = config.logits_divisor, config.logits_soft_cap
         if not self._tied:
             self.slices = self._format.slices(self._own)
         else:
             self.optional_tensors = [piece.name for piece in self._format.slices(self._own)]
-            self.slices = [] if self._embedding else self._tied_format.slices(self._tied)
+            self.slices = [] if self._shares else embedding.slices
 
     def load(self, loader: Loader) -> None:
         if not self._tied or self.optional_tensors[0] in loader.source:
-            weight = self._format.read(loader, self._own)
-        elif self._embedding:
-            weight = self._embedding.weight
-        else:
-            weight = self._tied_format.read(loader, self._tied)
-        self._weight = loader.kernels.pack(weight)
+            self._weight = loader.kernels.pack_vocabulary(self._format.read(loader, self._own))
+            return
+        if not self._shares:
+            self._tied.load(loader)
+        self._weight = self._tied.weight
 
     def __call__(self, kernels: Kernels, x: Tensor) -> Tensor:
         """Returns the logits of this rank's part of the vocabulary."""
-        logits = kernels.linear(x, self._weight)
+        logits = kernels.logits(x, self._weight)
         if self._cap:
-            return (
-                logits.float().div_(self._divisor * self._cap).tanh_().mul_(self._cap).to(x.dtype)
-            )
+            return logits.float().div_(self._divisor * self._cap).tanh_().mul_(self._cap)
         return logits if self._divisor == 1 else logits.div_(self._divisor)
 
 

@@ -62,8 +62,8 @@ class Decoder(Layer):
 
     def __init__(self, family: Family, config: LayerConfig, partition: Partition) -> None:
         config, prefix = family.adjust(config), config.tensor_prefix
-        embedding = f"{prefix}model.embed_tokens"
-        self.embedding = Embedding(embedding, config, partition) if partition.embeds else None
+        embedding = Embedding(f"{prefix}model.embed_tokens", config, partition)
+        self.embedding = embedding if partition.embeds else None
         self.layers = [
             family.layer(f"{prefix}model.layers.{number}", number, config, partition)
             for number in partition.layers
@@ -71,7 +71,7 @@ class Decoder(Layer):
         self.norm = self.head = None
         if partition.predicts:
             self.norm = RMSNorm(f"{prefix}model.norm", config)
-            self.head = OutputHead(f"{prefix}lm_head", config, partition, embedding, self.embedding)
+            self.head = OutputHead(f"{prefix}lm_head", config, partition, embedding)
 
         storing = [(layer, layer.stores) for layer in self.walk() if layer.stores]
         for index, (layer, _) in enumerate(storing):

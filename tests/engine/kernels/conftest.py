@@ -4,7 +4,7 @@ import platform
 import sys
 
 collect_ignore = []
-if sys.platform != "linux" or platform.machine() != "x86_64":
+if sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64"):
     collect_ignore += [
         "test_huge_pages.py",
         "test_native.py",

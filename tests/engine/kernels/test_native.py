@@ -51,6 +51,19 @@ def test_linear_matches_torch_on_a_models_shapes(kernels, dtype, shape):
     check_linear(kernels, dtype, *shape)
 
 
+@pytest.mark.parametrize("width", [1, 37, 576])
+def test_a_vocabulary_gives_its_rows_back_and_logits_that_are_not_rounded(kernels, dtype, width):
+    weight, x = torch.randn(101, width, dtype=dtype), torch.randn(3, width, dtype=dtype)
+    packed, tokens = kernels.pack_vocabulary(weight), torch.randperm(101).int()
+    assert torch.equal(kernels.look_up(tokens, packed, dtype), weight[tokens])
+    torch.testing.assert_close(
+        kernels.logits(x, packed), x.float() @ weight.float().T, rtol=0, atol=1e-3
+    )
+    for outside in -1, 101:
+        with pytest.raises(ValueError, match="outside the vocabulary"):
+            kernels.look_up(torch.tensor([outside]).int(), packed, dtype)
+
+
 def test_the_gate_saturates_without_overflow(kernels, dtype):
     x = torch.tensor([[-1e4], [-100], [-20], [0], [20], [100], [1e4], [torch.nan]], dtype=dtype)
     one = torch.ones(1, 1, dtype=dtype)

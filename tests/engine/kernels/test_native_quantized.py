@@ -37,6 +37,7 @@ def test_each_scheme_matches_torch_wherever_a_rank_cuts_it(kernels, dtype, schem
             check_quantized_linear(kernels, dtype, scheme, tokens, outputs, part)
     for tokens in 1, 20:
         check_quantized_experts(kernels, dtype, scheme, tokens)
+        check_quantized_experts(kernels, dtype, scheme, tokens, hidden=96, width=64)
 
 
 def test_a_weight_that_is_packed_in_several_parts_matches_torch(kernels, dtype):
@@ -45,12 +46,37 @@ def test_a_weight_that_is_packed_in_several_parts_matches_torch(kernels, dtype):
 
 @schemes
 def test_a_tokens_bits_do_not_depend_on_its_batch(kernels, dtype, scheme):
-    for inputs, columns in CUT_AT_WORDS, CUT_ANYWHERE:
+    for inputs, columns in WHOLE, CUT_AT_WORDS, CUT_ANYWHERE:
         weight = kernels.pack(random_quantized(scheme, 40, inputs, columns))
         x = torch.randn(230, len(columns), dtype=dtype)
         together = kernels.linear(x, weight)
-        for count in 1, 2, 3, 7, 13:
+        for count in *range(1, 10), 13:
             assert torch.equal(kernels.linear(x[-count:], weight), together[-count:])
+
+
+@pytest.mark.parametrize("instructions", instruction_sets())
+@pytest.mark.parametrize(("name", "top"), [("int4", 127), ("AWQ", 127), ("int8", 32767)])
+def test_integer_codes_multiply_activations_that_are_rounded_by_block(instructions, name, top):
+    kernels = NativeKernels(instructions, torch.bfloat16, threads=2)
+    torch.manual_seed(0)
+    weight, x = random_quantized(SCHEMES[name], 40, 256), (torch.randn(9, 256) ** 3).bfloat16()
+    weight.codes[0], weight.codes[1], x[0], x[1] = 2**weight.code.bits - 1, 0, 1, -1  # no overflow
+    x[2, :32] = 0
+    blocks = x.double().unflatten(1, (-1, 32))
+    peaks = blocks.abs().amax(2, keepdim=True).clamp(min=1e-30)
+    rounded = ((blocks * (top / peaks).float()).round() * peaks / top).flatten(1)
+    expected = (rounded @ weight.float().double().T).float()
+    logits = kernels.logits(x, kernels.pack_vocabulary(weight))
+    torch.testing.assert_close(logits, expected, rtol=1e-5, atol=2e-5)
+
+
+@pytest.mark.parametrize("name", ["int4", "int8"])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_an_activation_that_is_not_finite_spoils_its_own_token_alone(kernels, dtype, name, bad):
+    x = torch.randn(3, 64, dtype=dtype)
+    x[1, 37] = bad
+    out = kernels.linear(x, kernels.pack(random_quantized(SCHEMES[name], 8, 64)))
+    assert out.isfinite().sum(1).tolist() == [8, 0, 8]
 
 
 def test_padding_reads_nothing_of_the_next_token(kernels, dtype):

@@ -103,11 +103,11 @@ def test_an_all_reduce_of_a_part_of_an_activation_prevents_a_replay(kernels):
     assert record(lambda x: x[:, :4]) is None
 
 
-def test_a_step_is_one_native_call(monkeypatch):
+def test_a_step_is_one_native_call_after_the_embedding(monkeypatch):
     model, calls = load(checkpoints.tiny_qwen3()), []
     monkeypatch.setattr(_native, "run", lambda *a, run=_native.run: calls.append(run(*a)))
     step(model, cache_of(model), (0, 5, 0))
-    assert len(calls) == 1
+    assert len(calls) == 2
     step(model, cache_of(model), (0, 5, 0), replay=False)
     assert len(calls) > 10 * checkpoints.LAYERS
 

@@ -47,14 +47,14 @@ def test_torch_serves_when_the_extension_was_not_built(monkeypatch):
     assert_falls_back("install a C compiler")
 
 
-def test_torch_serves_on_arm(monkeypatch):
-    monkeypatch.setattr(platform, "machine", lambda: "aarch64")
-    assert_falls_back("not Linux aarch64")
+def test_torch_serves_on_another_architecture(monkeypatch):
+    monkeypatch.setattr(platform, "machine", lambda: "riscv64")
+    assert_falls_back("not Linux riscv64")
 
 
-def test_torch_serves_without_avx2(monkeypatch):
+def test_torch_serves_on_a_cpu_that_is_too_old(monkeypatch):
     monkeypatch.setattr(native, "instruction_sets", list)
-    assert_falls_back("need AVX2")
+    assert_falls_back("need AVX2|need NEON")
 
 
 def test_torch_serves_on_cuda_without_triton(monkeypatch):

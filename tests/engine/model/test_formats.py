@@ -139,12 +139,9 @@ def test_a_rounded_model_answers_as_transformers_does_on_the_same_weights(tmp_pa
     for name, tensor in list(tensors.items()):
         if tensor.dim() == 2:
             matrix = Matrix.by_rows(name.removesuffix(".weight"), *tensor.shape, range(len(tensor)))
-            name = "lm_head.weight" if "embed" in name else name
             tensors[name] = weight_format.read(loader, matrix).float()
     folder = shutil.copytree(source, tmp_path / "model")
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    config = json.loads((source / "config.json").read_text()) | {"tie_word_embeddings": False}
-    (folder / "config.json").write_text(json.dumps(config))
 
     assert_answers_as(start(source, quantize="Int4"), folder)
 

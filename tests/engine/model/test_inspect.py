@@ -53,8 +53,7 @@ def test_a_quantized_model_is_named_and_counted_in_packed_bytes(inspect, tmp_pat
     embedding, matrices, norms = 49152 * 576, 30 * 576 * (2 * 576 + 2 * 192 + 3 * 1536), 61 * 576
     rounded = found({}, "--quantize", "Int4")
     assert rounded["weightFormat"] == "plain, rounded to int4 in groups of 32"
-    head = embedding * 34 // 32
-    assert rounded["weightBytes"] == 2 * (embedding + norms) + matrices * 19 // 32 + head
+    assert rounded["weightBytes"] == 2 * norms + matrices * 19 // 32 + embedding * 34 // 32
     awq = found({"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 64}})
     assert (awq["weightFormat"], awq["notes"]) == ("AWQ int4 in groups of 64", [])
     assert awq["weightBytes"] == 2 * (embedding + norms) + matrices * 35 // 64

@@ -135,11 +135,11 @@ INLINE void attend(const struct attend_job *job, const struct context *c,
 typedef void attend_fn(const struct attend_job *, const struct context *, const struct context *,
                        long, const struct row *, const operand *);
 
-#define DEFINE_ATTEND(name, ...)                                                             \
-    static void name(const struct attend_job *job, const struct context *c,                  \
-                     const struct context *next, long count, const struct row *rows,         \
-                     const operand *queries) {                                               \
-        attend(job, c, next, (struct head_format){__VA_ARGS__}, count, rows, queries);       \
+#define DEFINE_ATTEND(name, ...)                                                       \
+    static void name(const struct attend_job *job, const struct context *c,            \
+                     const struct context *next, long count, const struct row *rows,   \
+                     const operand *queries) {                                         \
+        attend(job, c, next, (struct head_format){__VA_ARGS__}, count, rows, queries); \
     }
 
 // The usual head sizes get code of their own, with no checks for a partial vector.
@@ -203,7 +203,8 @@ static void attention_task(const void *argument, long task) {
         rows[row] = (struct row){
             .first = first_seen(job, end),
             .end = end,
-            .scale = job->query_scales && end ? job->scale * job->query_scales[end - 1] : job->scale,
+            .scale =
+                job->query_scales && end ? job->scale * job->query_scales[end - 1] : job->scale,
             .sink = job->sinks ? job->sinks[head] : 0,
             .out = (element *)job->out + (token * job->heads + head) * job->value_size};
     }

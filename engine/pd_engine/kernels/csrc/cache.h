@@ -104,8 +104,8 @@ INLINE void fetch(struct lookahead *a, long positions, struct head_format f) {
     for (long end = min(a->fetched + positions, a->count); a->fetched < end; a->fetched++) {
         const char *key = (const char *)a->keys[a->fetched];
         for (long i = 0; i < bytes_of(f, f.size); i += 64) {
-            _mm_prefetch(key + i, _MM_HINT_T1);
-            _mm_prefetch(key + a->value_offset + i, _MM_HINT_T1);
+            prefetch(key + i);
+            prefetch(key + a->value_offset + i);
         }
     }
 }

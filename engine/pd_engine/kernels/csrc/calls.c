@@ -31,6 +31,7 @@ union job {
     struct route_job route;
     struct experts_job experts;
     struct heads_job heads;
+    struct look_up_job look_up;
 };
 
 static union job job_of(const struct kernels *kernels, const struct call *call,
@@ -48,7 +49,8 @@ static union job job_of(const struct kernels *kernels, const struct call *call,
                                           .inputs = SIZE(1),
                                           .gated = SIZE(2),
                                           .gelu = SIZE(3),
-                                          .quantized = SIZE(4)}};
+                                          .quantized = SIZE(4),
+                                          .float_out = SIZE(5)}};
         case NORM:
             return (union job){.norm = {.x = TENSOR(0),
                                         .out = TENSOR(1),
@@ -145,6 +147,14 @@ static union job job_of(const struct kernels *kernels, const struct call *call,
                                          .token_stride = SIZE(2),
                                          .outputs = SIZE(3),
                                          .inputs = SIZE(4)}};
+        case LOOK_UP:
+            return (union job){.look_up = {.ids = TENSOR(0),
+                                           .out = TENSOR(1),
+                                           .packed = TENSOR(2),
+                                           .tokens = tokens,
+                                           .rows = SIZE(0),
+                                           .width = SIZE(1),
+                                           .quantized = SIZE(2)}};
     }
     __builtin_unreachable();
 }
@@ -162,6 +172,7 @@ void run_call(const struct kernels *kernels, const struct call *call, const stru
         case ROUTE: kernels->route(&job.route); break;
         case EXPERTS: kernels->experts(&job.experts); break;
         case LINEAR_HEADS: kernels->linear_heads(&job.heads); break;
+        case LOOK_UP: kernels->look_up(&job.look_up); break;
     }
 }
 
@@ -217,6 +228,13 @@ static const char *heads_fault(const struct heads_job *job) {
     return NULL;
 }
 
+static const char *look_up_fault(const struct look_up_job *job) {
+    for (long token = 0; token < job->tokens; token++)
+        if (job->ids[token] < 0 || job->ids[token] >= job->rows)
+            return "look_up: a token is outside the vocabulary";
+    return NULL;
+}
+
 const char *find_fault(const struct kernels *kernels, const struct call *call,
                        const struct step *step) {
     union job job = job_of(kernels, call, step);
@@ -225,6 +243,7 @@ const char *find_fault(const struct kernels *kernels, const struct call *call,
         case STORE: return store_fault(&job.store);
         case ATTEND: return attend_fault(&job.attend);
         case LINEAR_HEADS: return heads_fault(&job.heads);
+        case LOOK_UP: return look_up_fault(&job.look_up);
         default: return NULL;
     }
 }

@@ -4,7 +4,19 @@
 #include "kernels.h"
 
 // The order is that of native_calls.py's `Operation`.
-enum operation { LINEAR, NORM, ADD, ROTATE, STORE, ATTEND, ROUTER, ROUTE, EXPERTS, LINEAR_HEADS };
+enum operation {
+    LINEAR,
+    NORM,
+    ADD,
+    ROTATE,
+    STORE,
+    ATTEND,
+    ROUTER,
+    ROUTE,
+    EXPERTS,
+    LINEAR_HEADS,
+    LOOK_UP
+};
 
 enum { CALL_TENSORS = 10, CALL_SIZES = 10, CALL_SCALARS = 4 };
 

@@ -14,7 +14,7 @@ enum { EXPERT_TASK_TOKENS = 4 };
 struct experts_plan {
     const struct experts_job *job;
     int32_t *rows;                 // of each pair, or -1
-    operand *inputs;               // of the first linear layer, and later of the second
+    char *inputs;                  // of the first linear layer, and later of the second
     element *outputs;              // likewise
     long starts[MAX_EXPERTS + 1];  // each held expert's first row
 };
@@ -35,10 +35,21 @@ static void assign_rows(struct experts_plan *plan) {
             plan->rows[pair] += plan->starts[job->numbers[pair] - job->layer->first];
 }
 
-INLINE void set_input(const struct experts_plan *plan, long row, const element *from, long width) {
-    operand *to = plan->inputs + row * whole_words(width);
-    to_operands(from, to, width);
-    if (width % PER_WORD) to[width] = 0;
+// Each expert has room for its rows as operands, which is the most that any prepared row takes.
+INLINE char *inputs_of(const struct experts_plan *plan, long own, long width) {
+    return plan->inputs + plan->starts[own] * whole_words(width) * sizeof(operand);
+}
+
+// Prepares a pair's row for the first or the second of its expert's matrices.
+INLINE void set_input(const struct experts_plan *plan, long pair, int matrix, const element *from,
+                      long width) {
+    const struct expert_layer *layer = plan->job->layer;
+    long own = plan->job->numbers[pair] - layer->first, row = plan->rows[pair] - plan->starts[own];
+    const struct quantized *integer =
+        integer_weight(layer->matrices[own][matrix].packed, layer->matrices[own][matrix].quantized);
+    char *to = inputs_of(plan, own, width) + row * prepared_bytes(integer, whole_words(width));
+    prepare(integer, from, to, width);
+    if (width % PER_WORD) ((operand *)to)[width] = 0;
 }
 
 INLINE long first_pair(const struct experts_job *job, long task) {
@@ -51,7 +62,7 @@ static void gather_task(const void *argument, long task) {
     long hidden = job->layer->hidden;
     for (long pair = first_pair(job, task); pair < first_pair(job, task + 1); pair++) {
         const element *x = (const element *)job->x + pair / job->chosen * hidden;
-        if (plan->rows[pair] >= 0) set_input(plan, plan->rows[pair], x, hidden);
+        if (plan->rows[pair] >= 0) set_input(plan, pair, 0, x, hidden);
     }
 }
 
@@ -71,7 +82,7 @@ static void gating_task(const void *argument, long task) {
             floats sigmoid = 1 / (1 + exponential(gate * -layer->sharpness));
             store(row + i, width - i, gate * sigmoid * (up + layer->offset));
         }
-        set_input(plan, plan->rows[pair], row, width);
+        set_input(plan, pair, 1, row, width);
     }
 }
 
@@ -125,7 +136,7 @@ static void grouped_linear(const struct experts_plan *plan, int matrix, long out
                                  .outputs = outputs,
                                  .inputs = inputs};
         struct linear_plan *linear = &group.linears[group.count++];
-        *linear = plan_linear(&job, plan->inputs + row * inputs);
+        *linear = plan_linear(&job, inputs_of(plan, own, inputs));
         group.first_tasks[group.count] = group.first_tasks[group.count - 1] + linear_tasks(linear);
     }
     pool_run(grouped_task, &group, group.first_tasks[group.count],

@@ -5,6 +5,7 @@
 #include "experts.h"
 #include "heads.h"
 #include "linear.h"
+#include "look_up.h"
 #include "norm.h"
 #include "rotate.h"
 #include "route.h"
@@ -23,4 +24,5 @@ const struct kernels VARIANT = {
     .route = route,
     .experts = experts,
     .linear_heads = linear_heads,
+    .look_up = look_up,
 };

@@ -25,8 +25,17 @@ struct linear_job {
     float *scratch;  // [tokens, inputs]
     long tokens, outputs, inputs;
     int gated;
-    bool gelu;  // the gate's activation, in place of SiLU
+    bool gelu;       // the gate's activation, in place of SiLU
     bool quantized;  // then `packed` is a `struct quantized`
+    bool float_out;  // `out` is float32, whatever the dtype
+};
+
+struct look_up_job {
+    const int32_t *ids;
+    const void *packed;
+    void *out;  // [tokens, width]
+    long tokens, rows, width;
+    bool quantized;
 };
 
 // `x`, `residual` and `out` are [tokens, heads, width], with the same token stride.
@@ -150,6 +159,5 @@ struct kernels {
     void (*route)(const struct route_job *);
     void (*experts)(const struct experts_job *);
     void (*linear_heads)(const struct heads_job *);
+    void (*look_up)(const struct look_up_job *);
 };
-
-extern const struct kernels avx512_bfloat16, avx512_float32, avx2_bfloat16, avx2_float32;

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "calls.h"
+#include "instruction_sets.h"
 #include "kernels.h"
 #include "pool.h"
 
@@ -31,20 +32,17 @@ static int as_kernels(PyObject *capsule, void *to) {
     PyEval_RestoreThread(state);                \
     return Py_NewRef(Py_None)
 
-static PyObject *variant(PyObject *module, PyObject *args) {
-    const char *instructions;
-    int bfloat16;
-    if (!PyArg_ParseTuple(args, "sp", &instructions, &bfloat16)) return NULL;
-    bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-    bool avx512 = avx2 && __builtin_cpu_supports("avx512bf16") &&
-                  __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                  __builtin_cpu_supports("avx512vl");
-    const struct kernels *kernels = NULL;
-    if (avx512 && !strcmp(instructions, "avx512"))
-        kernels = bfloat16 ? &avx512_bfloat16 : &avx512_float32;
-    if (avx2 && !strcmp(instructions, "avx2")) kernels = bfloat16 ? &avx2_bfloat16 : &avx2_float32;
-    if (!kernels) return Py_NewRef(Py_None);
-    return Py_BuildValue("Ni", PyCapsule_New((void *)kernels, "kernels", NULL), kernels->panel);
+static PyObject *instruction_sets(PyObject *module, PyObject *no_arguments) {
+    struct instruction_set sets[MAX_INSTRUCTION_SETS];
+    PyObject *found = PyDict_New();
+    for (int i = 0, count = usable_instruction_sets(sets); found && i < count; i++) {
+        PyObject *builds = Py_BuildValue(
+            "NNi", PyCapsule_New((void *)sets[i].bfloat16, "kernels", NULL),
+            PyCapsule_New((void *)sets[i].float32, "kernels", NULL), sets[i].float32->panel);
+        if (!builds || PyDict_SetItemString(found, sets[i].name, builds)) Py_CLEAR(found);
+        Py_XDECREF(builds);
+    }
+    return found;
 }
 
 static PyObject *grow_pool(PyObject *module, PyObject *args) {
@@ -99,7 +97,7 @@ static PyObject *run(PyObject *module, PyObject *args) {
 }
 
 static PyMethodDef methods[] = {
-    {"variant", variant, METH_VARARGS},
+    {"instruction_sets", instruction_sets, METH_NOARGS},
     {"grow_pool", grow_pool, METH_VARARGS},
     {"pack", pack, METH_VARARGS},
     {"run", run, METH_VARARGS},

@@ -11,13 +11,6 @@
 
 enum { PANEL = 2 * LANES };
 
-// The rows of `x` whose sums fit in registers at once.
-#ifdef AVX512
-#define TILE 12
-#else
-#define TILE 6
-#endif
-
 // One word of each of a panel's rows.
 typedef struct {
     words low, high;
@@ -62,14 +55,14 @@ INLINE void multiply_rows(const struct product *p, const int rows, const bool wi
     const operand *x = p->x;
     const char *ahead = p->ahead;
     for (const slice *at = p->panel, *end = at + p->depth; at < end; at++, x += step) {
-        _mm_prefetch(ahead, _MM_HINT_T1);
-        if (sizeof(slice) > 64) _mm_prefetch(ahead + 64, _MM_HINT_T1);
+        prefetch(ahead);
+        if (sizeof(slice) > 64) prefetch(ahead + 64);
         ahead += p->ahead_step;
         UNROLLED_FOR (int pass = 0; pass < passes; pass++) {
             slice right = {operands_of(at->low, pass), operands_of(at->high, pass)};
             if (widened) right = *at;
             UNROLLED_FOR (int row = 0; row < rows; row++) {
-                words left = splat_operands(x + row * p->x_stride + pass);
+                words left = splat_word(x + row * p->x_stride + pass);
                 low[row] = dot(low[row], right.low, left);
                 high[row] = dot(high[row], right.high, left);
             }

@@ -6,7 +6,6 @@
 #define _GNU_SOURCE
 #include "pool.h"
 
-#include <immintrin.h>
 #include <limits.h>
 #include <linux/futex.h>
 #include <pthread.h>
@@ -53,6 +52,15 @@ static int64_t nanoseconds(void) {
     return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
 }
 
+// Tells the core that this is a spin.
+static void relax(void) {
+#ifdef __x86_64__
+    __builtin_ia32_pause();
+#else
+    __asm__ volatile("yield");
+#endif
+}
+
 static void advance(struct counter *counter, uint32_t by) {
     counter->value += by;
     if (counter->sleepers) syscall(SYS_futex, &counter->value, FUTEX_WAKE_PRIVATE, INT_MAX);
@@ -65,7 +73,7 @@ static void wait_for_change(struct counter *counter, uint32_t seen, bool helper)
     do {
         if (counter->value != seen) return;
         if (helper) sched_yield();
-        else _mm_pause();
+        else relax();
     } while (nanoseconds() < deadline);
 
     counter->sleepers++;

@@ -1,4 +1,4 @@
-// Multiplies by a panel of a quantized weight, which native_quantized.py packs.
+// Multiplies by a panel of a quantized weight, which native_quantized.py packs, in floats.
 //
 // A panel holds its scales and its zero points, group by group, then its rows' factors, and then
 // its codes in slices, as a plain panel holds its weights. A word has four consecutive 8-bit codes
@@ -17,7 +17,8 @@ enum scale_type { SCALE_FLOAT32, SCALE_FLOAT16, SCALE_BFLOAT16, SCALE_FP8, SCALE
 
 struct quantized {
     long code, scale_type;
-    long depth;  // slices in a panel
+    long depth;        // slices in a panel
+    long in_integers;  // integer.h multiplies by it
     // In bytes, within a panel. The scales come first, so 0 means that there is no such part.
     long zeros_at, factors_at, codes_at, panel_bytes;
     const char *panels;
@@ -117,15 +118,14 @@ INLINE void widen_stretch(struct stretch *s, const enum code code, const int row
         struct group low = load_group(weight, s->panel, group, 0, code);
         struct group high = load_group(weight, s->panel, group, 1, code);
         for (long end = min(weight->group_ends[group], s->end); at < end; at++, ahead += step) {
-            for (unsigned line = 0; line <= sizeof(slice); line += 64)
-                _mm_prefetch(ahead + line, _MM_HINT_T1);
+            for (unsigned line = 0; line <= sizeof(slice); line += 64) prefetch(ahead + line);
             slice word = codes[at];
             UNROLLED_FOR (int i = 0; i < codes_per_word(code); i += OPERANDS_PER_WORD) {
                 slice right = {operands_at(word.low, i, low, code),
                                operands_at(word.high, i, high, code)};
                 if (!rows) *staged++ = right;
                 UNROLLED_FOR (int row = 0; row < rows; row++) {
-                    words left = splat_operands(x + row * stride + i);
+                    words left = splat_word(x + row * stride + i);
                     sums[2 * row] = dot(sums[2 * row], right.low, left);
                     sums[2 * row + 1] = dot(sums[2 * row + 1], right.high, left);
                 }

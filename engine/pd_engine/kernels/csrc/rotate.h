@@ -16,14 +16,6 @@ INLINE void rotate_head(element *head, const float *rope, long half) {
     }
 }
 
-INLINE floats permute(floats v, words lanes) {
-#ifdef AVX512
-    return _mm512_permutexvar_ps((__m512i)lanes, v);
-#else
-    return _mm256_permutevar8x32_ps(v, (__m256i)lanes);
-#endif
-}
-
 // The same where each pair is two neighbours. Each lane also takes the other feature of its pair.
 INLINE void rotate_interleaved(element *head, const float *rope, long half) {
     const words lanes = __builtin_convertvector(LANE_NUMBERS, words);
@@ -44,7 +36,8 @@ static void rotate_task(const void *argument, long task) {
         element *heads = (element *)job->x + token * job->token_stride;
         const float *rope = job->rope + job->positions[token] * size;
         for (long head = 0; head < job->heads; head++) {
-            if (job->interleaved) rotate_interleaved(heads + head * job->head_stride, rope, size / 2);
+            if (job->interleaved)
+                rotate_interleaved(heads + head * job->head_stride, rope, size / 2);
             else rotate_head(heads + head * job->head_stride, rope, size / 2);
         }
     }
