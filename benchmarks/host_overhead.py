@@ -77,7 +77,7 @@ def _seconds_a_step(sampling: Sampling) -> float:
         config, partition, SeededTensors(), _DeviceSampling(), _CPU, group.all_reduce
     )
     cache = Cache(model, _BLOCK_SIZE, blocks=1)
-    graphs = StepGraphs(model, cache, _BATCH, _BATCH, record=lambda work: lambda: None)
+    graphs = StepGraphs(model, cache.blocks, _BATCH, _BATCH, record=lambda work: lambda: None)
     runner = Runner(model, cache, group, Grammars(b"{}", config.vocab_size, []), graphs)
     decoder, times = msgspec.msgpack.Decoder(Step), []
     for number in range(_STEPS):

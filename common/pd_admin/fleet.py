@@ -46,6 +46,14 @@ class WorkerWarning(Document):
     """The cause and the way out, as plain text that the worker wrote."""
 
 
+class SpeculationView(Document):
+    """The counts are of the tokens that the worker has proposed since it started."""
+
+    method: Annotated[str, _shortened_to(MAX_NAME_CHARACTERS)]
+    accepted_tokens: int = 0
+    rejected_tokens: int = 0
+
+
 class WorkerView(Document):
     """One worker. What depends on its model is None or empty until the worker has loaded it."""
 
@@ -83,6 +91,9 @@ class WorkerView(Document):
     lost_reason: str | None = None
     kernels: Annotated[str, _shortened_to(MAX_NAME_CHARACTERS)] | None = None
     """The name of the kernels that run the model. It is None or empty from release 0.1.0."""
+    weight_format: Annotated[str, _shortened_to(MAX_MESSAGE_CHARACTERS)] | None = None
+    """How the weights are stored, as `pd-engine inspect` names it."""
+    speculation: SpeculationView | None = None
     warnings: Annotated[
         list[WorkerWarning], AfterValidator(lambda warnings: warnings[:MAX_WARNINGS])
     ] = Field(default_factory=list)

@@ -15,6 +15,7 @@ from pd_engine.doctor.stages import STAGES
 
 _REPORT = Path("doctor-report.json")
 _NEEDED_FIELDS = (
+    "speculation",
     "model.configOverrides",
     "model.chatTemplate",
     "model.toolFormat",
@@ -23,7 +24,7 @@ _NEEDED_FIELDS = (
     "model.quantize",
     "kvCache.dtype",
 )
-"""An engine ignores variables that it does not know. So for a field that changes the answers, the
+"""An engine ignores variables that it does not know. So for a field that it must not ignore, the
 operator also passes a flag, at which an engine that is too old exits."""
 
 

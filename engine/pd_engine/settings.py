@@ -5,7 +5,7 @@ keep secrets off the command line, and an older engine ignores those that a newe
 """
 
 from collections.abc import Mapping
-from typing import Literal, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 import msgspec
 
@@ -13,6 +13,8 @@ from pd_engine.protocol.errors import Cause, FatalError
 from pd_engine.protocol.topology import Role, Shape
 
 PREFIX = "PDCLUSTER_"
+MAX_SPECULATING = 64
+"""A batch of more sequences proposes nothing. It would seldom pay, and it costs the leader time."""
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
@@ -99,6 +101,10 @@ class WorkerSettings(Settings, frozen=True, kw_only=True):
     config_overrides: str = ""
     """A JSON object that is merged into the model's `config.json`."""
     device: Literal["Auto", "Cpu", "Cuda"] = "Auto"
+    speculation: Literal["Ngram", "Draft"] | None = None
+    speculation_tokens: Annotated[int, msgspec.Meta(ge=1, le=16)] = 4
+    """The most that are proposed for a sequence in one step."""
+    draft_model: str = ""
 
     tensor_parallel: int = 1
     pipeline_parallel: int = 1
@@ -145,6 +151,12 @@ class WorkerSettings(Settings, frozen=True, kw_only=True):
         """The most tokens, and the most sequences, in one step."""
         tokens, sequences = (8192, 256) if cuda else (512, 64)
         return self.max_batch_tokens or tokens, self.max_batch_requests or sequences
+
+    def sampled_rows(self, cuda: bool) -> int:
+        """The most positions that one step samples."""
+        _, sequences = self.batch_limits(cuda)
+        speculating = min(sequences, MAX_SPECULATING) if self.speculation else 0
+        return sequences + speculating * self.speculation_tokens
 
 
 S = TypeVar("S", bound=Settings)

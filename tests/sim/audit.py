@@ -141,7 +141,7 @@ class WorkerAudit:
         for piece in step.slices:
             table = self._tables.setdefault(piece.sequence, [])
             table += piece.new_blocks
-            end = piece.start + max(1, len(piece.tokens))
+            end = piece.start + max(1, len(piece.tokens)) + len(piece.proposals) + piece.draft
             self._claim(table[-(-piece.start // size) : -(-end // size)])
             unverified = self._unverified.keys() & set(table[: -(-end // size)])
             require(not unverified, "a step uses blocks {} before their commit", unverified)

@@ -6,6 +6,8 @@ token follows from the last tag. So wrong KV is always noticed, and every worker
 
 VOCABULARY = 50
 GARBAGE = -1
+REPETITIVE_SEED = 3
+"""Its answers have only two tokens, so an n-gram lookup is often right about them."""
 
 
 def extend(tags, weights, tokens):
@@ -15,7 +17,8 @@ def extend(tags, weights, tokens):
 
 
 def next_token(tag, sampling):
-    return hash((tag, sampling.seed, sampling.choice)) % VOCABULARY
+    choices = 2 if sampling.seed == REPETITIVE_SEED else VOCABULARY
+    return hash((tag, sampling.seed, sampling.choice)) % choices
 
 
 def answer(weights, prompt, sampling):

@@ -9,6 +9,7 @@ from pd_engine.protocol.assets import Assets
 from pd_engine.protocol.errors import Code, Failure
 from pd_engine.protocol.sampling import Sample
 from pd_engine.protocol.topology import Geometry, shard_of
+from pd_engine.rank.sampling.verify import verified
 from tests.sim import model
 from tests.sim.world import Process, require
 
@@ -67,7 +68,10 @@ class Rank(Process):
         match command:
             case commands.Step():
                 seconds = self.world.jitter(STEP_SECONDS) * self.slowness
-                self.world.post((self.name, "queue"), seconds, self, self._run_step, command)
+                earlier = list(self._copies)
+                self.world.post(
+                    (self.name, "queue"), seconds, self, self._run_step, command, earlier
+                )
             case commands.Copy():
                 self._copies.append(command)
                 seconds = self.world.jitter(STEP_SECONDS) * self.slowness
@@ -111,12 +115,12 @@ class Rank(Process):
             return self.pending_faults.pop(0)
         return None
 
-    def _run_step(self, step):
+    def _run_step(self, step, earlier_copies):
         """As on a GPU, it overtakes every copy but those that use its new blocks."""
         taken = {block for piece in step.slices for block in piece.new_blocks}
-        for copy in list(self._copies):
+        for copy in earlier_copies:
             used = {block for block, _ in copy.offloads} | {block for _, block in copy.restores}
-            if copy.number < step.number and used & taken:
+            if used & taken:
                 self._run_copies(copy)
         if not self.stalled:
             self.report(self._step(step))
@@ -145,7 +149,7 @@ class Rank(Process):
             grammar = data.sampling.grammar
             require(not grammar or self.grammars.get(grammar), "a step waits for a grammar")
             self.sequences[number] = _Sequence(self.worker.weights, data)
-        samples, digests = {}, {}
+        samples, digests, accepted, drafted = {}, {}, {}, {}
         for piece in step.slices:
             sequence = self.sequences[piece.sequence]
             sequence.table += piece.new_blocks
@@ -160,21 +164,39 @@ class Rank(Process):
                 self.name,
             )
             self._attend(sequence, piece.start)
-            for position in range(piece.start, end):
-                self.blocks[sequence.table[position // self.size]][position % self.size] = (
-                    sequence.tags[position]
-                )
+            tags = model.extend(sequence.tags[:end], None, piece.proposals)[piece.start :]
+            # The draft's own KV is not modelled, but it must have room to write.
+            self._store(sequence, piece.start, tags + [model.GARBAGE] * piece.draft)
             if piece.sample:
                 require(end == len(sequence.tokens), "{} samples in mid-prompt", self.name)
-                samples[piece.sequence] = Sample(sequence.sample())
+                *accepted[piece.sequence], samples[piece.sequence] = self._verify(sequence, piece)
+            if piece.draft:
+                drafted[piece.sequence] = sequence.draft(piece.draft, self.world.random)
             if piece.digest:
                 digests[piece.sequence] = [digest(self.blocks[block]) for block in piece.digest]
         if self.index != self.worker.settings.shape.sampling_rank:
-            samples = {}
+            samples, accepted, drafted = {}, {}, {}
         failures = {}
         if samples and self._take_fault("fail_sampling"):
             failures[samples.popitem()[0]] = Failure(Code.INVALID_REQUEST, "a bad grammar")
-        return commands.StepEnded(step.number, STEP_SECONDS, samples, failures, digests)
+        return commands.StepEnded(
+            step.number, STEP_SECONDS, samples, failures, digests, accepted, drafted
+        )
+
+    def _store(self, sequence, start, tags):
+        require(
+            start + len(tags) <= len(sequence.table) * self.size, "a step writes past its blocks"
+        )
+        for position, tag in enumerate(tags, start):
+            self.blocks[sequence.table[position // self.size]][position % self.size] = tag
+
+    def _verify(self, sequence, piece):
+        drawn = [Sample(token) for token in sequence.continuation(len(piece.proposals) + 1)]
+        accepted, last = verified(piece.proposals, drawn)
+        sequence.take([sample.token for sample in (*accepted, last)])
+        self.world.reached["proposal accepted"] += len(accepted)
+        self.world.reached["proposal rejected"] += last.rejected
+        return *accepted, last
 
     def _attend(self, sequence, length):
         found = [tag for block in sequence.table for tag in self.blocks[block]][:length]
@@ -240,7 +262,19 @@ class _Sequence:
         self.tags = model.extend([], weights, self.tokens)
         self.table = []
 
-    def sample(self):
-        self.tokens.append(model.next_token(self.tags[-1], self.sampling))
-        model.extend(self.tags, None, self.tokens[-1:])
-        return self.tokens[-1]
+    def continuation(self, count):
+        tags, tokens = self.tags[-1:], []
+        for _ in range(count):
+            tokens.append(model.next_token(tags[-1], self.sampling))
+            model.extend(tags, None, tokens[-1:])
+        return tokens
+
+    def take(self, tokens):
+        self.tokens += tokens
+        model.extend(self.tags, None, tokens)
+
+    def draft(self, count, random):
+        wrong = [random.random() < 0.3 for _ in range(count)]
+        return [
+            (t + w) % model.VOCABULARY for t, w in zip(self.continuation(count), wrong, strict=True)
+        ]

@@ -43,6 +43,11 @@ def random_spec(random):
             "disaggregation": "Adaptive" if random.random() < 0.15 else "Always",
         },
         coordinator={"maxQueuedRequests": random.choice([4, 100, 100])},
+        speculation={
+            "method": random.choice(["None", "None", "Ngram", "Draft"]),
+            "maxTokens": random.choice([1, 4, 9]),
+            "draftModel": "draft",
+        },
     )
 
 

@@ -16,6 +16,7 @@ from pd_engine.leader.imports import Imports
 from pd_engine.leader.sequence import Sequence, SequenceKind
 from pd_engine.leader.sequence_table import SequenceTable
 from pd_engine.leader.serving import Serving
+from pd_engine.leader.speculation import Speculation
 from pd_engine.protocol.messages import Chunk, Reply, ReplyOutcome, TransferEnded
 from pd_engine.protocol.sampling import Sampling, SequenceData
 from tests.sim.run import Run
@@ -181,6 +182,18 @@ def sequence_is_scheduled_before_its_grammar_is_compiled(real, self, sequence):
     real(self, sequence)
     self.advance(self.waiters)
     self.waiters.clear()
+
+
+@bug(Speculation, "slice_ended", ["cancel"], "used the wrong KV")
+def a_rejected_position_enters_the_prefix_cache(real, self, sequence, piece, report):
+    real(self, sequence, piece, report)
+    if piece.proposals:
+        sequence.computed_tokens = len(sequence.tokens)
+
+
+@bug(BlockManager, "lend_room", ["cancel"], "writes past its blocks")
+def proposals_are_given_room_that_they_lack(real, self, sequence, tokens, kept_blocks):
+    return max(tokens, real(self, sequence, tokens, kept_blocks))
 
 
 @pytest.mark.parametrize(("owner", "method", "buggy", "faults", "complaint"), BUGS)

@@ -19,7 +19,7 @@ ALWAYS_REACHED = (
     *(f"fault during sequence {state}" for state in SEQUENCE_STATES),
     *("preemption", "host restore", "event retried", "ending superseded"),
     *("handed back by a switch", "covered for a last worker", "choice without a handoff"),
-    "grammar compiled",
+    *("grammar compiled", "proposal accepted", "proposal rejected"),
     *("exit QuarantineExpired", "exit StepStalled", "exit RankLost"),
 )
 

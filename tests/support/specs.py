@@ -61,6 +61,7 @@ EVERY_FIELD = {
         "prefixCaching": False,
         "verifyChecksums": True,
     },
+    "speculation": {"method": "Draft", "maxTokens": 6, "draftModel": "org/draft"},
     "routing": {"disaggregation": "Adaptive", "maxRetries": 2},
     "scheduling": {"gang": "Kueue", "queue": "team-a"},
     "roleSwitching": True,
@@ -194,6 +195,14 @@ REFUSED = {
     "a budget too small for the minimums": (
         manifest({"autoscaling": {"maxRanks": 3, "prefill": {"minReplicas": 3}}}),
         "spec.autoscaling.maxRanks",
+    ),
+    "a draft with no model": (
+        manifest({"speculation": {"method": "Draft"}}),
+        "spec.speculation.draftModel",
+    ),
+    "too many proposals": (
+        manifest({"speculation": {"method": "Ngram", "maxTokens": 17}}),
+        "spec.speculation.maxTokens",
     ),
     "RDMA over TCP": (
         manifest({"kvCache": {"transport": "Tcp", "requireRdma": True}}),

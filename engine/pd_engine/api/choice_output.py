@@ -26,6 +26,7 @@ class ChoiceOutput:
         self.choice = choice
         self.generated_tokens = 0
         self.reasoning_tokens = 0
+        self.accepted_tokens = self.rejected_tokens = 0
         self.cached_tokens = 0
         self.finished = False
         output = self._output = request.output
@@ -43,6 +44,8 @@ class ChoiceOutput:
     def token(self, sample: Sample, cached_tokens: int) -> list[Event]:
         events: list[Event] = [] if self.generated_tokens else [self._start(sample, cached_tokens)]
         self.generated_tokens += 1
+        self.accepted_tokens += sample.accepted
+        self.rejected_tokens += sample.rejected
         self.cached_tokens = cached_tokens
         if self._reports_tokens:
             events.append(TokenEvent(sample.token, sample.logprobs, self._offset))
@@ -88,7 +91,8 @@ class ChoiceOutput:
             events.append(TextEvent(text))
         if self._output.running_usage:
             counts = self.cached_tokens, self.generated_tokens, self.reasoning_tokens
-            events.append(UsageEvent(len(self.choice.prompt), *counts))
+            proposed = self.accepted_tokens, self.rejected_tokens
+            events.append(UsageEvent(len(self.choice.prompt), *counts, *proposed))
         if finish:
             self.finished = True
             events.append(EndEvent(finish, stops.matched if stops else None))

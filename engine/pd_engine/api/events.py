@@ -60,6 +60,9 @@ class UsageEvent(Struct, gc=False):
     generated_tokens: int
     reasoning_tokens: int = 0
     """How many of the generated tokens were reasoning, including the marks around it."""
+    accepted_tokens: int = 0
+    rejected_tokens: int = 0
+    """Of those that speculation proposed. Only the accepted ones are among the generated."""
 
 
 class EndEvent(Struct, gc=False):

@@ -95,6 +95,8 @@ class EventStream:
             sum(output.cached_tokens for output in one_per_prompt),
             sum(output.generated_tokens for output in self._outputs),
             sum(output.reasoning_tokens for output in self._outputs),
+            sum(output.accepted_tokens for output in self._outputs),
+            sum(output.rejected_tokens for output in self._outputs),
         )
 
     # What the choices' sinks call.

@@ -2,7 +2,7 @@
 
 from msgspec.structs import asdict
 
-from pd_admin.fleet import BlockCounts, PodPlacement, WorkerView, WorkerWarning
+from pd_admin.fleet import BlockCounts, PodPlacement, SpeculationView, WorkerView, WorkerWarning
 from pd_engine.coordinator.membership import Membership
 from pd_engine.coordinator.worker import Worker, WorkerState
 from pd_engine.protocol.topology import Role
@@ -21,6 +21,16 @@ def waiting(membership: Membership) -> dict[Role, int]:
     return counts
 
 
+def _speculation(worker: Worker) -> SpeculationView | None:
+    if not (worker.offer and worker.offer.speculation):
+        return None
+    return SpeculationView(
+        method=worker.offer.speculation,
+        accepted_tokens=worker.totals.accepted_tokens,
+        rejected_tokens=worker.totals.rejected_tokens,
+    )
+
+
 def worker_view(worker: Worker, now: float) -> WorkerView:
     hello, offer, lost = worker.hello, worker.offer, worker.state is WorkerState.LOST
     return WorkerView(
@@ -33,6 +43,8 @@ def worker_view(worker: Worker, now: float) -> WorkerView:
         revision=hello.revision,
         transport=offer.transport if offer else None,
         kernels=offer.kernels if offer else None,
+        weight_format=(offer.weight_format or None) if offer else None,
+        speculation=_speculation(worker),
         warnings=[WorkerWarning(**asdict(warning)) for warning in worker.status.warnings],
         tensor_parallel=hello.shape.tensor,
         pipeline_parallel=hello.shape.pipeline,

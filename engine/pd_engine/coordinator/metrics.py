@@ -146,6 +146,11 @@ def _of_workers(workers: dict[str, Worker]) -> Iterator[Metric]:
     computed = CounterMetricFamily(
         "pdcluster_computed_prompt_tokens", "Prompt tokens that it computed.", labels=["worker"]
     )
+    proposed = CounterMetricFamily(
+        "pdcluster_proposed_tokens",
+        "Tokens that speculation proposed.",
+        labels=["worker", "outcome"],
+    )
     steps = HistogramMetricFamily("pdcluster_step_seconds", "One step.", labels=["worker"])
     bounds = [*map(str, map(float, STEP_BUCKETS)), "+Inf"]
     for name, worker in workers.items():
@@ -155,7 +160,10 @@ def _of_workers(workers: dict[str, Worker]) -> Iterator[Metric]:
         totals = worker.totals
         preemptions.add_metric([name], totals.preemptions)
         computed.add_metric([name], totals.prompt_tokens)
+        if worker.serves.speculation:
+            proposed.add_metric([name, "accepted"], totals.accepted_tokens)
+            proposed.add_metric([name, "rejected"], totals.rejected_tokens)
         if len(totals.step_counts) == len(bounds):
             buckets = list(zip(bounds, accumulate(totals.step_counts), strict=True))
             steps.add_metric([name], buckets, totals.step_seconds)
-    yield from (device, host, preemptions, computed, steps)
+    yield from (device, host, preemptions, computed, proposed, steps)

@@ -89,7 +89,7 @@ def _generate(
     runs["without graphs"] = generate(Runner(*parts), cache, sequences, workload.prefill_tokens)
     if not startup.fallback:  # The torch kernels are never captured.
         limits = (workload.prefill_tokens, len(sequences))
-        graphs = StepGraphs(startup.model, cache, *limits, recorder(startup.model.device))
+        graphs = StepGraphs(startup.model, cache.blocks, *limits, recorder(startup.model.device))
         runs["with graphs"] = generate(Runner(*parts, graphs), cache, sequences, _GRAPHED_CHUNK)
 
 

@@ -94,6 +94,14 @@ class BlockManager:
         self._copy(evicted, [], None)
         return True
 
+    def lend_room(self, sequence: Sequence, tokens: int, kept_blocks: int) -> int:
+        """Makes room for that many tokens if `kept_blocks` stay available. Returns the room it has."""
+        while (room := len(sequence.block_table) * self.block_size) < tokens:
+            if self.device.available <= kept_blocks:
+                break
+            self.append_block(sequence)
+        return room
+
     def copy_ended(self, number: int, ok: bool) -> Sequence | None:
         """Returns the sequence that waited for the copy. If a restore failed, it is a cache miss."""
         copy = self._copies.pop(number)

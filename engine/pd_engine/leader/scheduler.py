@@ -7,17 +7,24 @@ long one is never starved.
 Several steps are in flight at once, so that the ranks never wait for the leader. Without pipeline
 parallelism, the next step is sent before this one's tokens are known. With it, there is one step for
 each stage, and each step has different sequences.
+
+With speculation, a decoding sequence may have proposed tokens after its own. They count as neither
+scheduled nor computed until they are accepted, and nothing is planned ahead of such a step.
 """
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from math import inf
+
+from msgspec.structs import replace
 
 from pd_engine.leader import exports
 from pd_engine.leader.block_manager import BlockManager
 from pd_engine.leader.outbox import Outbox
 from pd_engine.leader.sequence import Sequence, SequenceKind, SequenceState
 from pd_engine.leader.sequence_table import SequenceTable
+from pd_engine.leader.speculation import Speculation
 from pd_engine.protocol.commands import Slice, Step, StepEnded
 from pd_engine.protocol.messages import Chunk, ReplyOutcome, Tokens
 from pd_engine.protocol.sampling import Sample
@@ -42,12 +49,32 @@ class SchedulerConfig:
 @dataclass(slots=True)
 class _ScheduledSequence:
     sequence: Sequence
+    piece: Slice
     start: int
     end: int
-    """How many of its tokens will have KV after the step."""
-    samples: bool
+    """How many of its tokens will have KV after the step, apart from proposals."""
     chunk: Chunk | None
     """For an export, what decode may read after the step."""
+
+    @property
+    def decodes(self) -> bool:
+        return _is_decoding(self.sequence, self.start, self.end - self.start)
+
+
+def _is_decoding(sequence: Sequence, start: int, count: int) -> bool:
+    return count == 1 and start >= len(sequence.data.prompt)
+
+
+def _extend(sequence: Sequence, samples: list[Sample], out: list[tuple[int, Sample]]) -> bool:
+    """Takes a step's samples up to the answer's end, and returns whether that came."""
+    for sample in samples:
+        sequence.tokens.append(sample.token)
+        out.append((sequence.attempt, sample))
+        if sample.accepted:
+            sequence.computed_tokens = sequence.scheduled_tokens = len(sequence.tokens)
+        if sequence.sampling.finish_reason(sample.token, sequence.generated):
+            return True
+    return False
 
 
 def _passing(prompts: list[_Want], budget: int) -> list[_Want]:
@@ -71,7 +98,9 @@ class Scheduler:
         block_manager: BlockManager,
         sequences: SequenceTable,
         config: SchedulerConfig,
+        speculation: Speculation | None = None,
     ) -> None:
+        self.speculation = speculation
         self.steps_in_flight: dict[int, list[_ScheduledSequence]] = {}
         self.prompt_tokens = 0
         self._outbox = outbox
@@ -89,7 +118,7 @@ class Scheduler:
             self._sequences.admit()
             is_slow = self._full_steps and self._full_step_seconds >= SLOW_CHUNK_SECONDS
             is_busy = len(self.steps_in_flight) >= max(1 if is_slow else 2, self._stages)
-            if is_busy or not self._schedule_step(self._running()):
+            if is_busy or self._awaits_tokens() or not self._schedule_step(self._running()):
                 return
         # The last decoding sequence has no block. After a switch of role, exports may hold the
         # blocks that it waits for, so they must go on without it.
@@ -99,14 +128,17 @@ class Scheduler:
 
     def step_ended(self, number: int, reports: list[StepEnded]) -> None:
         """Applies a step's results. `reports` has one from each rank, in rank order."""
-        samples = reports[self._config.shape.sampling_rank].samples
+        sampled = reports[self._config.shape.sampling_rank]
         failures = {key: failure for report in reports for key, failure in report.failures.items()}
         outputs: defaultdict[int, list[tuple[int, Sample]]] = defaultdict(list)
         finished = []
         if number in self._full_steps:
             self._full_steps.remove(number)
             self._full_step_seconds = max(report.seconds for report in reports)
-        for scheduled in self.steps_in_flight.pop(number):
+        batch = self.steps_in_flight.pop(number)
+        if self.speculation and batch and all(each.decodes for each in batch):
+            self.speculation.decode_step_ended([each.piece for each in batch], sampled)
+        for scheduled in batch:
             sequence = scheduled.sequence
             sequence.steps_in_flight -= 1
             if sequence.state is SequenceState.ENDED:
@@ -116,8 +148,7 @@ class Scheduler:
                 self._sequences.end(sequence, ReplyOutcome.FAILED, failures[sequence.number])
                 continue
             sequence.computed_tokens = scheduled.end
-            self._block_manager.publish(sequence)
-            sample = samples[sequence.number] if scheduled.samples else None
+            sample = sampled.samples[sequence.number] if scheduled.piece.sample else None
             if scheduled.chunk:
                 digests = [report.digests.get(sequence.number, []) for report in reports]
                 self._outbox.send(
@@ -126,10 +157,12 @@ class Scheduler:
                 if sample:
                     sequence.move(SequenceState.EXPORTED)
             elif sample:
-                sequence.tokens.append(sample.token)
-                outputs[sequence.session].append((sequence.attempt, sample))
-                if sequence.sampling.finish_reason(sample.token, sequence.generated):
+                samples = [*sampled.accepted.get(sequence.number, ()), sample]
+                if _extend(sequence, samples, outputs[sequence.session]):
                     finished.append(sequence)
+                if self.speculation:
+                    self.speculation.slice_ended(sequence, scheduled.piece, sampled)
+            self._block_manager.publish(sequence)
         for session, tokens in outputs.items():
             self._outbox.send(session, Tokens(tokens))
         for sequence in finished:
@@ -177,13 +210,36 @@ class Scheduler:
                 self._sequences.preempt(preemptible[-1])
         return True
 
-    def _schedule_step(self, running: list[Sequence]) -> bool:
+    def _awaits_tokens(self) -> bool:
+        """Whether the next step must wait for the tokens of those in flight, in order to speculate.
+
+        The whole batch waits. Otherwise a sequence that speculates would miss every second step.
+        """
+        if not (self.speculation and self.steps_in_flight and self._stages == 1):
+            return False
+        if any(each.piece.speculates for step in self.steps_in_flight.values() for each in step):
+            return True
+        return not self.speculation.drafts and bool(self._lengths(*self._wants(self._running())))
+
+    def _wants(self, running: list[Sequence]) -> tuple[list[_Want], list[_Want]]:
+        """Those of the sequences that are decoding, and those of the prompts."""
         decodes: list[_Want] = []
         prompts: list[_Want] = []
         for sequence in running:
             if wanted := self._schedulable_tokens(sequence):
-                is_decoding = wanted == 1 and sequence.scheduled_tokens >= len(sequence.data.prompt)
+                is_decoding = _is_decoding(sequence, sequence.scheduled_tokens, wanted)
                 (decodes if is_decoding else prompts).append((sequence, wanted))
+        return decodes, prompts
+
+    def _lengths(self, decodes: list[_Want], prompts: list[_Want]) -> Mapping[Sequence, int]:
+        """Prompts leave no arithmetic idle, so beside them nothing new is proposed."""
+        spare = self._config.batch_tokens - len(decodes)
+        if not self.speculation or prompts or spare <= 0:
+            return {}
+        return self.speculation.lengths([sequence for sequence, _ in decodes], spare)
+
+    def _schedule_step(self, running: list[Sequence]) -> bool:
+        decodes, prompts = self._wants(running)
         del decodes[-(-len(running) // self._stages) :]
         if not decodes and not prompts and not self._sequences.retired:
             return False
@@ -195,12 +251,17 @@ class Scheduler:
         # The passing prompts get the step to themselves, or they would wait for one more chunk.
         passing = [] if self._oldest_were_passed else _passing(prompts, budget - len(decodes))
         self._oldest_were_passed = bool(passing)
+        lengths, spare = self._lengths(decodes, prompts), budget - len(decodes)
         for sequence, wanted in decodes + (passing or prompts):
             if not budget:
                 break
-            count = min(wanted, budget)
-            budget -= count
-            batch.append(self._add_slice(step, sequence, count))
+            scheduled = self._add_slice(step, sequence, min(wanted, budget))
+            if self.speculation and scheduled.decodes and sequence.kind is SequenceKind.LOCAL:
+                self._speculate(self.speculation, scheduled, lengths.get(sequence, 0), spare)
+                step.slices[-1] = scheduled.piece
+                spare -= len(scheduled.piece.proposals)
+            budget -= scheduled.end - scheduled.start + len(scheduled.piece.proposals)
+            batch.append(scheduled)
         if prompts and not budget:
             self._full_steps.add(step.number)
         self._outbox.commands.append(step)
@@ -223,4 +284,26 @@ class Scheduler:
         sequence.scheduled_tokens, sequence.sent_blocks = end, len(sequence.block_table)
         sequence.steps_in_flight += 1
         self.prompt_tokens += max(0, min(end, len(sequence.data.prompt)) - start)
-        return _ScheduledSequence(sequence, start, end, samples, chunk)
+        return _ScheduledSequence(sequence, step.slices[-1], start, end, chunk)
+
+    def _speculate(
+        self, speculation: Speculation, scheduled: _ScheduledSequence, length: int, spare: int
+    ) -> None:
+        """Adds proposals to a decode's slice, and asks for the next draft. Neither preempts anyone."""
+        sequence, piece, end = scheduled.sequence, scheduled.piece, scheduled.end
+        # A draft has been paid for already, so all of it is verified.
+        wanted = max(0, spare) if speculation.drafts else length
+        proposals = speculation.proposals(sequence, wanted) if piece.tokens else []
+        draft = length if speculation.drafts else 0
+        if not proposals and not draft:
+            return
+        needed = min(end + len(proposals) + draft, sequence.max_length - 1)
+        kept_blocks = len(self._sequences.admitted) - 1
+        room = min(needed, self._block_manager.lend_room(sequence, needed, kept_blocks)) - end
+        scheduled.piece = replace(
+            piece,
+            new_blocks=piece.new_blocks + sequence.block_table[sequence.sent_blocks :],
+            proposals=proposals[:room],
+            draft=max(0, room - len(proposals)),
+        )
+        sequence.sent_blocks = len(sequence.block_table)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from pd_engine.leader.proposers import Proposer
 from pd_engine.protocol.sampling import Sampling, SequenceData
 
 
@@ -72,6 +73,7 @@ class Sequence:
     hashes: list[bytes] = field(default_factory=list)
     """The hashes of its whole blocks, as far as they have been needed."""
     shared: SharedBlocks | None = None
+    proposer: Proposer | None = None
 
     number: int = 0
     """Identifies it to the ledger and the ranks. It gets a new one each time it is admitted."""

@@ -11,6 +11,7 @@ from pd_engine.leader.scheduler import Scheduler, SchedulerConfig
 from pd_engine.leader.sequence import Sequence, SequenceKind
 from pd_engine.leader.sequence_table import SequenceTable
 from pd_engine.leader.sources import Sources
+from pd_engine.leader.speculation import Speculation
 from pd_engine.leader.startup import LoadedWorker
 from pd_engine.leader.status import StatusReporter
 from pd_engine.leader.validation import Validator
@@ -47,7 +48,9 @@ class Serving:
         config = SchedulerConfig(
             settings.shape, offer.batch_tokens, fingerprint, settings.verify_checksums
         )
-        self.scheduler = Scheduler(outbox, self.block_manager, self.sequences, config)
+        method = settings.speculation
+        speculation = Speculation(method, settings.speculation_tokens) if method else None
+        self.scheduler = Scheduler(outbox, self.block_manager, self.sequences, config, speculation)
         self.imports = Imports(
             outbox,
             self.block_manager,
@@ -132,7 +135,7 @@ class Serving:
             case StepEnded(number=number):
                 steps = cast(list[StepEnded], reports)
                 if self.scheduler.steps_in_flight[number]:
-                    self.reporter.count_step(number, max(step.seconds for step in steps))
+                    self.reporter.count_step(steps)
                 self.scheduler.step_ended(number, steps)
             case CopyEnded(number=number):
                 ok = all(copy.ok for copy in cast(list[CopyEnded], reports))

@@ -86,6 +86,8 @@ class WorkerStartup:
             model_revision=first.model.revision,
             transport=transport,
             kernels=self._allocated[0].kernels,
+            weight_format=first.model.weight_format,
+            speculation=settings.speculation or "",
             rank_pids=[self._joined[rank].pid for rank in self._ranks],
             pods=self._pods(),
             shares_prompts=True,

@@ -8,6 +8,7 @@ from pd_engine.leader.scheduler import Scheduler
 from pd_engine.leader.sequence import Sequence, SequenceKind, SequenceState
 from pd_engine.leader.sequence_table import SequenceTable
 from pd_engine.leader.step_times import StepTimes
+from pd_engine.protocol.commands import StepEnded
 from pd_engine.protocol.hashing import short
 from pd_engine.protocol.messages import (
     STEP_BUCKETS,
@@ -53,12 +54,16 @@ class StatusReporter:
         self._was_busy = False
         self._looked_at = self._totals_at = now
 
-    def count_step(self, number: int, seconds: float) -> None:
+    def count_step(self, reports: list[StepEnded]) -> None:
         """Counts a step that has ended, before the scheduler forgets it."""
-        shares = self._scheduler.steps_in_flight[number]
+        shares = self._scheduler.steps_in_flight[reports[0].number]
+        seconds = max(report.seconds for report in reports)
         tokens = sum(share.end - share.start for share in shares)
         attended = sum(share.end**2 - share.start**2 for share in shares) / 2
-        self._step_times.count(tokens > len(shares), tokens, attended, seconds)
+        # The autoscaler takes a step for one token of each sequence, so a faster one counts as shorter.
+        accepted = sum(len(samples) for report in reports for samples in report.accepted.values())
+        pace = 1 + accepted / tokens
+        self._step_times.count(tokens > len(shares), tokens, attended, seconds / pace)
         self._step_counts[bisect_left(STEP_BUCKETS, seconds)] += 1
         self._step_seconds += seconds
 
@@ -104,7 +109,10 @@ class StatusReporter:
         )
 
     def _current_totals(self) -> Totals:
+        speculation = self._scheduler.speculation
         return Totals(
+            accepted_tokens=speculation.accepted_tokens if speculation else 0,
+            rejected_tokens=speculation.rejected_tokens if speculation else 0,
             preemptions=self._sequences.preemptions,
             prompt_tokens=self._scheduler.prompt_tokens,
             step_counts=list(self._step_counts),

@@ -44,6 +44,15 @@ class Slice(msgspec.Struct, frozen=True, array_like=True, gc=False):
     sample: bool
     digest: list[int] = []
     """Blocks to checksum once the step has run."""
+    proposals: list[int] = []
+    """Guesses at the tokens after `tokens`, which the step computes too, and verifies."""
+    draft: int = 0
+    """How many tokens the draft model is to propose, after those that this step samples."""
+
+    @property
+    def speculates(self) -> bool:
+        """Then the leader sends the sequence's next slice only once this step has ended."""
+        return bool(self.proposals or self.draft)
 
 
 class Step(RankMessage, frozen=True):
@@ -116,6 +125,7 @@ class ModelFacts(msgspec.Struct, frozen=True):
     """The Hugging Face commit that was loaded; empty for a folder."""
     geometry: Geometry
     context_tokens: int
+    weight_format: str = ""
 
 
 class Loaded(RankMessage, frozen=True):
@@ -145,6 +155,11 @@ class StepEnded(RankMessage, frozen=True):
     """Sequences that could not be sampled, such as one with a bad grammar. The rest go on."""
     digests: dict[int, list[bytes]] = {}
     """By sequence, a checksum for each block in its `Slice.digest`."""
+    accepted: dict[int, list[Sample]] = {}
+    """By sequence, the proposals that the model drew too. They come before the one in `samples`."""
+    drafted: dict[int, list[int]] = {}
+    draft_seconds: float = 0
+    """The part of `seconds` that went into `drafted`."""
 
 
 class CopyEnded(RankMessage, frozen=True):

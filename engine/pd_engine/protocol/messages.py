@@ -68,6 +68,9 @@ class Offer(SessionMessage, frozen=True, kw_only=True):
     model_revision: str = ""
     transport: str = ""
     kernels: str = ""
+    weight_format: str = ""
+    speculation: str = ""
+    """The method, if there is one."""
     rank_pids: list[int] = []
     pods: list[PodInfo] = []
     shares_prompts: bool = False
@@ -131,6 +134,9 @@ class Totals(SessionMessage, frozen=True, kw_only=True):
     busy_ratio: float = 0
     """The share of the last few seconds in which a step was running."""
     steps: tuple[StepMeans, ...] = ()
+    accepted_tokens: int = 0
+    rejected_tokens: int = 0
+    """Of those that speculation proposed."""
 
 
 class CacheUpdate(SessionMessage, frozen=True, tag="CacheNews"):
@@ -254,7 +260,7 @@ class Commit(SessionMessage, frozen=True):
 
 class Tokens(SessionMessage, frozen=True):
     samples: list[tuple[int, Sample]]
-    """What one step sampled, each with its attempt."""
+    """What one step sampled, each with its attempt. With speculation an attempt may have several."""
 
 
 class Abort(SessionMessage, frozen=True):

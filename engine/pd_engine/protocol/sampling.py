@@ -64,3 +64,7 @@ class Sample(msgspec.Struct, frozen=True, array_like=True, gc=False):
     logprobs: Logprobs | None = None
     prompt_logprobs: list[Logprobs] | None = None
     """One for each prompt token but the first. They come with the first sample, if asked for."""
+    accepted: bool = False
+    """It was proposed by speculation."""
+    rejected: int = 0
+    """How many proposals were dropped, from this position on, because the model drew this token."""

@@ -4,11 +4,15 @@ A rank's cache is one contiguous tensor, `[blocks, kv heads, layers, parts, bloc
 over the heads and layers of its shard. So a block is one run of bytes, and within it so is each
 head. The unit that never splits is a *cell*: the keys, then the values, of one head in one layer.
 A latent is one head that every rank of a stage holds, and it has one part in place of those two.
+
+The sampling rank also holds the draft model, if there is one. The draft's KV follows the rank's own
+cells in each block, and is padded to whole cells, so it travels and is cached with them.
 """
 
 from typing import Literal, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 Role = Literal["prefill", "decode"]
 
@@ -37,6 +41,10 @@ class Geometry(msgspec.Struct, frozen=True):
     block_size: int
     item_bytes: int
     parts: int = 2
+    draft_cells: int = 0
+
+    def with_draft(self, draft: "Geometry") -> "Geometry":
+        return replace(self, draft_cells=-(-draft.block_bytes // self.cell_bytes))
 
     @property
     def cell_bytes(self) -> int:
@@ -44,7 +52,7 @@ class Geometry(msgspec.Struct, frozen=True):
 
     @property
     def block_bytes(self) -> int:
-        return self.layers * self.kv_heads * self.cell_bytes
+        return (self.layers * self.kv_heads + self.draft_cells) * self.cell_bytes
 
 
 class Shard(NamedTuple):
@@ -52,6 +60,10 @@ class Shard(NamedTuple):
 
     layers: range
     kv_heads: range
+
+    @property
+    def cells(self) -> int:
+        return len(self.layers) * len(self.kv_heads)
 
 
 def part(total: int, parts: int, index: int) -> range:

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 import torch
 
 from pd_engine.kernels.portable_attention import GATHERED_TOKENS
-from pd_engine.models.config import ITEM_BYTES, ModelConfig, partition_of, weight_bytes
+from pd_engine.models.config import ModelConfig, partition_of, weight_bytes
 from pd_engine.models.model import Model
 from pd_engine.protocol.commands import Slice, Step
 from pd_engine.protocol.errors import Cause, FatalError
 from pd_engine.protocol.sampling import Sampling, SequenceData
-from pd_engine.protocol.topology import blocks_for, part
+from pd_engine.protocol.topology import Shape, blocks_for, part
 from pd_engine.rank import host_memory
 from pd_engine.rank.cache import Cache, block_bytes
 from pd_engine.rank.group import Group
@@ -33,21 +33,23 @@ KV_HINT = "lower kvCacheTokens, hostCacheTokens or model.maxContextTokens, or ad
 STEP_HINT = "lower maxBatchTokens, maxBatchRequests or kvCacheTokens"
 
 
-def require_room_for_weights(config: ModelConfig, settings: WorkerSettings) -> None:
+def require_room_for_weights(
+    config: ModelConfig, settings: WorkerSettings, draft: ModelConfig | None = None
+) -> None:
     """For a pod that computes on its CPUs. Call it before the weights are fetched."""
     needed = host_memory.held_by_parent()
     for rank in settings.local_ranks:
         partition = partition_of(config, settings.shape, rank)
         needed += host_memory.held_by_rank() + weight_bytes(config, partition)
-        shares_head = config.tied_head and not config.weight_format.rounds
-        if shares_head and partition.embeds and partition.predicts:  # packing copies it
-            rows = len(partition.split(config.vocab_size))
-            needed += rows * config.hidden_size * ITEM_BYTES[config.dtype]
+        if draft and rank == settings.shape.sampling_rank:
+            needed += weight_bytes(draft, partition_of(draft, Shape(), 0))
     what = "the pod's weights and processes"
     host_memory.require_memory(needed, host_memory.memory_limit(), what, WEIGHTS_HINT)
 
 
-def measure_pod(model: Model, group: Group, settings: WorkerSettings) -> PodMemory:
+def measure_pod(
+    model: Model, group: Group, settings: WorkerSettings, draft: Model | None = None
+) -> PodMemory:
     """Every rank of the worker must call it, once it has loaded."""
 
     def in_pod(own: int) -> int:
@@ -59,14 +61,14 @@ def measure_pod(model: Model, group: Group, settings: WorkerSettings) -> PodMemo
         limit=host_memory.memory_limit(),
         held=in_pod(host_memory.held_by_rank()) + host_memory.held_by_parent(),
         reserved=in_pod(_RANK_RESERVE + step),
-        block_bytes=in_pod(block_bytes(model, settings.block_size)),
+        block_bytes=in_pod(block_bytes(model, settings.block_size, draft)),
     )
 
 
 def _cpu_step_bytes(model: Model, settings: WorkerSettings) -> int:
     """An estimate, because on a CPU a run of the largest steps would delay every start by seconds."""
     config, partition = model.config, model.partition
-    tokens, sequences = settings.batch_limits(cuda=False)
+    tokens, _ = settings.batch_limits(cuda=False)
     width = 4 * config.hidden_size + 3 * len(partition.split(config.intermediate_size))
     layers = 4 * tokens * (width + model.step_width)
     if not model.kernels.name.startswith("native"):  # torch's attention copies one layer's contexts
@@ -75,7 +77,7 @@ def _cpu_step_bytes(model: Model, settings: WorkerSettings) -> int:
     if not partition.predicts:
         return layers
     scored = _SCORED_LOGIT_BYTES * min(tokens, SCORED_ROWS)
-    sampled = _SAMPLED_LOGIT_BYTES * min(tokens, sequences)
+    sampled = _SAMPLED_LOGIT_BYTES * min(tokens, settings.sampled_rows(cuda=False))
     # The stage's first rank gathers the whole vocabulary.
     columns = (
         len(partition.split(config.vocab_size)) if partition.tensor_rank else config.vocab_size
@@ -103,13 +105,13 @@ def cpu_blocks(config: ModelConfig, block_size: int, pod: PodMemory, host_blocks
     return max(blocks_for(config.context_tokens, block_size) + 1, roomy)
 
 
-def gpu_blocks(model: Model, block_size: int) -> int:
+def gpu_blocks(model: Model, block_size: int, draft: Model | None = None) -> int:
     """Call it after `profile_run`. The allocator still holds that peak, so what is free is spare."""
     free, total = torch.cuda.mem_get_info(model.device)
     torch.cuda.empty_cache()
     # For the graphs, the transport, and steps that fragment the allocator more than those did.
     spare = max(_GIB, total // 16)
-    blocks = (free - spare) // block_bytes(model, block_size)
+    blocks = (free - spare) // block_bytes(model, block_size, draft)
     if blocks < 2:
         raise FatalError(
             Cause.OUT_OF_MEMORY,
@@ -123,8 +125,9 @@ def profile_run(
     model: Model, group: Group, grammars: Grammars | None, settings: WorkerSettings
 ) -> None:
     """Runs the largest steps there can be, which also compiles the kernels and connects the ranks."""
-    tokens, sequences = settings.batch_limits(cuda=model.device.type == "cuda")
-    sequences, context = min(sequences, tokens), model.config.context_tokens
+    cuda = model.device.type == "cuda"
+    tokens, _ = settings.batch_limits(cuda)
+    sequences, context = min(settings.sampled_rows(cuda), tokens), model.config.context_tokens
     costly = Sampling(max_tokens=1, temperature=1, top_p=0.5, logprobs=20, prompt_logprobs=20)
     cache = Cache(model, settings.block_size, blocks=1)
     cache.blocks.zero_()

@@ -35,11 +35,20 @@ class Cache:
     step waits for a copy only if it takes over one of that copy's blocks.
     """
 
-    def __init__(self, model: Model, block_size: int, blocks: int, slots: int = 0) -> None:
-        block = model.block_shape(block_size)
+    def __init__(
+        self, model: Model, block_size: int, blocks: int, slots: int = 0, draft: Model | None = None
+    ) -> None:
+        dtype, shape = model.cache_dtype, model.block_shape(block_size)
+        width, own = block_bytes(model, block_size, draft) // dtype.itemsize, math.prod(shape)
         self.block_size = block_size
-        self.blocks = empty_shareable((blocks, *block), model.cache_dtype, model.device)
-        self.slots = torch.empty(slots, *block, dtype=model.cache_dtype)
+        self.memory = empty_shareable((blocks, width), dtype, model.device)
+        """A row for each block. `blocks` and `draft_blocks` are views of it."""
+        self.blocks = self.memory[:, :own].unflatten(1, shape)
+        self.draft_blocks: Tensor | None = None
+        if draft:
+            shape = draft.block_shape(block_size)
+            self.draft_blocks = self.memory[:, own : own + math.prod(shape)].unflatten(1, shape)
+        self.slots = torch.empty(slots, width, dtype=dtype)
         self._copies: deque[_RunningCopy] = deque()
         self._copy_stream: AbstractContextManager[object] = nullcontext()
         if slots and self.blocks.is_cuda:
@@ -56,9 +65,9 @@ class Cache:
         with self._copy_stream:
             try:
                 for block, slot in command.offloads:
-                    self.slots[slot].copy_(self.blocks[block], non_blocking=True)
+                    self.slots[slot].copy_(self.memory[block], non_blocking=True)
                 for slot, block in command.restores:
-                    self.blocks[block].copy_(self.slots[slot], non_blocking=True)
+                    self.memory[block].copy_(self.slots[slot], non_blocking=True)
             except (RuntimeError, IndexError) as error:
                 log.warning("A copy between the cache and host memory failed: %s", error)
                 ok = False
@@ -80,9 +89,12 @@ class Cache:
                 copy.end.wait()
 
 
-def block_bytes(model: Model, block_size: int) -> int:
+def block_bytes(model: Model, block_size: int, draft: Model | None = None) -> int:
     """Of this rank's part of one block."""
-    return math.prod(model.block_shape(block_size)) * model.cache_dtype.itemsize
+    own, geometry = math.prod(model.block_shape(block_size)), model.config.geometry(block_size)
+    if draft:
+        geometry = geometry.with_draft(draft.config.geometry(block_size))
+    return own * model.cache_dtype.itemsize + geometry.draft_cells * geometry.cell_bytes
 
 
 def _pin(tensor: Tensor, owner: Cache) -> None:

@@ -17,7 +17,6 @@ from pd_engine.kernels.timing import Recorder
 from pd_engine.models.model import Model
 from pd_engine.protocol.topology import blocks_for
 from pd_engine.rank.batch import aligned, lay_out
-from pd_engine.rank.cache import Cache
 
 
 def decode_sizes(max_sequences: int) -> list[int]:
@@ -35,19 +34,19 @@ class StepGraphs:
     def __init__(
         self,
         model: Model,
-        cache: Cache,
+        blocks: Tensor,
         max_tokens: int,
         max_sequences: int,
         record: Recorder,
     ) -> None:
         self.decode_sizes = decode_sizes(min(max_sequences, max_tokens))
         self.prefill_sizes = prefill_sizes(max_tokens)
-        self._model, self._cache = model, cache
+        self._model, self._blocks, block_size = model, blocks, blocks.shape[-2]
         kinds = [(size, False) for size in self.decode_sizes]
         kinds += [(size, True) for size in self.prefill_sizes]
         largest, _ = max(kinds)
-        self._tokens, padding = lay_out([], cache.block_size, model.device, largest)
-        width = aligned(blocks_for(model.positions, cache.block_size) + 1)
+        self._tokens, padding = lay_out([], block_size, model.device, largest)
+        width = aligned(blocks_for(model.positions, block_size) + 1)
         self._batch = replace(padding, block_tables=self._tokens.new_zeros(largest, width))
         shape = (largest, model.config.hidden_size)
         self._hidden = torch.zeros(shape, dtype=model.dtype, device=model.device)
@@ -92,4 +91,4 @@ class StepGraphs:
         inputs = (
             self._tokens[:size] if self._model.partition.embeds else self._hidden[:size].clone()
         )
-        self._hidden[:size] = self._model.forward(inputs, batch, self._cache.blocks)
+        self._hidden[:size] = self._model.forward(inputs, batch, self._blocks)

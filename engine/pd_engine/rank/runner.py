@@ -17,20 +17,24 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from pd_engine.kernels.streams import DeviceEvent, download, record_event, upload
 from pd_engine.models.model import Model
 from pd_engine.protocol.commands import Compile, CompileEnded, Slice, Step, StepEnded
 from pd_engine.protocol.sampling import Sample, SequenceData
-from pd_engine.rank.batch import SequenceTokens, lay_out
+from pd_engine.rank.batch import SequenceTokens
 from pd_engine.rank.cache import Cache
+from pd_engine.rank.drafter import Drafter
+from pd_engine.rank.forward import Forward
 from pd_engine.rank.graphs import StepGraphs
 from pd_engine.rank.group import Group
 from pd_engine.rank.sampling.grammar import Grammars
 from pd_engine.rank.sampling.sampler import Sampled
 from pd_engine.rank.sampling.scores import Scores
 from pd_engine.rank.sampling.state import SamplingState
+from pd_engine.rank.sampling.verify import verified
 
 SCORED_ROWS = 256
 """Prompt logprobs are computed this many tokens at a time, which bounds the logits' memory."""
@@ -50,8 +54,10 @@ class _SequenceRecord:
 class _Prediction:
     """What the last pipeline stage is computing. The host may read it once the step has ended."""
 
-    records: dict[int, _SequenceRecord]
-    """The sequences that get a token, in the order of `tokens`."""
+    slices: list[tuple[Slice, _SequenceRecord]]
+    """Each has a row of `tokens`, and then one more for each of its proposals."""
+    states: list[SamplingState]
+    """For each row, on the sampling rank."""
     tokens: Tensor
     host_tokens: Tensor
     sampled: Sampled | None
@@ -65,6 +71,10 @@ class _RunningStep:
     end: DeviceEvent
 
 
+def _rows(piece: Slice) -> int:
+    return (len(piece.tokens) or 1) + len(piece.proposals)
+
+
 class Runner:
     def __init__(
         self,
@@ -74,10 +84,12 @@ class Runner:
         grammars: Grammars | None,
         graphs: StepGraphs | None = None,
         digests: Callable[[list[int]], list[bytes]] | None = None,
+        drafter: Drafter | None = None,
     ) -> None:
         """The sampling rank needs `grammars`, and a step that asks for checksums needs `digests`."""
         self._model, self._cache, self._group = model, cache, group
-        self._grammars, self._graphs, self._digests = grammars, graphs, digests
+        self._grammars, self._digests, self._drafter = grammars, digests, drafter
+        self._run_model = Forward(model, cache.blocks, graphs)
         self._records: dict[int, _SequenceRecord] = {}
         self._running: _RunningStep | None = None
         self._clock = 0.0
@@ -101,48 +113,43 @@ class Runner:
             self._clock = time.perf_counter()
         for number, data in step.admitted.items():
             self._records[number] = self._admit(data)
-        slices = sorted(step.slices, key=lambda piece: len(piece.tokens) > 1)
+        slices = sorted(step.slices, key=lambda piece: _rows(piece) > 1)
         hidden = self._forward(slices) if slices else None
         earlier = self.finish() if self._running else None
 
         prediction, prompt_scores = None, []
         if hidden is not None and self._model.partition.predicts:
-            ends = list(itertools.accumulate([len(piece.tokens) or 1 for piece in slices]))
+            ends = list(itertools.accumulate(map(_rows, slices)))
             prompt_scores = self._score_prompts(slices, ends, hidden)
             prediction = self._predict(slices, ends, hidden)
         elif hidden is not None:
             self._group.send(hidden)
+        if self._drafter:
+            self._follow(self._drafter, step)
         for number in step.retired:
             self._records.pop(number, None)
         end = record_event(self._model.device)
         self._running = _RunningStep(step, prediction, prompt_scores, end)
         return earlier
 
+    @torch.inference_mode()
     def finish(self) -> StepEnded:
-        """Waits for the running step. This is the only place where the host waits for the device."""
+        """Waits for the running step. Only here does the host wait for the device."""
         running, self._running = self._running, None
         assert running
         running.end.synchronize()
-        samples, failures = {}, {}
+        report = StepEnded(running.step.number)
         for state, scores in running.prompt_scores:
             state.prompt_logprobs += scores.read()
-        if prediction := running.prediction:
-            tokens = prediction.host_tokens.tolist()
-            for record, token in zip(prediction.records.values(), tokens, strict=True):
-                record.last_token = token
-            outcomes = prediction.sampled.accept(tokens) if prediction.sampled else []
-            for number, outcome in zip(prediction.records, outcomes, strict=False):
-                if isinstance(outcome, Sample):
-                    samples[number] = outcome
-                else:
-                    failures[number] = outcome
-        digests = {}
+        if running.prediction:
+            self._collect(running.prediction, report)
+        draft_seconds = self._draft(self._drafter, running.step, report) if self._drafter else 0
         for piece in running.step.slices:
             if piece.digest:
                 assert self._digests
-                digests[piece.sequence] = self._digests(piece.digest)
+                report.digests[piece.sequence] = self._digests(piece.digest)
         started, self._clock = self._clock, time.perf_counter()
-        return StepEnded(running.step.number, self._clock - started, samples, failures, digests)
+        return replace(report, seconds=self._clock - started, draft_seconds=draft_seconds)
 
     def compile(self, command: Compile, report: Callable[[CompileEnded], None]) -> None:
         """Returns at once. `report` may be called on another thread."""
@@ -162,49 +169,87 @@ class Runner:
         return _SequenceRecord(data, state, (data.generated or data.prompt)[-1])
 
     def _forward(self, slices: list[Slice]) -> Tensor:
-        model, sequences = self._model, []
+        sequences = []
         for piece in slices:
             record = self._records[piece.sequence]
             if piece.new_blocks:
                 self._cache.wait_for_copies(piece.new_blocks)
                 record.block_table.extend(piece.new_blocks)
-            tokens = piece.tokens or [record.last_token]
+            tokens = piece.tokens + piece.proposals if piece.tokens else [record.last_token]
             sequences.append(SequenceTokens(piece.start, tokens, record.block_table))
-        count = sum([len(sequence.tokens) for sequence in sequences])
-        size = self._graphs.size_for(count, len(sequences)) if self._graphs else 0
-        ids, batch = lay_out(sequences, self._cache.block_size, model.device, size)
+        return self._run_model(sequences, self._inputs)
 
+    def _inputs(self, ids: Tensor) -> Tensor:
+        model = self._model
         if not model.partition.embeds:
-            shape = (count, model.config.hidden_size)
-            inputs = self._group.receive(torch.empty(shape, dtype=model.dtype, device=model.device))
-        elif self._running and self._running.prediction:
+            shape = (len(ids), model.config.hidden_size)
+            return self._group.receive(torch.empty(shape, dtype=model.dtype, device=model.device))
+        if self._running and self._running.prediction:
             drawn = self._running.prediction.tokens.index_select(0, (~ids).clamp_(min=0))
-            inputs = torch.where(ids < 0, drawn.int(), ids)[:count]
-        else:
-            inputs = ids[:count]
-        if self._graphs and size:
-            return self._graphs.forward(inputs, batch)
-        return model.forward(inputs, batch, self._cache.blocks)
+            return torch.where(ids < 0, drawn.int(), ids)
+        return ids
 
     def _predict(self, slices: list[Slice], ends: list[int], hidden: Tensor) -> _Prediction | None:
         """Every rank of the stage gets the tokens, for the step that was planned without them."""
-        records = {p.sequence: self._records[p.sequence] for p in slices if p.sample}
-        if not records:
+        predicted, states = [], []
+        rows: list[int] = []
+        for piece, end in zip(slices, ends, strict=True):
+            if piece.sample:
+                record = self._records[piece.sequence]
+                record.last_token = ~len(rows)
+                predicted.append((piece, record))
+                rows += range(end - 1 - len(piece.proposals), end)
+                if record.state:
+                    states.append(record.state)
+                    for token in piece.proposals:
+                        states.append(states[-1].after(token))
+        if not rows:
             return None
-        if len(records) < len(hidden):
-            rows = [end - 1 for piece, end in zip(slices, ends, strict=True) if piece.sample]
+        if len(rows) < len(hidden):
             hidden = hidden.index_select(0, upload(np.array(rows), hidden.device))
         logits = self._logits(hidden)
-        if logits is None:
-            sampled, tokens = None, hidden.new_empty(len(records), dtype=torch.int64)
-        else:
-            states = [record.state for record in records.values() if record.state]
-            sampled = Sampled(logits, states, self._model.kernels)
-            tokens = sampled.tokens
+        sampled = None if logits is None else Sampled(logits, states, self._model.kernels)
+        tokens = sampled.tokens if sampled else hidden.new_empty(len(rows), dtype=torch.int64)
         self._group.broadcast_tokens(tokens)
-        for row, record in enumerate(records.values()):
-            record.last_token = ~row
-        return _Prediction(records, tokens, download(tokens), sampled)
+        return _Prediction(predicted, states, tokens, download(tokens), sampled)
+
+    def _collect(self, prediction: _Prediction, report: StepEnded) -> None:
+        tokens, row = prediction.host_tokens.tolist(), 0
+        outcomes = prediction.sampled.accept(tokens) if prediction.sampled else []
+        for piece, record in prediction.slices:
+            first, last, row = row, row, row + 1 + len(piece.proposals)
+            if outcomes:
+                outcome = outcomes[first]
+                if piece.proposals:
+                    accepted, outcome = verified(piece.proposals, outcomes[first:row])
+                    report.accepted[piece.sequence], last = accepted, first + len(accepted)
+                    record.state = prediction.states[last]
+                if isinstance(outcome, Sample):
+                    report.samples[piece.sequence] = outcome
+                else:
+                    report.failures[piece.sequence] = outcome
+            record.last_token = tokens[last]
+            if self._drafter:
+                self._drafter.extend(piece.sequence, tokens[first : last + 1])
+
+    def _follow(self, drafter: Drafter, step: Step) -> None:
+        for piece in step.slices:
+            if data := step.admitted.get(piece.sequence):
+                drafter.admit(piece, data, self._records[piece.sequence].block_table)
+        drafter.follow([piece for piece in step.slices if not piece.speculates])
+        for number in step.retired:
+            drafter.retire(number)
+
+    def _draft(self, drafter: Drafter, step: Step, report: StepEnded) -> float:
+        """Returns how long it took. No later step is queued, so waiting for the device delays none."""
+        slices = [piece for piece in step.slices if piece.speculates]
+        if not slices:
+            return 0
+        started = time.perf_counter()
+        states = {p.sequence: state for p in slices if (state := self._records[p.sequence].state)}
+        report.drafted.update(drafter.propose(slices, states))
+        record_event(self._model.device).synchronize()
+        return time.perf_counter() - started
 
     def _score_prompts(
         self, slices: list[Slice], ends: list[int], hidden: Tensor

@@ -52,14 +52,15 @@ def check_kernels(
     config = replace(config, context_tokens=max(map(sum, _MIXED_STEP)), vocab_size=head_rows)
     config = replace(config, weight_format=seeded_format(config.weight_format))
 
-    def load(layers: range, kernels: Kernels, predicts: bool) -> Model:
-        part = replace(partition, layers=layers, embeds=False, predicts=predicts)
+    def load(layers: range, kernels: Kernels, predicts: bool, embeds: bool = False) -> Model:
+        part = replace(partition, layers=layers, embeds=embeds, predicts=predicts)
         return load_model(config, part, SeededTensors(), kernels, device, lambda tensor: tensor)
 
     torch.manual_seed(0)
     for number in kinds:
         predicts = partition.predicts and number == kinds[-1]
-        model = load(range(number, number + 1), ComparedKernels(kernels), predicts)
+        embeds = partition.embeds and number == kinds[-1]
+        model = load(range(number, number + 1), ComparedKernels(kernels), predicts, embeds)
         for step in _SINGLE_DECODE, _MIXED_STEP:
             hidden = model.forward(*_random_step(model, step, block_size, padded=bool(record)))
         if predicts:
@@ -76,17 +77,18 @@ def check_kernels(
         if fault := disagreement(model.forward(hidden, batch, cache), expected):
             raise KernelError(f"the replay of the {kernels.name} kernels is wrong: {fault}")
     if record:
-        scratch = Cache(model, block_size, blocks_for(_GRAPH_TOKENS, block_size))
+        scratch = Cache(model, block_size, blocks_for(_GRAPH_TOKENS, block_size)).blocks
         check_graphs(model, scratch, StepGraphs(model, scratch, _GRAPH_TOKENS, 2, record))
 
 
 @torch.inference_mode()
-def check_graphs(model: Model, cache: Cache, graphs: StepGraphs) -> None:
+def check_graphs(model: Model, blocks: Tensor, graphs: StepGraphs) -> None:
     """Compares every graph with the same step run call by call. It overwrites the first blocks.
 
     It raises `KernelError` only after the last graph, so that the ranks' collectives stay in step.
     """
-    room = min(len(cache.blocks) * cache.block_size, model.config.context_tokens)
+    block_size = blocks.shape[-2]
+    room = min(len(blocks) * block_size, model.config.context_tokens)
     steps = [(size, False) for size in graphs.decode_sizes]
     steps += [(size, True) for size in graphs.prefill_sizes if room > 1]
     faults = []
@@ -94,15 +96,15 @@ def check_graphs(model: Model, cache: Cache, graphs: StepGraphs) -> None:
         # One short text is computed either as a prompt or as a decode for each of its tokens.
         count = min(size, room, _GRAPH_TOKENS + 1)
         ids = [(7 * position + size) % model.config.vocab_size for position in range(count)]
-        table = array("i", range(blocks_for(count, cache.block_size)))
+        table = array("i", range(blocks_for(count, block_size)))
         decodes = [SequenceTokens(position, [token], table) for position, token in enumerate(ids)]
         sequences = [SequenceTokens(0, ids, table)] if prefill else decodes
-        inputs, batch = lay_out(sequences, cache.block_size, model.device, size)
+        inputs, batch = lay_out(sequences, block_size, model.device, size)
         if not model.partition.embeds:
             inputs = _random_hidden(model, size)
-        cache.blocks[: len(table)] = 0
+        blocks[: len(table)] = 0
         replayed = graphs.forward(inputs[:count], batch)
-        if fault := disagreement(replayed, model.forward(inputs, batch, cache.blocks)[:count]):
+        if fault := disagreement(replayed, model.forward(inputs, batch, blocks)[:count]):
             kind = "prefill" if prefill else "decode"
             faults.append(f"the {kind} graph of {size} tokens is wrong: {fault}")
     if faults:
@@ -124,7 +126,7 @@ def _first_of_each_kind(config: ModelConfig, partition: Partition) -> list[int]:
 def _random_step(
     model: Model, step: list[tuple[int, int]], block_size: int, padded: bool
 ) -> tuple[Tensor, Batch, Tensor]:
-    """The hidden states, the batch and a cache that is full of random KV."""
+    """The inputs, the batch and a cache that is full of random KV."""
     sequences, blocks = [], 0
     for cached, new in step:
         first, blocks = blocks, blocks + blocks_for(cached + new, block_size)
@@ -133,6 +135,8 @@ def _random_step(
     ids, batch = lay_out(sequences, block_size, model.device, size)
     cache = Cache(model, block_size, blocks).blocks
     cache.copy_(torch.randn_like(cache, dtype=model.dtype))
+    if model.partition.embeds:
+        return torch.randint_like(ids, model.config.vocab_size), batch, cache
     return _random_hidden(model, len(ids)), batch, cache
 
 

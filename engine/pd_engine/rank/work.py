@@ -51,7 +51,7 @@ def work(
     allocate = commands.get()
     assert isinstance(allocate, Allocate)
     cache = startup.allocate(allocate)
-    transport = open_transport(settings, config.geometry(settings.block_size), rank, cache.blocks)
+    transport = open_transport(settings, startup.geometry, rank, cache.memory)
     runner = startup.runner(cache, transport.digests)
     if startup.fallback:
         remedy = "Run `pd-engine doctor` on that node"

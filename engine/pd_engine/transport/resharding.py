@@ -35,8 +35,9 @@ class ReadPlan:
         return _merged((starts + self.runs).reshape(-1, 3))
 
 
-def block_bytes(geometry: Geometry, shard: Shard) -> int:
-    return len(shard.kv_heads) * len(shard.layers) * geometry.cell_bytes
+def block_bytes(geometry: Geometry, shard: Shard, samples: bool = False) -> int:
+    """Of a rank's part of a block. The rank that `samples` has the draft's KV too."""
+    return (shard.cells + samples * geometry.draft_cells) * geometry.cell_bytes
 
 
 @lru_cache(maxsize=64)
@@ -60,11 +61,15 @@ def read_plans(
                 len(layers),
             )
             runs.setdefault(holder, []).append(cells)
+    samples = rank == destination.sampling_rank
+    if samples and geometry.draft_cells:
+        draft = theirs[source.sampling_rank].cells, mine.cells, geometry.draft_cells
+        runs.setdefault(source.sampling_rank, []).append(draft)
     return tuple(
         ReadPlan(
             holder,
-            block_bytes(geometry, theirs[holder]),
-            block_bytes(geometry, mine),
+            block_bytes(geometry, theirs[holder], holder == source.sampling_rank),
+            block_bytes(geometry, mine, samples),
             _merged(np.array(cells, np.int64) * geometry.cell_bytes),
         )
         for holder, cells in runs.items()

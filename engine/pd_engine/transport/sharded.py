@@ -55,7 +55,8 @@ class ShardedTransport:
         self._connector = connector
         self._buffer = buffer
         self._geometry, self._shape, self._rank = geometry, shape, rank
-        self._block_bytes = resharding.block_bytes(geometry, shard_of(geometry, shape, rank))
+        shard, samples = shard_of(geometry, shape, rank), rank == shape.sampling_rank
+        self._block_bytes = resharding.block_bytes(geometry, shard, samples)
         self._sources: dict[str, _KnownSource] = {}
         self._checker = ThreadPoolExecutor(1, "checksums")
 

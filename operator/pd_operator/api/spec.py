@@ -9,6 +9,7 @@ from pydantic import AfterValidator, Field, PlainValidator, WithJsonSchema, mode
 from pd_operator.api.names import ROLES, Role
 from pd_operator.api.scheduling import Scheduling
 from pd_operator.api.schema import Rule, RuleError, Section
+from pd_operator.api.speculation import Speculation
 
 MAX_REPLICAS = 1000
 MAX_OVERRIDES_BYTES, MAX_OVERRIDES_DEPTH = 16_384, 8
@@ -442,6 +443,8 @@ class PDClusterSpec(Section):
     """The coordinators, which serve the OpenAI-compatible API and route requests to workers."""
     kv_cache: KvCache = Field(default_factory=KvCache)
     """How the KV cache is stored, reused and transferred."""
+    speculation: Speculation = Field(default_factory=Speculation)
+    """Speculative decoding, which generates several tokens in one step."""
     routing: Routing = Field(default_factory=Routing)
     """How requests are assigned to workers."""
     scheduling: Scheduling = Field(default_factory=Scheduling)

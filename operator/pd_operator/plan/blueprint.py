@@ -26,6 +26,7 @@ from pd_operator.api.spec import (
     Reference,
     Timeouts,
 )
+from pd_operator.api.speculation import Speculation
 from pd_operator.api.status import PDClusterStatus
 
 EXIT_SECONDS = 10
@@ -54,6 +55,7 @@ class Blueprint(Document):
     image_pull_secrets: list[Reference] = []
     chosen_image: str | None = None
     scheduling: Scheduling = Scheduling()
+    speculation: Speculation = Speculation()
 
     pinned_image: str | None = None
     pinned_model_revision: str | None = None
@@ -70,6 +72,7 @@ class Blueprint(Document):
             image_pull_secrets=spec.image_pull_secrets,
             chosen_image=spec.image,
             scheduling=spec.scheduling.in_effect(),
+            speculation=spec.speculation.in_effect(),
             pinned_image=pins.engine_images.get(pool.kubernetes_device),
             pinned_model_revision=pins.model_revision,
         )

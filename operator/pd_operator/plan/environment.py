@@ -73,6 +73,7 @@ def worker_environment(cluster: str, worker: CreateWorker, index: int) -> dict[s
     """Returns the variables of the worker's pod number `index`."""
     blueprint = worker.blueprint
     model, pool, kv_cache = blueprint.model, blueprint.pool, blueprint.kv_cache
+    speculation, speculates = blueprint.speculation, blueprint.speculation.method != "None"
     return _shared(cluster, blueprint.timeouts) | variables(
         role=blueprint.role,
         name=worker.name,
@@ -88,6 +89,9 @@ def worker_environment(cluster: str, worker: CreateWorker, index: int) -> dict[s
         max_context_tokens=model.max_context_tokens,
         quantize=model.quantize,
         config_overrides=model.config_overrides or None,
+        speculation=speculation.method if speculates else None,
+        speculation_tokens=speculation.max_tokens if speculates else None,
+        draft_model=speculation.draft_model,
         device=pool.device,
         tensor_parallel=pool.tensor_parallel,
         pipeline_parallel=pool.pipeline_parallel,

@@ -285,6 +285,10 @@ def test_usage_counts_each_prompt_once_and_every_choice(api):
             "completion_tokens": 6,
             "total_tokens": 18,
             "prompt_tokens_details": {"cached_tokens": 4},
-            "completion_tokens_details": {"reasoning_tokens": 0},
+            "completion_tokens_details": {
+                "reasoning_tokens": 0,
+                "accepted_prediction_tokens": 0,
+                "rejected_prediction_tokens": 0,
+            },
         }
     )

@@ -215,7 +215,7 @@ def test_padded_steps_on_static_buffers_give_the_same_answers_and_store_nothing_
         work()
         return lambda: (replayed.append(work.args), work())
 
-    graphs = StepGraphs(startup.model, cache, 32, 6, record)
+    graphs = StepGraphs(startup.model, cache.blocks, 32, 6, record)
     assert cache.blocks.isnan().all()
     runner = Runner(startup.model, cache, Group(Shape(), 0), grammars(), graphs)
     prompts = [random_prompt(length) for length in (100, 1, 15, 16, 17, 31, 40, 60)]
@@ -269,7 +269,7 @@ def test_a_step_reads_nothing_from_the_device_before_its_one_wait(monkeypatch, l
     monkeypatch.setattr(torch.cpu.Event, "synchronize", synchronize)
     startup = start(tiny_qwen3(), device="meta")
     cache = poisoned_cache(startup)
-    graphs = StepGraphs(startup.model, cache, 4, 4, lambda work: work)
+    graphs = StepGraphs(startup.model, cache.blocks, 4, 4, lambda work: work)
     runner = Runner(startup.model, cache, Group(Shape(), 0), grammars(), graphs)
     everything = {"temperature": 1, "top_k": 5, "top_p": 0.9, "min_p": 0.1, "grammar": GRAMMAR}
     everything |= {"repetition_penalty": 2, "logit_bias": ((1, 1),), "logprobs": 2}

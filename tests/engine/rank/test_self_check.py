@@ -136,9 +136,9 @@ def test_a_loaded_models_graphs_are_all_run_even_after_one_is_wrong():
     def record(work):
         return lambda: (replayed.append(work.args), work.args == (1, False) or work())
 
-    graphs = StepGraphs(startup.model, cache, 64, 4, record)
+    graphs = StepGraphs(startup.model, cache.blocks, 64, 4, record)
     with pytest.raises(KernelError, match="the decode graph of 1 tokens"):
-        check_graphs(startup.model, cache, graphs)
+        check_graphs(startup.model, cache.blocks, graphs)
     assert [size for size, _ in replayed] == [1, 2, 4, 16, 32, 64]
 
 

@@ -77,3 +77,23 @@ def test_the_readers_of_a_replicated_head_are_spread_over_its_holders():
         for share in read_plans(geometry, source, destination, rank)
     )
     assert holders == {0: 4, 1: 4, 2: 4, 3: 4}
+
+
+@given(handoffs())
+@settings(deadline=None, max_examples=50)
+def test_a_drafts_cells_end_the_blocks_of_the_two_sampling_ranks(handoff):
+    whole, source, destination, _, _ = handoff
+    both = whole.with_draft(Geometry(5, 1, head_size=1, block_size=1, item_bytes=1))
+    assert both.block_bytes == whole.block_bytes + 12
+    for rank in range(destination.ranks):
+        plans, samples = (
+            read_plans(both, source, destination, rank),
+            rank == destination.sampling_rank,
+        )
+        size = cache_of(whole, destination, rank)[0].nbytes + 12 * samples
+        assert sum(plan.runs[:, 2].sum() for plan in plans) == plans[0].block_bytes == size
+        if samples:
+            [plan] = [plan for plan in plans if plan.source_rank == source.sampling_rank]
+            theirs, ours, length = plan.runs[-1]
+            last = cache_of(whole, source, source.sampling_rank)[0].nbytes + 12
+            assert (theirs + length, ours + length) == (last, size)

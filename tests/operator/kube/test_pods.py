@@ -297,6 +297,15 @@ def test_quantize_reaches_the_engine_with_the_flag_that_stops_an_old_one():
     assert parser().parse_args(["worker", *engine(pod)["args"]]).program == "worker"
 
 
+def test_a_draft_lies_in_the_models_volume_and_unused_speculation_changes_no_pod():
+    model = {"name": "large", "volume": {"persistentVolumeClaim": {"claimName": "models"}}}
+    (pod,) = pods_of(model=model, speculation={"method": "Draft", "draftModel": "small"})
+    assert settings(WorkerSettings, pod).draft_model == "/model/small"
+    assert engine(pod)["args"] == ["--needs-speculation"]
+    assert parser().parse_args(["worker", *engine(pod)["args"]]).program == "worker"
+    assert pods_of(speculation={"maxTokens": 2, "draftModel": "small"}) == pods_of()
+
+
 def test_an_fp8_cache_reaches_the_engine_and_auto_changes_no_pod():
     (pod,) = pods_of(kvCache={"dtype": "fp8"})
     assert settings(WorkerSettings, pod).kv_cache_dtype == "fp8"

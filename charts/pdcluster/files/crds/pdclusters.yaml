@@ -689,6 +689,36 @@ spec:
                   fieldPath: .requireRdma
                   message: cannot be true when transport is Tcp; use transport Auto or Nixl
                 default: {}
+              speculation:
+                description: Speculative decoding, which generates several tokens in one step.
+                type: object
+                properties:
+                  method:
+                    description: Where proposed tokens come from. `Ngram` looks them up in the request's own text, and `Draft`
+                      runs `draftModel`. Neither changes an answer's text.
+                    enum:
+                    - None
+                    - Ngram
+                    - Draft
+                    type: string
+                    default: None
+                  maxTokens:
+                    description: The most tokens that are proposed for a request in one step. A worker proposes fewer, or
+                      none, while they do not pay.
+                    type: integer
+                    maximum: 16
+                    minimum: 1
+                    default: 4
+                  draftModel:
+                    description: A smaller model with the same tokenizer, given as `model.name` is. Only `Draft` uses it.
+                    type: string
+                    minLength: 1
+                    maxLength: 1024
+                x-kubernetes-validations:
+                - rule: '!(has(self.method) && self.method == ''Draft'' && !has(self.draftModel))'
+                  fieldPath: .draftModel
+                  message: must be set when method is Draft; name a smaller model with the same tokenizer
+                default: {}
               routing:
                 description: How requests are assigned to workers.
                 type: object

@@ -177,6 +177,8 @@ class PromptTokensDetails(Struct):
 
 class CompletionTokensDetails(Struct):
     reasoning_tokens: int
+    accepted_prediction_tokens: int
+    rejected_prediction_tokens: int
 
 
 class Usage(Struct):
@@ -242,7 +244,9 @@ class OpenAiEncoder(ABC):
             generated,
             prompt + generated,
             PromptTokensDetails(usage.cached_tokens),
-            CompletionTokensDetails(usage.reasoning_tokens),
+            CompletionTokensDetails(
+                usage.reasoning_tokens, usage.accepted_tokens, usage.rejected_tokens
+            ),
         )
 
     @abstractmethod

@@ -20,6 +20,9 @@ class Grammar:
     def __init__(self, matcher: LLMatcher) -> None:
         self._matcher = matcher
 
+    def copy(self) -> "Grammar":
+        return Grammar(self._matcher.deep_copy())
+
     def advance(self, token: int) -> None:
         if not self._matcher.is_stopped():
             self._matcher.consume_token(token)

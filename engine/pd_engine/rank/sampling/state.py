@@ -1,5 +1,6 @@
 """What the sampling rank remembers of one sequence between its tokens."""
 
+import copy
 from array import array
 from collections.abc import Iterable
 
@@ -21,6 +22,15 @@ class TokenValues:
 
     def __contains__(self, token: int) -> bool:
         return token in self._places
+
+    def copy(self) -> "TokenValues":
+        other = TokenValues()
+        other.tokens, other.values, other._places = (
+            self.tokens[:],
+            self.values[:],
+            dict(self._places),
+        )
+        return other
 
     def add(self, token: int, value: float) -> None:
         if token in self._places:
@@ -74,6 +84,16 @@ class SamplingState:
             self._penalize(token)
         if self._grammar:
             self._grammar.advance(token)
+
+    def after(self, token: int) -> "SamplingState":
+        """A copy that has accepted `token`. This state stays as it is."""
+        other = copy.copy(self)
+        if self._penalized:
+            other.offsets, other.repeats = self.offsets.copy(), self.repeats.copy()
+            other._seen = set(self._seen)
+        other._grammar = self._grammar and self._grammar.copy()
+        other.accept(token)
+        return other
 
     def allowed(self) -> bytes | None:
         """The grammar's mask for the next token, if there is a grammar and it still works."""

@@ -4,7 +4,7 @@ import posixpath
 from collections.abc import Collection
 
 from pd_operator.api import names
-from pd_operator.api.spec import Model, Pool, Resources
+from pd_operator.api.spec import Pool, Resources
 from pd_operator.kube import labels
 from pd_operator.kube.build import gang, pod
 from pd_operator.kube.build.merge import merge
@@ -52,7 +52,7 @@ def _pod(
         owner, "worker", blueprint.image, blueprint.image_pull_secrets, blueprint.grace_seconds
     )
     built = _with_settings(built, owner, worker, index)
-    built = _with_model(built, blueprint.model, cache_group)
+    built = _with_model(built, blueprint, cache_group)
     built = _with_needs(built, blueprint)
     built = _with_device(built, pool)
     built = _with_placement(built, owner, worker)
@@ -116,7 +116,8 @@ def _with_settings(built: Object, owner: Owner, worker: CreateWorker, index: int
     return pod.extend(built, container, volumes=[{"name": "shm", "emptyDir": {"medium": "Memory"}}])
 
 
-def _with_model(built: Object, model: Model, cache_group: int | None) -> Object:
+def _with_model(built: Object, blueprint: Blueprint, cache_group: int | None) -> Object:
+    model, draft = blueprint.model, blueprint.speculation.draft_model
     env = pod.literals({"HF_HOME": CACHE_FOLDER})
     if model.token_secret_ref:
         env.append(pod.from_secret("HF_TOKEN", model.token_secret_ref))
@@ -130,9 +131,15 @@ def _with_model(built: Object, model: Model, cache_group: int | None) -> Object:
     if model.volume is not None:
         volumes.append({**model.volume, "name": "model"})
         mounts.append({"name": "model", "mountPath": MODEL_FOLDER, "readOnly": True})
-        env += pod.literals(variables(model=posixpath.normpath(f"{MODEL_FOLDER}/{model.name}")))
+        env += pod.literals(
+            variables(model=_mounted(model.name), draft_model=draft and _mounted(draft))
+        )
     container: Object = {"env": env, "volumeMounts": mounts}
     return pod.extend(built, container, volumes=volumes, securityContext=security)
+
+
+def _mounted(path: str) -> str:
+    return posixpath.normpath(f"{MODEL_FOLDER}/{path}")
 
 
 def _with_needs(built: Object, blueprint: Blueprint) -> Object:
@@ -141,6 +148,7 @@ def _with_needs(built: Object, blueprint: Blueprint) -> Object:
         "model.configOverrides": blueprint.model.config_overrides,
         "model.quantize": blueprint.model.quantize,
         "kvCache.dtype": blueprint.kv_cache.dtype != "auto",
+        "speculation": blueprint.speculation.method != "None",
     }
     flags = [f"--needs-{name}" for name, value in is_set.items() if value]
     if not flags:
