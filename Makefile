@@ -11,9 +11,9 @@ quietly = { $(1); } >.venv/setup.log 2>&1 || { cat .venv/setup.log >&2; exit 1; 
 # Files are handed out whole, so that the tests in each can share a fleet, and in the order of
 # their folders, so that the run ends with short ones.
 PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
-ROUTINE := not soak
+ROUTINE := not soak and not vllm
 
-.PHONY: run install generate lint check test test-timers test-others e2e bench soak test-cpus test-gpu gpu-bundle clean
+.PHONY: run install generate lint check test test-timers test-others e2e bench soak test-vllm test-cpus test-gpu gpu-bundle clean
 
 run: .venv/engine.stamp ## Serve a small model on this machine; FLAGS="--port 9000" moves it
 	@exec $(BIN)/pdcluster up examples/smollm.yaml $(FLAGS)
@@ -57,6 +57,10 @@ soak: install ## The long fault runs; then an upgrade from release 0.1.0, and IP
 	$(BIN)/pytest -m soak -s
 	UPGRADE_FROM=1c13c14 e2e/run -m 'soak and not ipv6 and not restore'
 	IP_FAMILY=6 e2e/run -m 'ipv6 or restore'
+
+test-vllm: install ## The fleet and fault tests on real vLLM workers
+	$(BIN)/python -m benchmarks.peer_install
+	$(BIN)/pytest -m vllm -s tests/vllm
 
 test-cpus: install ## The native kernels on emulated AVX-512, VNNI and NEON
 	tools/other_cpus/run x86

@@ -8,6 +8,8 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 from huggingface_hub import snapshot_download
 
@@ -16,6 +18,7 @@ from benchmarks import (
     detection,
     disaggregation,
     experts,
+    goodput,
     handoff,
     host_overhead,
     intake,
@@ -25,17 +28,22 @@ from benchmarks import (
     prefix_cache,
     quantization,
     regression,
+    speculation,
     tenants,
+    versus_llama_cpp,
     versus_transformers,
     versus_vllm,
+    vllm_worker,
 )
 from benchmarks.figure import Figure, markdown
 from benchmarks.server import MODEL, OUTPUT, BenchmarkError
 from pd_operator.loadgen.errors import RunError
+from pd_operator.loadgen.traces import TraceError
 
-COMPARISONS = {
+COMPARISONS: dict[str, Any] = {
     "transformers": versus_transformers,
     "vllm": versus_vllm,
+    "llama-cpp": versus_llama_cpp.SMALL,
     "disaggregation": disaggregation,
     "handoff": handoff,
     "interference": interference,
@@ -51,7 +59,14 @@ COMPARISONS = {
     "experts": experts,
 }
 """The ones that run when none is named."""
-_MODULES = COMPARISONS | {"regression": regression}
+_MODULES = COMPARISONS | {
+    "llama-cpp-dense": versus_llama_cpp.DENSE,
+    "llama-cpp-experts": versus_llama_cpp.EXPERTS,
+    "speculation": speculation,
+    "vllm-worker": vllm_worker,
+    "goodput": goodput,
+    "regression": regression,
+}
 
 
 def main() -> int:
@@ -71,7 +86,7 @@ def main() -> int:
         start = time.monotonic()
         try:
             figures = run(rounds)
-        except (BenchmarkError, RunError) as error:
+        except (BenchmarkError, RunError, TraceError) as error:
             print(f"error: {name}: {error}", file=sys.stderr)
             status = 1
             continue
@@ -93,17 +108,19 @@ def _selected(
             for part in arguments.part or regression.PARTS:
                 run = partial(regression.run, part, arguments.against)
                 yield f"regression-{part}", regression.__doc__, run
+        elif name == "goodput":
+            yield name, goodput.__doc__, partial(goodput.run, arguments.trace)
         else:
-            yield name, COMPARISONS[name].__doc__, COMPARISONS[name].run
+            yield name, _MODULES[name].__doc__, _MODULES[name].run
 
 
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
-        epilog="\n".join(f"{name:<16}{module.__doc__}" for name, module in _MODULES.items()),
+        epilog="\n".join(f"{name:<19}{module.__doc__}" for name, module in _MODULES.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("names", nargs="*", metavar="NAME", help="default: all but regression")
+    parser.add_argument("names", nargs="*", metavar="NAME", help="default: those up to experts")
     parser.add_argument("--rounds", type=int, default=3, help="default: 3")
     parser.add_argument(
         "--against", metavar="COMMIT", help="the commit that regression compares with"
@@ -111,7 +128,12 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument(
         "--part", action="append", choices=regression.PARTS, help="run only this part of regression"
     )
+    parser.add_argument(
+        "--trace", type=Path, metavar="FILE", help="the traffic that goodput replays"
+    )
     arguments = parser.parse_args()
+    if ("goodput" in arguments.names) != bool(arguments.trace):
+        parser.error("goodput and --trace FILE must be given together")
     if unknown := [name for name in arguments.names if name not in _MODULES]:
         parser.error(f"no comparison is named {unknown[0]}; choose from {', '.join(_MODULES)}")
     if arguments.rounds < 1:

@@ -14,9 +14,9 @@ from huggingface_hub import snapshot_download
 
 from benchmarks import fleet
 from benchmarks.figure import Figure, best_for_the_peer
-from benchmarks.rounds import Work, alternate, require_complete, with_client
-from benchmarks.server import CONTEXT_TOKENS, BenchmarkError, Server
-from pd_operator.loadgen.arrivals import concurrently
+from benchmarks.memory import memory_bandwidth
+from benchmarks.rounds import Work, alternate
+from benchmarks.server import CONTEXT_TOKENS
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _ONE_STREAM = Work("One stream", 16, 64, requests=1, streams=1)
@@ -24,7 +24,6 @@ _MANY_STREAMS = Work("16 streams", 16, 24, requests=16, streams=16)
 _PEER_DTYPES = "bfloat16", "float32"
 """Torch is faster in float32 on a CPU that has no instructions for bfloat16."""
 _PEER_TOKENS = 6
-_UNCACHED_BYTES = 1 << 30
 
 
 def run(rounds: int) -> list[Figure]:
@@ -37,10 +36,10 @@ def run(rounds: int) -> list[Figure]:
         worker.pause()
         for number, contender in alternate([worker, other_process], rounds):
             if contender is worker:
-                limits.append(other_process.submit(_memory_bandwidth).result() / active)
+                limits.append(other_process.submit(memory_bandwidth).result() / active)
                 with worker.resumed():
                     for work in _ONE_STREAM, _MANY_STREAMS:
-                        ours[work].append(_decode_rate(worker, work, number))
+                        ours[work].append(work.decode_rate(worker, number))
             else:
                 for dtype in _PEER_DTYPES:
                     theirs[dtype].append(other_process.submit(_peer_rate, dtype, number).result())
@@ -63,33 +62,6 @@ def _active_bytes(config: dict[str, int]) -> int:
     experts = config["num_experts_per_tok"] * 3 * config["intermediate_size"]
     layer = attention + config["num_local_experts"] + experts
     return 2 * hidden * (config["num_hidden_layers"] * layer + config["vocab_size"])
-
-
-def _decode_rate(server: Server, work: Work, seed: int) -> float:
-    """Tokens a second that reach the client while all the streams are decoding."""
-    bodies = [{**body, "return_token_ids": True} for body in work.bodies(seed)]
-    answers = with_client(server, lambda client: concurrently(client.stream, bodies, work.streams))
-    streams = [answer.arrivals for answer in require_complete(server, answers)]
-    start, end = max(times[0] for times in streams), min(times[-1] for times in streams)
-    shared = [[at for at in times if start <= at <= end] for times in streams]
-    if min(map(len, shared)) < work.output_tokens // 2:
-        raise BenchmarkError(f"the streams of {server.name} did not decode together")
-    return sum((len(times) - 1) / (times[-1] - times[0]) for times in shared)
-
-
-def _memory_bandwidth() -> float:
-    """Bytes a second that all the cores read, at best. The pages are as large as the weights' own."""
-    import torch
-
-    from pd_engine.kernels.huge_pages import HugePages
-
-    block = HugePages().empty(1, _UNCACHED_BYTES // 4, torch.float32).fill_(1)
-    fastest = float("inf")
-    for _ in range(10):
-        start = time.perf_counter()
-        block.sum()
-        fastest = min(fastest, time.perf_counter() - start)
-    return _UNCACHED_BYTES / fastest
 
 
 def _peer_rate(dtype: str, seed: int) -> float:

@@ -62,14 +62,15 @@ def up(
     decode: int,
     *,
     pool: Mapping[str, Any] = {},
+    prefill_pool: Mapping[str, Any] = {},
     environment: Mapping[str, str] = {},
     **sections: Any,
 ) -> Iterator[Fleet]:
-    """With no prefill worker, the fleet is aggregated. `pool` and `sections` go into the spec."""
+    """With no prefill worker, the fleet is aggregated. The pools and `sections` go into the spec."""
     shared = {"device": "Cpu", "kvCacheTokens": KV_TOKENS, **pool}
     spec: dict[str, Any] = {
         "model": {"name": MODEL, "dtype": "bfloat16", "maxContextTokens": CONTEXT_TOKENS},
-        "prefill": {"replicas": prefill, **shared},
+        "prefill": {"replicas": prefill, **shared, **prefill_pool},
         "decode": {"replicas": decode, **shared},
         "kvCache": {"prefixCaching": False},
         "routing": {"disaggregation": "Always" if prefill else "Adaptive"},
@@ -108,11 +109,14 @@ def pinned(
     *,
     pool: Mapping[str, Any] = {},
     environment: Mapping[str, str] = {},
+    **sections: Any,
 ) -> Iterator[Fleet]:
     """Two workers, each confined to its own half of the cores. The coordinator may use any."""
     halves = halves_of_the_cores()
     threads = {"OMP_NUM_THREADS": str(len(halves[0]))}
-    with up(name, prefill, decode, pool=pool, environment={**environment, **threads}) as fleet:
+    with up(
+        name, prefill, decode, pool=pool, environment={**environment, **threads}, **sections
+    ) as fleet:
         for worker, cores in zip(fleet.workers(), halves, strict=True):
             bind(map(psutil.Process, [worker.pid, *worker.rank_pids]), cores)
         yield fleet

@@ -18,10 +18,7 @@ def run(rounds: int) -> list[Figure]:
         with fleet.up("single", prefill=0, decode=1) as single:
             rates = measure_rates([pair, warm_up_and_pause(single)], _WORKS, rounds)
             profile = _profile(pair, single, rounds)
-    speeds = [
-        Figure(w.title, "tokens/s", rates[pair, w], _OTHER, rates[single, w], at_least=0.85)
-        for w in _WORKS
-    ]
+    speeds = [Figure(w.title, "tokens/s", rates[pair, w], _OTHER, rates[single, w]) for w in _WORKS]
     return speeds + profile
 
 

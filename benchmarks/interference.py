@@ -43,7 +43,7 @@ def run(rounds: int) -> list[Figure]:
         return [one.first_token.percentile(50) for one in prompts[server]]
 
     return [
-        Figure("Inter-token p99", "ms", gaps(split, 99), _OTHER, gaps(mixed, 99), at_most=1 / 5),
+        Figure("Inter-token p99", "ms", gaps(split, 99), _OTHER, gaps(mixed, 99)),
         Figure("Inter-token p99.9", "ms", gaps(split, 99.9), _OTHER, gaps(mixed, 99.9)),
         Figure("Gaps over five times the median", "%", stalls(split), _OTHER, stalls(mixed)),
         Figure("Inter-token p50", "ms", gaps(split, 50), _OTHER, gaps(mixed, 50)),

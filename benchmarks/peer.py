@@ -67,22 +67,36 @@ def pair(executor: Executor, *, pinned: bool, compiled: bool = True) -> Iterator
             # On a CPU, NixlConnector moves the thread that runs the model to the machine's last
             # core, in both workers. This undoes that. The HTTP server may use any core, as ours may.
             bind(psutil.Process(pid).children(recursive=True), own_cores)
-        server.launch(
-            [
-                VENV / "bin" / "vllm-router",
-                "--vllm-pd-disaggregation",
-                *("--prefill", f"http://127.0.0.1:{prefill}"),
-                *("--decode", f"http://127.0.0.1:{decode}"),
-                *("--host", "127.0.0.1", "--port", server.port),
-                *("--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()),
-                *("--policy", "round_robin", "--log-level", "warning"),
-            ]
-        )
-        server.wait_for_first_answer()
+        launch_router(server, prefill, decode)
         yield server
 
 
-def _fastest_dtype() -> tuple[str, int]:
+def launch_router(server: Server, prefill: int, decode: int) -> None:
+    """In front of the vLLMs on those ports."""
+    server.launch(
+        [
+            VENV / "bin" / "vllm-router",
+            "--vllm-pd-disaggregation",
+            *("--prefill", f"http://127.0.0.1:{prefill}"),
+            *("--decode", f"http://127.0.0.1:{decode}"),
+            *("--host", "127.0.0.1", "--port", server.port),
+            *("--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()),
+            *("--policy", "round_robin", "--log-level", "warning"),
+        ]
+    )
+    server.wait_for_first_answer()
+
+
+def libraries() -> dict[str, str]:
+    tcmalloc = find_library("tcmalloc_minimal")
+    if tcmalloc is None:
+        raise BenchmarkError(
+            "vLLM is slow without tcmalloc; on Debian, install libtcmalloc-minimal4"
+        )
+    return {"LD_PRELOAD": f"{tcmalloc}:{VENV / 'lib' / 'libiomp5.so'}"}
+
+
+def fastest_dtype() -> tuple[str, int]:
     """Its name and size. Without bfloat16 instructions, vLLM is several times faster in float32."""
     native = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
     return ("bfloat16", 2) if native else ("float32", 4)
@@ -96,12 +110,7 @@ def _launch_engine(
     executor: Executor,
     options: Sequence[str],
 ) -> int:
-    tcmalloc = find_library("tcmalloc_minimal")
-    if tcmalloc is None:
-        raise BenchmarkError(
-            "vLLM is slow without tcmalloc; on Debian, install libtcmalloc-minimal4"
-        )
-    dtype, value_bytes = _fastest_dtype()
+    dtype, value_bytes = fastest_dtype()
     threads = {
         Executor.MP: {"VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, cores))},
         # With this executor vLLM leaves OpenMP to us. Idle threads spin for 1 ms instead of 200.
@@ -122,7 +131,7 @@ def _launch_engine(
         ],
         {
             **threads[executor],
-            "LD_PRELOAD": f"{tcmalloc}:{VENV / 'lib' / 'libiomp5.so'}",
+            **libraries(),
             "VLLM_CACHE_ROOT": str(HOME / "vllm-cache"),
             # Without this, vLLM finds its own address by aiming a socket at a public one.
             "VLLM_HOST_IP": "127.0.0.1",

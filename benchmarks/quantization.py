@@ -1,8 +1,8 @@
 """What `model.quantize` and an FP8 cache cost in accuracy, and what the former gains in speed.
 
 The divergence is the mean, over each token of a passage, of the KL divergence from the plain model
-in float32. Each variant also runs in float32, so that it shows only its own rounding. The passages
-are from the Python language reference, which every installation of Python has.
+in float32. Quantized weights run in bfloat16, as they are served, and the FP8 cache in float32. The
+passages are from the Python language reference, which every installation of Python has.
 """
 
 import time
@@ -26,7 +26,7 @@ _TOPICS = "execmodel", "objects", "comparisons", "import"
 _TOKENS, _BLOCK_SIZE, _DECODES = 512, 16, 48
 _VARIANTS: dict[str, dict[str, Any]] = {
     "bfloat16": {"dtype": "bfloat16"},
-    **{name: {"quantize": name} for name in SCHEMES},
+    **{name: {"dtype": "bfloat16", "quantize": name} for name in SCHEMES},
     "An FP8 KV cache": {"kv_dtype": "fp8"},
 }
 
@@ -37,21 +37,38 @@ def run(rounds: int) -> list[Figure]:
 
 def divergences() -> list[Figure]:
     """Nothing is timed, so the spread is that of the passages."""
+    passages = [tokens_of(" ".join(topics[name].split()))[:_TOKENS] for name in _TOPICS]
+    variants = [{"dtype": "float32"} | options for options in _VARIANTS.values()]
+    return [
+        Figure(f"{name}, KL divergence from float32", "nats a token", nats)
+        for name, nats in zip(_VARIANTS, divergence_of_each(variants, passages), strict=True)
+    ]
+
+
+def tokens_of(text: str) -> list[int]:
     from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_str(locate(MODEL).assets()["tokenizer.json"].decode())
-    passages = [tokenizer.encode(" ".join(topics[name].split())).ids[:_TOKENS] for name in _TOPICS]
+    return list(Tokenizer.from_buffer(locate(MODEL).assets()["tokenizer.json"]).encode(text).ids)
 
-    def logprobs(**options: Any) -> "list[Tensor]":
-        model = _load(**{"dtype": "float32"} | options)
-        return [model.logits(_Stream(model).step(ids)).float().log_softmax(1) for ids in passages]
 
-    exact, figures = logprobs(), []
-    for name, options in _VARIANTS.items():
-        pairs = zip(exact, logprobs(**options), strict=True)
-        nats = [float((p.exp() * (p - q)).sum(1).mean()) for p, q in pairs]
-        figures.append(Figure(f"{name}, KL divergence from float32", "nats a token", nats))
-    return figures
+def divergence_of_each(
+    variants: list[dict[str, Any]], passages: list[list[int]], scored: slice = slice(None)
+) -> list[list[float]]:
+    """For each variant of the model and each passage, the mean over the `scored` positions."""
+
+    def logprobs(options: dict[str, Any]) -> "list[Tensor]":
+        model = _load(**options)
+        hidden = [_Stream(model).step(ids)[scored] for ids in passages]
+        return [model.logits(each).float().log_softmax(1) for each in hidden]
+
+    exact = logprobs({"dtype": "float32"})
+    return [
+        [
+            float((p.exp() * (p - q)).sum(1).mean())
+            for p, q in zip(exact, logprobs(each), strict=True)
+        ]
+        for each in variants
+    ]
 
 
 def speeds(rounds: int) -> list[Figure]:

@@ -39,6 +39,19 @@ class Work:
         counted = summary.prompt_tokens if self.output_tokens == 1 else summary.output_tokens
         return counted / summary.seconds
 
+    def decode_rate(self, server: Server, seed: object) -> float:
+        """Tokens a second that reach the client while all the streams are decoding."""
+        bodies = [{**body, "return_token_ids": True} for body in self.bodies(seed)]
+        answers = with_client(
+            server, lambda client: concurrently(client.stream, bodies, self.streams)
+        )
+        streams = [answer.arrivals for answer in require_complete(server, answers)]
+        start, end = max(times[0] for times in streams), min(times[-1] for times in streams)
+        shared = [[at for at in times if start <= at <= end] for times in streams]
+        if min(map(len, shared)) < self.output_tokens // 2:
+            raise BenchmarkError(f"the streams of {server.name} did not decode together")
+        return sum((len(times) - 1) / (times[-1] - times[0]) for times in shared)
+
 
 ONE_STREAM = Work("One stream, 32 in, 64 out", 32, 64, requests=1, streams=1)
 MANY_STREAMS = Work("16 streams, 128 in, 64 out", 128, 64, requests=16, streams=16)

@@ -192,6 +192,39 @@ spec:
                     x-kubernetes-preserve-unknown-fields: true
                 required:
                 - name
+              engine:
+                description: The engine that the workers compute with.
+                type: object
+                properties:
+                  name:
+                    description: 'The engine that computes: pdcluster''s own, or [stock vLLM](vllm.md). Changing it is an
+                      ordinary rollout.'
+                    enum:
+                    - Native
+                    - Vllm
+                    type: string
+                    default: Native
+                  image:
+                    description: vLLM's image. If it is unset, it is the vLLM project's own, at the version that is tested.
+                      A local fleet runs the `vllm` on its `PATH`. Only `Vllm` uses it.
+                    type: string
+                    maxLength: 1024
+                    pattern: ^[^ \t\r\n]+$
+                  args:
+                    description: More arguments for `vllm serve`. A flag that follows from the spec is refused. Only `Vllm`
+                      uses them.
+                    type: array
+                    items:
+                      type: string
+                      maxLength: 2048
+                      pattern: ^[^\x00]*$
+                    maxItems: 64
+                x-kubernetes-validations:
+                - rule: '!has(self.args) || self.args.all(a, !a.matches(''^(--(no[-_])?(host|port|uds|config|api[-_]key|root[-_]path|ssl[-_](key|cert)file|headless|model|revision|dtype|max[-_]model[-_]len|hf[-_]overrides|served[-_]model[-_]name|tokenizer|skip[-_]tokenizer[-_]init|generation[-_]config|enable[-_]scale[-_]out|(tensor|pipeline|data)[-_]parallel[-_]size|nnodes|node[-_]rank|master[-_](addr|port)|max[-_]num[-_](seqs|batched[-_]tokens)|num[-_]gpu[-_]blocks[-_]override|block[-_]size|kv[-_]cache[-_]dtype|enable[-_]prefix[-_]caching|kv[-_]transfer[-_]config|structured[-_]outputs[-_]config|disable[-_]log[-_]stats)|-(tp|pp|dp|n|r))([=.
+                    ]|$)''))'
+                  fieldPath: .args
+                  message: has a flag that the operator sets or relies on; use the spec's own field for it
+                default: {}
               image:
                 description: The container image of the workers and the coordinators. If it is unset, they keep the engine
                   image that the Helm chart named when this PDCluster was created.
@@ -695,7 +728,7 @@ spec:
                 properties:
                   method:
                     description: Where proposed tokens come from. `Ngram` looks them up in the request's own text, and `Draft`
-                      runs `draftModel`. Neither changes an answer's text.
+                      runs `draftModel`. A proposal is kept only if it is the token that the model draws there.
                     enum:
                     - None
                     - Ngram
@@ -954,6 +987,47 @@ spec:
               fieldPath: .autoscaling.maxRanks
               message: is too small for the smallest fleet, which has each pool's replicas if that is set, and otherwise its
                 minReplicas and at least one worker; raise it
+            - rule: '!has(self.engine) || self.engine.name != ''Vllm'' || !has(self.model) || !has(self.model.quantize) ||
+                self.model.quantize in [''Fp8'']'
+              fieldPath: .model.quantize
+              message: cannot be honoured when engine.name is Vllm; use Fp8, or a checkpoint that is already quantized
+            - rule: '!has(self.engine) || self.engine.name != ''Vllm'' || !has(self.kvCache) || !has(self.kvCache.transport)
+                || self.kvCache.transport in [''Auto'', ''Nixl'']'
+              fieldPath: .kvCache.transport
+              message: cannot be honoured when engine.name is Vllm; it transfers only over NIXL
+            - rule: '!has(self.engine) || self.engine.name != ''Vllm'' || !has(self.kvCache) || !has(self.kvCache.requireRdma)
+                || self.kvCache.requireRdma in [false]'
+              fieldPath: .kvCache.requireRdma
+              message: cannot be honoured when engine.name is Vllm; set UCX_TLS in its container instead
+            - rule: '!has(self.engine) || self.engine.name != ''Vllm'' || !has(self.kvCache) || !has(self.kvCache.verifyChecksums)
+                || self.kvCache.verifyChecksums in [false]'
+              fieldPath: .kvCache.verifyChecksums
+              message: cannot be honoured when engine.name is Vllm; it has no checksums
+            - rule: '!has(self.engine) || self.engine.name != ''Vllm'' || !has(self.speculation) || !has(self.speculation.method)
+                || self.speculation.method in [''None'']'
+              fieldPath: .speculation.method
+              message: cannot be honoured when engine.name is Vllm; give it --speculative-config in engine.args
+            - rule: '!has(self.engine) || self.engine.name != ''Vllm'' || !has(self.prefill) || !has(self.prefill.hostCacheTokens)
+                || self.prefill.hostCacheTokens in [0]'
+              fieldPath: .prefill.hostCacheTokens
+              message: cannot be honoured when engine.name is Vllm; leave it at 0
+            - rule: '!has(self.engine) || self.engine.name != ''Vllm'' || !has(self.decode) || !has(self.decode.hostCacheTokens)
+                || self.decode.hostCacheTokens in [0]'
+              fieldPath: .decode.hostCacheTokens
+              message: cannot be honoured when engine.name is Vllm; leave it at 0
+            - rule: '!has(self.engine) || self.engine.name != ''Vllm'' || !has(self.prefill) || !has(self.prefill.pipelineParallel)
+                || self.prefill.pipelineParallel in [1]'
+              fieldPath: .prefill.pipelineParallel
+              message: cannot be honoured when engine.name is Vllm; its NixlConnector reads from one stage
+            - rule: '!has(self.engine) || self.engine.name != ''Vllm'' || !has(self.decode) || !has(self.decode.pipelineParallel)
+                || self.decode.pipelineParallel in [1]'
+              fieldPath: .decode.pipelineParallel
+              message: cannot be honoured when engine.name is Vllm; its NixlConnector reads from one stage
+            - rule: '!has(self.engine) || self.engine.name != ''Vllm'' || self.prefill.tensorParallel < 1 || self.decode.tensorParallel
+                < 1 || self.prefill.tensorParallel % self.decode.tensorParallel == 0 || self.decode.tensorParallel % self.prefill.tensorParallel
+                == 0'
+              fieldPath: .decode.tensorParallel
+              message: must divide that of prefill, or be a multiple of it, when engine.name is Vllm
           status:
             type: object
             properties:

@@ -89,6 +89,8 @@ class WorkerView(Document):
     busy_ratio: float = 0
     lost_seconds: float | None = None
     lost_reason: str | None = None
+    engine: Annotated[str, _shortened_to(MAX_NAME_CHARACTERS)] | None = None
+    """`Native`, or vLLM and its version."""
     kernels: Annotated[str, _shortened_to(MAX_NAME_CHARACTERS)] | None = None
     """The name of the kernels that run the model. It is None or empty from release 0.1.0."""
     weight_format: Annotated[str, _shortened_to(MAX_MESSAGE_CHARACTERS)] | None = None

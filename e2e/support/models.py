@@ -8,7 +8,7 @@ import os
 import shutil
 from pathlib import Path
 
-from tests.support import checkpoints
+from tests.support import checkpoints, vllm_stand_in
 
 REAL, TINY, OTHER_TINY, LONG_TINY = "smollm", "tiny", "other-tiny", "long-tiny"
 LONG_CONTEXT_TOKENS = 32768
@@ -33,8 +33,9 @@ def fill():
     for name, source in sources.items():
         shutil.rmtree(folder() / name, ignore_errors=True)
         shutil.copytree(source, folder() / name)
-    for path in (folder(), *folder().rglob("*")):
-        path.chmod(0o755 if path.is_dir() else 0o644)  # pods run as another user
+    shutil.copy(vllm_stand_in.__file__, folder() / "vllm")
+    for path in (folder(), *folder().rglob("*")):  # pods run as another user
+        path.chmod(0o755 if path.is_dir() or path.name == "vllm" else 0o644)
 
 
 if __name__ == "__main__":

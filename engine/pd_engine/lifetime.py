@@ -70,13 +70,14 @@ def spawn(job: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
     return task
 
 
-def exit_with_parent(lifeline_fd: int) -> None:
+def exit_with_parent(lifeline_fd: int, last_act: Callable[[], object] = lambda: None) -> None:
     """Exits when the parent's end of the pipe closes, which happens even if it gets SIGKILL."""
 
     def watch() -> None:
         with contextlib.suppress(OSError):
             while os.read(lifeline_fd, 1):
                 pass
+        last_act()
         os._exit(1)
 
     threading.Thread(target=watch, name="lifeline", daemon=True).start()

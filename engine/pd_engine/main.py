@@ -15,6 +15,7 @@ from pd_engine.doctor.stages import STAGES
 
 _REPORT = Path("doctor-report.json")
 _NEEDED_FIELDS = (
+    "engine.name",
     "speculation",
     "model.configOverrides",
     "model.chatTemplate",
@@ -153,11 +154,16 @@ def _run(program: str) -> None:
     logs.configure(program, log_format)
     try:
         if program == "worker":
-            from pd_engine.leader import main as leader
-
             worker = from_environment(WorkerSettings, os.environ)
             logs.configure(worker.name, log_format)
-            lifetime.run(leader.run(worker), worker)
+            if worker.vllm_port:
+                from pd_engine.vllm import main as adapter
+
+                adapter.start(worker)
+            else:
+                from pd_engine.leader import main as leader
+
+                lifetime.run(leader.run(worker), worker)
         else:
             from pd_engine.coordinator import main as coordinator
 

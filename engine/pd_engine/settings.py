@@ -106,6 +106,14 @@ class WorkerSettings(Settings, frozen=True, kw_only=True):
     """The most that are proposed for a sequence in one step."""
     draft_model: str = ""
 
+    vllm_port: int | None = None
+    """If it is set, vLLM computes, and serves HTTP on this port of loopback."""
+    vllm_command: str = ""
+    """A JSON list, which the worker runs. If it is empty, vLLM runs in a container beside it."""
+    vllm_variant: str = ""
+    """A hash of those of vLLM's flags that could change the KV."""
+    vllm_lease_seconds: float = 30
+
     tensor_parallel: int = 1
     pipeline_parallel: int = 1
     pod_count: int = 1

@@ -9,6 +9,7 @@ from pd_operator.plan.observed import Coordinators, Exit, Observed, Pod
 from pd_operator.plan.planner import plan
 from tests.sim.coordinator import Coordinator
 from tests.sim.network import Network
+from tests.sim.vllm import VllmWorker
 from tests.sim.worker import Worker
 from tests.sim.world import require
 
@@ -122,7 +123,8 @@ class Fleet:
             if isinstance(action, CreateWorker):
                 self.world.outside.log("the operator creates", action.name, action.incarnation)
                 settings = from_environment(WorkerSettings, worker_environment("sim", action, 0))
-                worker = self.all_workers[action.incarnation] = Worker(self, settings)
+                kind = Worker if action.blueprint.engine.name == "Native" else VllmWorker
+                worker = self.all_workers[action.incarnation] = kind(self, settings)
                 self.pods[action.pod_names[0]] = worker
             elif isinstance(action, DeletePod) and action.name in self.pods:
                 self.world.outside.log(

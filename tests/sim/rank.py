@@ -150,6 +150,8 @@ class Rank(Process):
             require(not grammar or self.grammars.get(grammar), "a step waits for a grammar")
             self.sequences[number] = _Sequence(self.worker.weights, data)
         samples, digests, accepted, drafted = {}, {}, {}, {}
+        rows = sum(max(1, len(piece.tokens)) + len(piece.proposals) for piece in step.slices)
+        require(rows <= self.worker.settings.batch_limits(False)[0], "a step of {} tokens", rows)
         for piece in step.slices:
             sequence = self.sequences[piece.sequence]
             sequence.table += piece.new_blocks
@@ -163,6 +165,7 @@ class Rank(Process):
                 "{} was sent the wrong tokens",
                 self.name,
             )
+            require(piece.sample or not piece.speculates, "{} speculates in mid-prompt", self.name)
             self._attend(sequence, piece.start)
             tags = model.extend(sequence.tags[:end], None, piece.proposals)[piece.start :]
             # The draft's own KV is not modelled, but it must have room to write.

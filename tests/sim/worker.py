@@ -26,16 +26,20 @@ class Worker(Process):
         self.skew = 0
         share = fleet.first_release_share
         self.shares_prompts = not share or self.world.random.random() >= share
-        self.core = Leader(settings, pid=0, now=self.now())
-        self.audit = WorkerAudit(self)
         self.ends = {}
         self.message_log = []
-        self.ranks = [Rank(self, index) for index in range(settings.shape.ranks)]
         self.started_at = self.world.now
         self.exit = None
         self.powered_off = False
-        self._silent_ticks = 0
+        self._silent_ticks, self._wake_at = 0, None
         self.every(TICK_SECONDS, self.tick)
+        self._start()
+
+    def _start(self):
+        settings = self.settings
+        self.core = Leader(settings, pid=0, now=self.now())
+        self.audit = WorkerAudit(self)
+        self.ranks = [Rank(self, index) for index in range(settings.shape.ranks)]
         for rank in self.ranks:
             rank.report(commands.Joined(settings.incarnation, rank.index, 0, settings.pod_name, ""))
 
@@ -121,16 +125,23 @@ class Worker(Process):
             self.die(1, str(error))
             return
         self.audit.advanced(effects)
-        for command, rank in itertools.product(effects.commands, self.ranks):
-            seconds = self.world.jitter(0.0002)
-            self.world.post((rank.name, "commands"), seconds, rank, rank.execute, command)
-        for command in effects.commands:
-            self.log("ranks:", command)
+        self._carry_out(effects.commands)
         for session, end in self.ends.items():
             if packet := [self._as_sent(sent) for to, sent in effects.messages if to == session]:
                 end.send(*packet)
+        if effects.wake_at not in (None, self._wake_at):
+            self._wake_at = effects.wake_at
+            self.world.reached["step planned late"] += 1
+            self.world.after(effects.wake_at - self.now(), self, self._advance)
         if effects.drained:
             self.die(0)
+
+    def _carry_out(self, commands):
+        for command, rank in itertools.product(commands, self.ranks):
+            seconds = self.world.jitter(0.0002)
+            self.world.post((rank.name, "commands"), seconds, rank, rank.execute, command)
+        for command in commands:
+            self.log("ranks:", command)
 
     def _as_sent(self, message):
         if isinstance(message, messages.Offer):

@@ -23,6 +23,7 @@ _POOL = {
     "template": {"spec": {"nodeSelector": {"pool": "gpu"}}},
 }
 EVERY_FIELD = {
+    "engine": {"image": "example.com/vllm:1", "args": ["--enforce-eager"]},
     "model": {
         "name": "org/model",
         "revision": "main",
@@ -107,11 +108,14 @@ def _refused(path, value):
     return merged(manifest(), value), path
 
 
+VLLM = {"engine": {"name": "Vllm"}}
 ACCEPTED = {
     "only a model": manifest(),
     "every field": manifest(EVERY_FIELD),
     "nulls": manifest({"image": None, "prefill": None, "decode": {"tensorParallel": None}}),
     "empty sections": manifest({"decode": {"rollout": {}}, "kvCache": {}, "imagePullSecrets": []}),
+    "vLLM": manifest({**VLLM, "model": {"quantize": "Fp8"}, "decode": {"tensorParallel": 4}}),
+    "a flag that only begins as ours does": manifest({"engine": {"args": ["--tokenizer-mode=hf"]}}),
     "zero replicas": manifest({"prefill": {"replicas": 0}, "coordinator": {"replicas": 0}}),
     "a whole number with a point": manifest({"decode": {"replicas": 2.0}}),
     "no surge": manifest({"decode": {"rollout": {"maxSurge": 0}}}),
@@ -204,6 +208,36 @@ REFUSED = {
         manifest({"speculation": {"method": "Ngram", "maxTokens": 17}}),
         "spec.speculation.maxTokens",
     ),
+    **{
+        f"vLLM with {path}": (
+            merged(_refused(f"spec.{path}", value)[0], {"spec": VLLM}),
+            f"spec.{path}",
+        )
+        for path, value in {
+            "model.quantize": "Int4",
+            "kvCache.transport": "Tcp",
+            "kvCache.requireRdma": True,
+            "kvCache.verifyChecksums": True,
+            "speculation.method": "Ngram",
+            "prefill.hostCacheTokens": 16,
+            "decode.pipelineParallel": 2,
+        }.items()
+    },
+    "vLLM with tensor sizes that do not divide": (
+        manifest({**VLLM, "prefill": {"tensorParallel": 2}, "decode": {"tensorParallel": 3}}),
+        "spec.decode.tensorParallel",
+    ),
+    **{
+        f"vLLM's flag {flag}": _refused("spec.engine.args", ["--enforce-eager", flag])
+        for flag in (
+            "--host=0.0.0.0",
+            "--kv_transfer_config.kv_role",
+            "--kv-transfer-conf.kv_connector=Other",
+            "--reasoning-parser",
+            "-tp",
+            "--no-enable-prefix-caching",
+        )
+    },
     "RDMA over TCP": (
         manifest({"kvCache": {"transport": "Tcp", "requireRdma": True}}),
         "spec.kvCache.requireRdma",

@@ -44,6 +44,8 @@ class Attempt:
     """The worker that generates. For a request of one token it may be in the prefill pool."""
     prefill: Worker | None
     """None if there is no handoff."""
+    first_token: int | None = None
+    """The one that prefill sampled, if it did."""
     blocks_read: int = 0
     exported_at: float = 0
     """When prefill's last chunk arrived."""

@@ -43,6 +43,8 @@ class Event(StrEnum):
     PREFILLING = "prefilling"
     GENERATING = "generating"
     STARTED = "started"
+    PREFILLED = "prefilled"
+    """Only where prefill hands over without a first token."""
     FIRST_TOKEN = "first_token"
     TRANSFERRED = "drained"
     COMMITTED = "committed"

@@ -42,6 +42,7 @@ def worker_view(worker: Worker, now: float) -> WorkerView:
         state=worker.state,
         revision=hello.revision,
         transport=offer.transport if offer else None,
+        engine=offer.engine if offer else None,
         kernels=offer.kernels if offer else None,
         weight_format=(offer.weight_format or None) if offer else None,
         speculation=_speculation(worker),

@@ -82,6 +82,8 @@ class Handoffs:
         match message, attempt.state:
             case Reply(), _:
                 self._replied(worker, message, now)
+            case messages.Chunk(ticket=messages.Ticket()), AttemptState.ENDED:
+                self._send(attempt.decode, message)
             case _, AttemptState.ENDED:
                 pass
             case messages.Reserved(), AttemptState.RESERVING:
@@ -173,11 +175,15 @@ class Handoffs:
         self._requests.note(request, Event.STARTED, worker.name, detail)
 
     def _chunk(self, worker: Worker, attempt: Attempt, chunk: messages.Chunk, now: float) -> None:
-        if chunk.sample:
+        if chunk.sample or chunk.ticket:
             attempt.move(AttemptState.READING)
             attempt.exported_at = now
             self._shared.computed(attempt.request, worker, now)
+        if chunk.sample:
+            attempt.first_token = chunk.sample.token
             self._deliver(worker, attempt, chunk.sample, now)
+        elif chunk.ticket:
+            self._requests.note(attempt.request, Event.PREFILLED, worker.name)
         if attempt.state is not AttemptState.ENDED:  # The first token may have been a stop token.
             attempt.blocks_read += len(chunk.blocks)
             self._send(attempt.decode, replace(chunk, sample=None))
@@ -208,7 +214,7 @@ class Handoffs:
     def _commit(self, attempt: Attempt, now: float) -> None:
         attempt.move(AttemptState.DECODING)
         self._pair(attempt).failures = 0
-        self._send(attempt.decode, messages.Commit(attempt.id, attempt.request.generated[-1]))
+        self._send(attempt.decode, messages.Commit(attempt.id, attempt.first_token))
         self._shared.arrived(attempt.request, attempt.decode, now)
         size = attempt.blocks_read * attempt.decode.serves.block_bytes
         self._effects.append(HandoffEnded("committed", size, now - attempt.exported_at))

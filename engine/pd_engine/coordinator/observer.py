@@ -7,13 +7,22 @@ from pd_engine.coordinator.usage import Usage
 
 
 class RequestObserver:
-    __slots__ = ("_arrived", "_last_token", "_metrics", "_started", "_timeline", "_usage")
+    __slots__ = (
+        "_arrived",
+        "_last_token",
+        "_metrics",
+        "_prefilled",
+        "_started",
+        "_timeline",
+        "_usage",
+    )
 
     def __init__(self, metrics: Metrics, usage: Usage, timeline: Timeline, now: float) -> None:
         self._metrics = metrics
         self._usage = usage
         self._timeline = timeline
         self._arrived = self._started = now
+        self._prefilled: tuple[str, float] | None = None
         self._last_token: float | None = None
 
     def noted(self, note: Note, now: float) -> None:
@@ -22,10 +31,14 @@ class RequestObserver:
             self._started = now
         elif note.event is Event.RETRIED:
             self._metrics.retries.inc()
+        elif note.event is Event.PREFILLED:
+            self._prefilled = note.worker or "", now - self._started
         elif note.event is Event.FIRST_TOKEN:
             self._metrics.first_token.observe(now - self._arrived)
             self._metrics.queue.observe(self._started - self._arrived)
-            self._metrics.observe_prefill(note.worker or "", now - self._started)
+            self._metrics.observe_prefill(
+                *self._prefilled or (note.worker or "", now - self._started)
+            )
             self._metrics.tokens["prompt"].inc(len(note.request.prompt))
             self._timeline.prompt_tokens += len(note.request.prompt)
             if note.request.sampling.choice == 0:

@@ -49,7 +49,9 @@ class Quantized:
         return len(self.codes)
 
     def __getitem__(self, rows: slice | Tensor) -> Self:
-        return self.joined([self], lambda parts: parts[0][rows])
+        if isinstance(rows, slice):
+            return self.joined([self], lambda parts: parts[0][rows])
+        return self.joined([self], lambda parts: parts[0].index_select(0, rows))
 
     def tensors(self) -> list[Tensor]:
         every = self.codes, self.groups, self.scales, self.zeros, self.factors

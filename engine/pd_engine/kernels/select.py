@@ -46,7 +46,7 @@ def _native(dtype: torch.dtype, threads: int) -> Kernels:
     try:
         from pd_engine.kernels.native import DTYPES, NativeKernels, instruction_sets
     except ImportError:
-        remedy = "install a C compiler and Python's headers, and reinstall"
+        remedy = "install a C compiler (GCC 11 or later) and Python's headers, and reinstall"
         raise KernelError(f"the native kernels were not built; {remedy}") from None
     if dtype not in DTYPES:
         raise KernelError(f"the native kernels are for bfloat16 and float32, not {dtype}")

@@ -1,106 +1,23 @@
-"""The leader's pure core, which takes a worker from loading through serving to its exit.
+"""The leader's pure core for our own engine, which takes its ranks from loading to their exit."""
 
-The shell calls a method for each event, and then `advance` to collect what to send. It also calls
-`advance` a few times a second, for the timeouts. `FatalError` means that the worker must exit now.
-"""
-
-from typing import NamedTuple
-
-from msgspec.structs import replace
-
-from pd_engine.leader.outbox import Outbox
 from pd_engine.leader.pending import CommandEnded, PendingCommands
 from pd_engine.leader.serving import Serving
+from pd_engine.leader.sessions import BaseLeader, Effects
 from pd_engine.leader.startup import WorkerStartup
-from pd_engine.leader.warnings import Warnings
-from pd_engine.protocol import commands, messages
-from pd_engine.protocol.commands import Command, Report
-from pd_engine.protocol.errors import Cause, Code, Failure, FatalError, WarningReason
-from pd_engine.protocol.messages import ReplyOutcome, ToCoordinator, ToLeader, WorkerWarning
+from pd_engine.protocol import commands
+from pd_engine.protocol.commands import Report
+from pd_engine.protocol.errors import Cause, FatalError, WarningReason
 from pd_engine.settings import WorkerSettings
 
-GOODBYE_SECONDS = 2
-"""After `drainSeconds`, how much longer to wait for each coordinator's `Goodbye`."""
 SLOW_LINK_SECONDS = 300
 """How long the warning of a slow KV link stays after its last slow read."""
 
 
-class Effects(NamedTuple):
-    messages: list[tuple[int, ToCoordinator]]
-    commands: list[Command]
-    drained: bool
-    """The worker has nothing left to do, and should exit."""
-    warnings: list[WorkerWarning]
-    """New ones, for the log."""
-
-
-class Leader:
+class Leader(BaseLeader[Serving]):
     def __init__(self, settings: WorkerSettings, pid: int, now: float) -> None:
-        self.serving: Serving | None = None
-        self.drain_deadline: float | None = None
-        self._settings = settings
-        self._hello = messages.Hello(
-            name=settings.name,
-            incarnation=settings.incarnation,
-            role=settings.role,
-            shape=settings.shape,
-            revision=settings.revision,
-            pid=pid,
-            can_switch=True,
-        )
-        self._outbox = Outbox()
-        self._warnings = Warnings()
+        super().__init__(settings, pid, now)
         self._startup = WorkerStartup(self._outbox, settings)
-        self._startup_deadline = now + settings.startup_seconds
         self._pending = PendingCommands(settings.shape.ranks)
-        self._sessions: set[int] = set()
-        self._said_goodbye: set[int] = set()
-        self._greetings: list[tuple[int, ToCoordinator]] = []
-        """A new session's first messages, which must go out ahead of any update."""
-        self._exit_error: FatalError | None = None
-        """Set when the worker has chosen to drain because of a fault. It exits with this error."""
-
-    def opened(self, session: int) -> None:
-        self._sessions.add(session)
-        self._greetings.append((session, self._hello))
-        if self.serving:
-            self._offer(session, self.serving)
-
-    def closed(self, session: int) -> None:
-        self._sessions.discard(session)
-        self._said_goodbye.discard(session)
-        if self.serving:
-            self.serving.closed(session)
-
-    def received(self, session: int, message: ToLeader, now: float) -> None:
-        if session not in self._sessions:
-            return
-        if isinstance(message, messages.Reserve | messages.Prefill | messages.Generate):
-            self._submit(session, message, now)
-        elif isinstance(message, messages.Goodbye):
-            self._said_goodbye.add(session)
-        elif self.serving is None:
-            return
-        elif isinstance(message, messages.Assign):
-            self._assign(message, self.serving)
-        elif isinstance(message, messages.AssetsWanted):
-            self._outbox.send(session, messages.AssetsGiven(self.serving.assets))
-        elif isinstance(message, messages.Introduce):
-            self.serving.sources.introduce(session, message.source)
-        elif isinstance(message, messages.Forget):
-            self.serving.sources.forget(session, message.incarnation)
-        elif isinstance(message, messages.Unshare):
-            self.serving.block_manager.unshare(session, message.shared_prompt)
-        else:
-            self.serving.follow_up(session, message)
-
-    def malformed(self, session: int, kind: str, attempt: int, error: str) -> None:
-        """Fails an attempt when a message names it but cannot otherwise be decoded."""
-        failure = Failure(Code.INVALID_REQUEST, f"the worker could not read a {kind}: {error}")
-        if self.serving and (sequence := self.serving.sequences.live.get((session, attempt))):
-            self.serving.sequences.end(sequence, ReplyOutcome.FAILED, failure)
-        elif kind in ("Reserve", "Prefill", "Generate"):
-            self._refuse(session, attempt, kind == "Reserve", ReplyOutcome.FAILED, failure)
 
     def reported(self, rank: int, report: Report, now: float) -> None:
         match report:
@@ -118,84 +35,21 @@ class Leader:
                 raise FatalError(report.cause, report.message)
             case _:
                 if loaded := self._startup.reported(rank, report):
-                    self.serving = Serving(self._outbox, self._settings, loaded, now)
-                    for session in sorted(self._sessions):
-                        self._offer(session, self.serving)
-
-    def drain(self, now: float) -> None:
-        """From now on the worker takes no new work. It finishes what has started, and then exits."""
-        if self.drain_deadline is None:
-            self.drain_deadline = now + self._settings.drain_seconds
-            if self.serving:
-                self.serving.hand_back(admitted_too=False)
+                    self._begin_serving(Serving(self._outbox, self._settings, loaded, now))
 
     def advance(self, now: float) -> Effects:
-        self._check_timeouts(now)
-        outgoing, self._greetings = self._greetings, []
-        if self.serving:
-            self.serving.advance(now)
-            self._warn_of_slow_link(self.serving, now)
-            draining = self.drain_deadline is not None
-            updates = self.serving.reporter.updates(now, draining, self._warnings.current)
-            outgoing += [(session, item) for session in sorted(self._sessions) for item in updates]
-        outgoing += self._outbox.messages
-        for_ranks = self._outbox.commands
-        self._outbox.messages, self._outbox.commands = [], []
-        for command in for_ranks:
+        effects = super().advance(now)
+        for command in effects.commands:
             self._pending.sent(command, now)
-        drained = self._is_drained(now)
-        if drained and self._exit_error:
-            raise self._exit_error
-        outgoing = [item for item in outgoing if item[0] in self._sessions]
-        return Effects(outgoing, for_ranks, drained, self._warnings.take_unlogged())
+        return effects._replace(wake_at=self.serving.scheduler.wake_at) if self.serving else effects
 
-    def _warn_of_slow_link(self, serving: Serving, now: float) -> None:
+    def _advance_serving(self, serving: Serving, now: float) -> None:
+        serving.advance(now)
         self._warnings.expire(now)
         if slow_link := serving.imports.take_slow_link():
             remedy = "run `pd-engine doctor` on both nodes to see which path the KV takes"
             message = f"{slow_link} (transport {serving.offer.transport}); {remedy}"
             self._warnings.add(WarningReason.SLOW_KV_TRANSPORT, message, now + SLOW_LINK_SECONDS)
-
-    def _offer(self, session: int, serving: Serving) -> None:
-        self._greetings += [
-            (session, item) for item in (*serving.reporter.snapshot(), serving.offer)
-        ]
-
-    def _assign(self, assign: messages.Assign, serving: Serving) -> None:
-        if assign.number <= self._hello.assignment:
-            return  # It came through another coordinator first, or a later one has overtaken it.
-        self._hello = replace(
-            self._hello, role=assign.role, revision=assign.revision, assignment=assign.number
-        )
-        self._greetings += [(session, self._hello) for session in sorted(self._sessions)]
-        serving.switch_to(assign.role)
-
-    def _submit(
-        self,
-        session: int,
-        message: messages.Reserve | messages.Prefill | messages.Generate,
-        now: float,
-    ) -> None:
-        reserves = isinstance(message, messages.Reserve)
-        if self.serving is None or self.drain_deadline is not None:
-            self._refuse(session, message.attempt, reserves, ReplyOutcome.DRAINING, None)
-        elif self._hello.assignment and self.serving.is_for_other_role(message):
-            # The coordinator sent it before it heard of the switch.
-            self._refuse(session, message.attempt, reserves, ReplyOutcome.DRAINING, None)
-        elif refusal := self.serving.submit(session, message, now):
-            self._refuse(session, message.attempt, reserves, ReplyOutcome.FAILED, refusal)
-
-    def _refuse(
-        self,
-        session: int,
-        attempt: int,
-        reserves: bool,
-        outcome: ReplyOutcome,
-        failure: Failure | None,
-    ) -> None:
-        self._outbox.send(session, messages.Reply(attempt, outcome, failure))
-        if reserves:
-            self._outbox.send(session, messages.TransferEnded(attempt, complete=False))
 
     def _check_timeouts(self, now: float) -> None:
         settings = self._settings
@@ -211,12 +65,3 @@ class Leader:
             message = f"an abandoned KV read was still out after {limit:g} s"
             self._exit_error = FatalError(Cause.QUARANTINE_EXPIRED, message)
             self.drain(now)
-        if self.drain_deadline is not None and now >= self.drain_deadline:
-            self.serving.hand_back(admitted_too=True)
-
-    def _is_drained(self, now: float) -> bool:
-        if self.drain_deadline is None:
-            return False
-        # A coordinator says goodbye only when it has all its replies, so no sequence is left by then.
-        all_said_goodbye = self.serving is None or self._sessions <= self._said_goodbye
-        return all_said_goodbye or now >= self.drain_deadline + GOODBYE_SECONDS

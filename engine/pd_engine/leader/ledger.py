@@ -118,6 +118,9 @@ class Ledger:
                     del self._cached[block]
                     self._free.append(block)
 
+    def withdraw_all(self) -> None:
+        self.withdraw(list(self._block_of))
+
     def _unpublish(self, block: int) -> bytes:
         block_hash = self._hash_of.pop(block)
         del self._block_of[block_hash]

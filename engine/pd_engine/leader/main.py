@@ -4,15 +4,12 @@ import asyncio
 import logging
 import signal
 
+from pd_engine.leader.core import Leader
 from pd_engine.leader.pod import Pod
-from pd_engine.leader.shell import CoordinatorHandler, LeaderShell, RankHandler
+from pd_engine.leader.shell import LeaderShell, Links
 from pd_engine.lifetime import on_termination, spawn
 from pd_engine.link.address import Address
-from pd_engine.link.discovery import Discovery
-from pd_engine.link.listener import Listener
-from pd_engine.protocol.commands import Report
 from pd_engine.protocol.errors import Cause, FatalError
-from pd_engine.protocol.messages import ToLeader
 from pd_engine.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
@@ -30,7 +27,7 @@ async def run(settings: WorkerSettings) -> None:
 
 
 async def _run_leader_pod(settings: WorkerSettings) -> None:
-    shell = LeaderShell(settings)
+    shell = LeaderShell(settings, Leader)
     on_termination(shell.drain)
 
     async def link_lost(rank: int, reason: str) -> None:
@@ -53,28 +50,13 @@ async def _run_leader_pod(settings: WorkerSettings) -> None:
         tokens = offer.source.blocks * offer.block_size
         log.info("ready, with KV for %d tokens, handed over by %s", tokens, offer.transport)
 
-    secret, seconds = settings.secret, settings.peer_seconds
-    handler = RankHandler(shell, lambda rank, reason: spawn(link_lost(rank, reason)))
-    listener = Listener(
-        settings.host, settings.rank_port, handler, Report, secret=secret, peer_seconds=seconds
-    )
-    discovery = Discovery(
-        settings.coordinators,
-        CoordinatorHandler(shell),
-        ToLeader,
-        secret=secret,
-        peer_seconds=seconds,
-    )
-    pod = Pod(settings, str(Address(settings.host, listener.port)))
+    links = Links(shell, lambda rank, reason: spawn(link_lost(rank, reason)))
+    pod = Pod(settings, str(Address(settings.host, links.port)))
     for job in (shell.tick_forever(), watch_processes(), announce()):
         spawn(job)
 
     error = await shell.outcome
-    discovery.close()
-    listener.close()
-    await asyncio.gather(
-        pod.end(grace_seconds=0 if error else 0.5), discovery.wait_closed(), listener.wait_closed()
-    )
+    await asyncio.gather(links.close(), pod.end(grace_seconds=0 if error else 0.5))
     if error:
         raise error
 

@@ -12,7 +12,7 @@ With speculation, a decoding sequence may have proposed tokens after its own. Th
 scheduled nor computed until they are accepted, and nothing is planned ahead of such a step.
 """
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 from math import inf
@@ -21,6 +21,7 @@ from msgspec.structs import replace
 
 from pd_engine.leader import exports
 from pd_engine.leader.block_manager import BlockManager
+from pd_engine.leader.grammars import GrammarCache
 from pd_engine.leader.outbox import Outbox
 from pd_engine.leader.sequence import Sequence, SequenceKind, SequenceState
 from pd_engine.leader.sequence_table import SequenceTable
@@ -33,6 +34,12 @@ from pd_engine.protocol.topology import Shape
 SLOW_CHUNK_SECONDS = 0.2
 """Nothing is queued behind a chunk that takes this long. The ranks then idle for a millisecond or so
 between chunks, but a short prompt waits for one chunk and not for two."""
+
+LEAD_SECONDS, LEAD_SHARE = 0.004, 0.25
+"""While a handoff is under way, the next step is planned only this long before the running one should
+end, or this share of its length. A commit meanwhile then joins that step, and not the one after."""
+_TIMER_SECONDS = 0.001
+"""A timer may fire this early."""
 
 _Want = tuple[Sequence, int]
 """A sequence, and how many of its tokens a step could compute."""
@@ -58,7 +65,8 @@ class _ScheduledSequence:
 
     @property
     def decodes(self) -> bool:
-        return _is_decoding(self.sequence, self.start, self.end - self.start)
+        """A chunk that recomputes one token after a preemption is no decode, and samples nothing."""
+        return self.piece.sample and _is_decoding(self.sequence, self.start, self.end - self.start)
 
 
 def _is_decoding(sequence: Sequence, start: int, count: int) -> bool:
@@ -97,6 +105,7 @@ class Scheduler:
         outbox: Outbox,
         block_manager: BlockManager,
         sequences: SequenceTable,
+        grammars: GrammarCache,
         config: SchedulerConfig,
         speculation: Speculation | None = None,
     ) -> None:
@@ -106,19 +115,39 @@ class Scheduler:
         self._outbox = outbox
         self._block_manager = block_manager
         self._sequences = sequences
+        self._grammars = grammars
         self._config = config
         self._stages = config.shape.pipeline
         self._oldest_were_passed = False
         self._full_steps: set[int] = set()
         """Those in flight that have a chunk of a prompt and use the whole token budget."""
         self._full_step_seconds = inf
+        self._recent_seconds: deque[float] = deque(maxlen=3)
+        self._began_at = 0.0
+        """When the oldest step in flight began to run."""
+        self.wake_at: float | None = None
+        """When `advance` must be called again, even if nothing has happened."""
 
-    def advance(self) -> None:
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.steps_in_flight)
+
+    @property
+    def proposed(self) -> tuple[int, int]:
+        counts = self.speculation
+        return (counts.accepted_tokens, counts.rejected_tokens) if counts else (0, 0)
+
+    def advance(self, now: float) -> None:
+        self.wake_at = None
+        if not self.steps_in_flight:
+            self._began_at = now
         while self._make_room():
             self._sequences.admit()
             is_slow = self._full_steps and self._full_step_seconds >= SLOW_CHUNK_SECONDS
             is_busy = len(self.steps_in_flight) >= max(1 if is_slow else 2, self._stages)
-            if is_busy or self._awaits_tokens() or not self._schedule_step(self._running()):
+            if is_busy or self._awaits_tokens() or self._is_early(now):
+                return
+            if not self._schedule_step(self._running()):
                 return
         # The last decoding sequence has no block. After a switch of role, exports may hold the
         # blocks that it waits for, so they must go on without it.
@@ -126,7 +155,7 @@ class Scheduler:
         if exporting and not self.steps_in_flight:
             self._schedule_step(exporting)
 
-    def step_ended(self, number: int, reports: list[StepEnded]) -> None:
+    def step_ended(self, number: int, reports: list[StepEnded], now: float) -> None:
         """Applies a step's results. `reports` has one from each rank, in rank order."""
         sampled = reports[self._config.shape.sampling_rank]
         failures = {key: failure for report in reports for key, failure in report.failures.items()}
@@ -135,7 +164,9 @@ class Scheduler:
         if number in self._full_steps:
             self._full_steps.remove(number)
             self._full_step_seconds = max(report.seconds for report in reports)
-        batch = self.steps_in_flight.pop(number)
+        batch, self._began_at = self.steps_in_flight.pop(number), now
+        if batch:
+            self._recent_seconds.append(max(report.seconds for report in reports))
         if self.speculation and batch and all(each.decodes for each in batch):
             self.speculation.decode_step_ended([each.piece for each in batch], sampled)
         for scheduled in batch:
@@ -181,7 +212,7 @@ class Scheduler:
         If all its known tokens are scheduled, a step in flight is sampling the next one. The ranks of
         a single stage will have that token by the time they need it, so it can be scheduled too.
         """
-        if sequence in self._sequences.grammars.waiters:
+        if sequence in self._grammars.waiters:
             return 0
         unscheduled = len(sequence.tokens) - sequence.scheduled_tokens
         may_continue = len(sequence.tokens) + 1 < sequence.max_length
@@ -209,6 +240,16 @@ class Scheduler:
                     return False
                 self._sequences.preempt(preemptible[-1])
         return True
+
+    def _is_early(self, now: float) -> bool:
+        """Whether to put the next step off. If the running one ends first, the ranks wait a moment."""
+        seconds = min(self._recent_seconds, default=0)
+        due = self._began_at + seconds - max(LEAD_SECONDS, LEAD_SHARE * seconds)
+        if now + _TIMER_SECONDS >= due or not self.steps_in_flight or self._stages > 1:
+            return False
+        if any(sequence.kind is SequenceKind.IMPORT for sequence in self._sequences.admitted):
+            self.wake_at = due
+        return self.wake_at is not None
 
     def _awaits_tokens(self) -> bool:
         """Whether the next step must wait for the tokens of those in flight, in order to speculate.
@@ -255,6 +296,7 @@ class Scheduler:
         for sequence, wanted in decodes + (passing or prompts):
             if not budget:
                 break
+            spare = min(spare, budget - 1)
             scheduled = self._add_slice(step, sequence, min(wanted, budget))
             if self.speculation and scheduled.decodes and sequence.kind is SequenceKind.LOCAL:
                 self._speculate(self.speculation, scheduled, lengths.get(sequence, 0), spare)

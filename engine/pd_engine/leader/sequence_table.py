@@ -5,9 +5,9 @@ reply, so every sequence gets exactly one.
 """
 
 from collections import deque
+from collections.abc import Callable
 
 from pd_engine.leader.block_manager import BlockManager
-from pd_engine.leader.grammars import GrammarCache
 from pd_engine.leader.outbox import Outbox
 from pd_engine.leader.sequence import Sequence, SequenceKind, SequenceState
 from pd_engine.protocol.errors import Code, Failure
@@ -15,7 +15,13 @@ from pd_engine.protocol.messages import Reply, ReplyOutcome, Reserved, Started
 
 
 class SequenceTable:
-    def __init__(self, outbox: Outbox, block_manager: BlockManager, max_sequences: int) -> None:
+    def __init__(
+        self,
+        outbox: Outbox,
+        block_manager: BlockManager,
+        max_sequences: int,
+        on_admission: Callable[[Sequence], None],
+    ) -> None:
         self.max_sequences = max_sequences
         self.live: dict[tuple[int, int], Sequence] = {}
         """By session and attempt."""
@@ -25,7 +31,7 @@ class SequenceTable:
         self.retired: list[int] = []
         """The numbers of sequences that the next step will tell the ranks to forget."""
         self.preemptions = 0
-        self.grammars = GrammarCache(outbox)
+        self._on_admission = on_admission
         self._outbox = outbox
         self._block_manager = block_manager
 
@@ -40,7 +46,7 @@ class SequenceTable:
                 return
             sequence = self.waiting.popleft()
             self.admitted[sequence] = None
-            self.grammars.require(sequence)
+            self._on_admission(sequence)
             if self._block_manager.is_copying(sequence):
                 sequence.move(SequenceState.COPYING)
             else:

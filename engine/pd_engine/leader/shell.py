@@ -5,11 +5,14 @@ import logging
 import os
 import time
 from collections.abc import Callable
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
-from pd_engine.leader.core import Leader
+from pd_engine.leader.sessions import BaseLeader
+from pd_engine.link.discovery import Discovery
 from pd_engine.link.interface import Peer
+from pd_engine.link.listener import Listener
 from pd_engine.protocol.commands import Exit, Failed, Joined, Report
 from pd_engine.protocol.errors import Cause, FatalError
 from pd_engine.protocol.messages import ToLeader
@@ -18,6 +21,8 @@ from pd_engine.settings import WorkerSettings
 log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.1
+
+L = TypeVar("L", bound=BaseLeader[Any])
 
 
 class AwakeClock:
@@ -36,11 +41,13 @@ class AwakeClock:
         return self._awake
 
 
-class LeaderShell:
-    def __init__(self, settings: WorkerSettings) -> None:
+class LeaderShell(Generic[L]):
+    def __init__(
+        self, settings: WorkerSettings, core: Callable[[WorkerSettings, int, float], L]
+    ) -> None:
         self.settings = settings
         self._clock = AwakeClock(time.monotonic())
-        self.core = Leader(settings, os.getpid(), self.now())
+        self.core = core(settings, os.getpid(), self.now())
         self.sessions: dict[int, Peer] = {}
         self.ranks: dict[int, Peer] = {}
         self.loaded = asyncio.Event()
@@ -48,6 +55,7 @@ class LeaderShell:
         self.outcome: asyncio.Future[FatalError | None] = self._loop.create_future()
         """Resolves when the worker should exit: to None if it drained, and otherwise to the error."""
         self._advancing = False
+        self._timer: asyncio.TimerHandle | None = None
 
     def now(self) -> float:
         return self._clock.read(time.monotonic())
@@ -104,6 +112,10 @@ class LeaderShell:
             self.loaded.set()
             for peer in self.ranks.values():
                 peer.ignore_silence(False)
+        if self._timer:
+            self._timer.cancel()
+        if effects.wake_at is not None:
+            self._timer = self._loop.call_later(effects.wake_at - self.now(), self._advance)
         if effects.drained:
             self.end(None)
 
@@ -118,7 +130,7 @@ class _MessageHeader(msgspec.Struct):
 class CoordinatorHandler:
     """Passes what happens on the coordinators' sessions to the core."""
 
-    def __init__(self, shell: LeaderShell) -> None:
+    def __init__(self, shell: LeaderShell[Any]) -> None:
         self._shell = shell
         self._core = shell.core
 
@@ -147,7 +159,7 @@ class CoordinatorHandler:
 class RankHandler:
     """Passes the ranks' reports to the core. Losing a rank's link ends the worker."""
 
-    def __init__(self, shell: LeaderShell, lost: Callable[[int, str], object]) -> None:
+    def __init__(self, shell: LeaderShell[Any], lost: Callable[[int, str], object]) -> None:
         self._shell = shell
         self._lost = lost
         self._rank_of: dict[int, int] = {}
@@ -178,3 +190,24 @@ class RankHandler:
         else:
             ranks[joined.rank] = peer
             self._rank_of[peer.id] = joined.rank
+
+
+class Links:
+    """The leader's sessions with every coordinator, and the port at which its ranks join."""
+
+    def __init__(self, shell: LeaderShell[Any], rank_lost: Callable[[int, str], object]) -> None:
+        settings = shell.settings
+        secret, seconds = settings.secret, settings.peer_seconds
+        ranks, coordinators = RankHandler(shell, rank_lost), CoordinatorHandler(shell)
+        self._listener = Listener(
+            settings.host, settings.rank_port, ranks, Report, secret=secret, peer_seconds=seconds
+        )
+        self._discovery = Discovery(
+            settings.coordinators, coordinators, ToLeader, secret=secret, peer_seconds=seconds
+        )
+        self.port = self._listener.port
+
+    async def close(self) -> None:
+        self._discovery.close()
+        self._listener.close()
+        await asyncio.gather(self._discovery.wait_closed(), self._listener.wait_closed())

@@ -54,6 +54,7 @@ class Speculation:
             seconds = step_seconds(batch + taken) + rounds * round_seconds(len(taking_part))
             if tokens > best_rate * seconds:
                 best_rate, best = tokens / seconds, taken
+        best = min(best, max(0, step_seconds.reach - batch))
         return Counter(sequence for _, _, sequence in offers[:best])
 
     def proposals(self, sequence: Sequence, count: int) -> list[int]:

@@ -2,13 +2,12 @@
 
 import math
 from bisect import bisect_left
+from typing import Protocol
 
 from pd_engine.leader.block_manager import BlockManager
-from pd_engine.leader.scheduler import Scheduler
 from pd_engine.leader.sequence import Sequence, SequenceKind, SequenceState
 from pd_engine.leader.sequence_table import SequenceTable
 from pd_engine.leader.step_times import StepTimes
-from pd_engine.protocol.commands import StepEnded
 from pd_engine.protocol.hashing import short
 from pd_engine.protocol.messages import (
     STEP_BUCKETS,
@@ -21,6 +20,19 @@ from pd_engine.protocol.messages import (
 
 TOTALS_SECONDS = 0.5
 BUSY_WINDOW_SECONDS = 3
+
+
+class Work(Protocol):
+    """What has the sequences computed."""
+
+    prompt_tokens: int
+
+    @property
+    def is_busy(self) -> bool: ...
+
+    @property
+    def proposed(self) -> tuple[int, int]:
+        """The tokens that speculation has had accepted, and rejected."""
 
 
 def _backlog(sequence: Sequence) -> int:
@@ -36,13 +48,13 @@ class StatusReporter:
         self,
         block_manager: BlockManager,
         sequences: SequenceTable,
-        scheduler: Scheduler,
+        work: Work,
         prefix_caching: bool,
         now: float,
     ) -> None:
         self._block_manager = block_manager
         self._sequences = sequences
-        self._scheduler = scheduler
+        self._work = work
         self._prefix_caching = prefix_caching
         self._status = Status()
         self._totals = Totals()
@@ -54,16 +66,11 @@ class StatusReporter:
         self._was_busy = False
         self._looked_at = self._totals_at = now
 
-    def count_step(self, reports: list[StepEnded]) -> None:
-        """Counts a step that has ended, before the scheduler forgets it."""
-        shares = self._scheduler.steps_in_flight[reports[0].number]
-        seconds = max(report.seconds for report in reports)
-        tokens = sum(share.end - share.start for share in shares)
-        attended = sum(share.end**2 - share.start**2 for share in shares) / 2
-        # The autoscaler takes a step for one token of each sequence, so a faster one counts as shorter.
-        accepted = sum(len(samples) for report in reports for samples in report.accepted.values())
-        pace = 1 + accepted / tokens
-        self._step_times.count(tokens > len(shares), tokens, attended, seconds / pace)
+    def count_step(
+        self, prompts: bool, tokens: int, attended: float, seconds: float, pace: float = 1
+    ) -> None:
+        """`pace` is the tokens that it gave each sequence. The autoscaler is told the time of one."""
+        self._step_times.count(prompts, tokens, attended, seconds / pace)
         self._step_counts[bisect_left(STEP_BUCKETS, seconds)] += 1
         self._step_seconds += seconds
 
@@ -92,7 +99,7 @@ class StatusReporter:
         """Keeps an exponential moving average of whether a step is in flight."""
         kept = math.exp((self._looked_at - now) / BUSY_WINDOW_SECONDS)
         self._busy_ratio = self._busy_ratio * kept + self._was_busy * (1 - kept)
-        self._looked_at, self._was_busy = now, bool(self._scheduler.steps_in_flight)
+        self._looked_at, self._was_busy = now, self._work.is_busy
 
     def _current_status(self, draining: bool, warnings: tuple[WorkerWarning, ...]) -> Status:
         block_manager, sequences = self._block_manager, self._sequences
@@ -109,12 +116,12 @@ class StatusReporter:
         )
 
     def _current_totals(self) -> Totals:
-        speculation = self._scheduler.speculation
+        accepted, rejected = self._work.proposed
         return Totals(
-            accepted_tokens=speculation.accepted_tokens if speculation else 0,
-            rejected_tokens=speculation.rejected_tokens if speculation else 0,
+            accepted_tokens=accepted,
+            rejected_tokens=rejected,
             preemptions=self._sequences.preemptions,
-            prompt_tokens=self._scheduler.prompt_tokens,
+            prompt_tokens=self._work.prompt_tokens,
             step_counts=list(self._step_counts),
             step_seconds=self._step_seconds,
             busy_ratio=round(self._busy_ratio, 2),

@@ -1,11 +1,13 @@
 """Estimates how long a step of any size would take, from the sizes that have run lately."""
 
+import math
 from bisect import bisect_left
-from collections.abc import Callable
 from dataclasses import dataclass
 
 FIRST_LIFE_STEPS, LONGEST_LIFE_STEPS = 32, 512
 """For how many steps a size's time is believed. It doubles each time that the size runs."""
+_STRIDE = 1.25
+"""Sizes must differ by this much before their times show more than noise."""
 
 
 @dataclass(slots=True)
@@ -15,9 +17,30 @@ class _Timing:
     expires: int
 
 
-class StepCosts:
-    """Outside the sizes that it knows it is optimistic, so that those get tried."""
+class Curve:
+    """Seconds by size. Where it has no evidence it is optimistic, so that such sizes get tried."""
 
+    def __init__(self, known: dict[int, float]) -> None:
+        self._known = known | {0: 0.0}
+        self._sizes = sorted(self._known)
+        top = self._sizes[-1]
+        self.reach = max(top + 4, math.ceil(top * _STRIDE))
+        """The largest size to try next, so that a wrong hope costs little."""
+        below = max(size for size in self._sizes if size * _STRIDE <= top)
+        self._last_slope = max(0, self._slope(below, top)) if below else 0
+
+    def __call__(self, size: int) -> float:
+        index = max(1, bisect_left(self._sizes, size))
+        low = self._sizes[index - 1]
+        beyond = index == len(self._sizes)
+        slope = self._last_slope if beyond else self._slope(low, self._sizes[index])
+        return self._known[low] + slope * (size - low)
+
+    def _slope(self, low: int, high: int) -> float:
+        return (self._known[high] - self._known[low]) / (high - low)
+
+
+class StepCosts:
     def __init__(self) -> None:
         self._timings: dict[int, _Timing] = {}
         self._steps = 0
@@ -33,17 +56,6 @@ class StepCosts:
                 seconds = min(seconds, old.seconds + (seconds - old.seconds) / 4)
         self._timings[size] = _Timing(seconds, life, self._steps + life)
 
-    def curve(self) -> Callable[[int], float]:
-        """Seconds by size. They are 0 if nothing is known."""
-        known = {n: each.seconds for n, each in self._timings.items() if each.expires > self._steps}
-        known[0] = 0
-        sizes = sorted(known)
-
-        def seconds(size: int) -> float:
-            index = bisect_left(sizes, size)
-            if index in (0, len(sizes)):
-                return known[sizes[min(index, len(sizes) - 1)]]
-            low, high = sizes[index - 1 : index + 1]
-            return known[low] + (known[high] - known[low]) * (size - low) / (high - low)
-
-        return seconds
+    def curve(self) -> Curve:
+        timings = self._timings.items()
+        return Curve({size: each.seconds for size, each in timings if each.expires > self._steps})

@@ -173,10 +173,14 @@ def _family(options: Options) -> tuple[Family, Options]:
     """Also returns the options with the family's defaults filled in."""
     for key, attention in _OTHER_ATTENTION.items():
         if options.fields.get(key):
-            raise options.refusal(key, f"calls for {attention} attention, which is not implemented")
+            reason = f"calls for {attention} attention, which is not implemented"
+            raise options.refusal(key, f"{reason}; set spec.engine.name to Vllm")
     kind = FAMILIES.get(options.get("model_type", str))
     if kind is None:
-        reason = f"is an unsupported architecture; the engine runs {', '.join(FAMILIES)}"
+        reason = (
+            "is an unsupported architecture; set spec.engine.name to Vllm, or use one of "
+            + ", ".join(FAMILIES)
+        )
         raise options.refusal("model_type", reason)
     unset = {key: value for key, value in kind.defaults.items() if options.fields.get(key) is None}
     options = replace(options, fields={**options.fields, **unset})

@@ -51,6 +51,7 @@ class Cause(StrEnum):
     STARTUP_TIMEOUT = "StartupTimeout"
     RANK_LOST = "RankLost"
     LEADER_LOST = "LeaderLost"
+    ENGINE_FAILED = "EngineFailed"
     STEP_STALLED = "StepStalled"
     QUARANTINE_EXPIRED = "QuarantineExpired"
 

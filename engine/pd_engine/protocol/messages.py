@@ -67,6 +67,8 @@ class Offer(SessionMessage, frozen=True, kw_only=True):
     prefix_caching: bool
     model_revision: str = ""
     transport: str = ""
+    engine: str = "Native"
+    """Only for people to read. What a worker can do, it says by its other fields and its type."""
     kernels: str = ""
     weight_format: str = ""
     speculation: str = ""
@@ -75,6 +77,13 @@ class Offer(SessionMessage, frozen=True, kw_only=True):
     pods: list[PodInfo] = []
     shares_prompts: bool = False
     """Whether it understands `SequenceData.shared_prompt` and `Unshare`."""
+
+
+class TicketOffer(Offer, frozen=True, kw_only=True):
+    """The offer of a worker whose handoffs go by `Ticket`.
+
+    It has a tag of its own, so that a coordinator that would drop tickets cannot accept it.
+    """
 
 
 class BlockCounts(msgspec.Struct, frozen=True):
@@ -222,6 +231,15 @@ class ExportSummary(msgspec.Struct, frozen=True):
     token_hash: bytes
 
 
+class Ticket(msgspec.Struct, frozen=True):
+    """Lets another worker's engine fetch a whole export by itself, and generate the first token too."""
+
+    content: bytes
+    """Only the engine knows its format."""
+    seconds: float
+    """How long decode may take over it. The export is not held for ever."""
+
+
 class Chunk(SessionMessage, frozen=True):
     """Tokens `start` to `end` lie in these blocks, and every rank has finished writing them."""
 
@@ -233,6 +251,8 @@ class Chunk(SessionMessage, frozen=True):
     summary: ExportSummary | None = field(name="seal", default=None)
     """Only the last chunk has this and `sample`, which is the first generated token."""
     sample: Sample | None = None
+    ticket: Ticket | None = None
+    """In place of `blocks` and `sample`. Decode gets it even after an abort, to free the export."""
 
 
 class TransferEnded(SessionMessage, frozen=True, tag="Drained"):
@@ -255,7 +275,8 @@ class Commit(SessionMessage, frozen=True):
     """Tells decode that prefill held its blocks throughout, so it may decode from `token` on."""
 
     attempt: int
-    token: int
+    token: int | None
+    """None after a `Ticket`."""
 
 
 class Tokens(SessionMessage, frozen=True):
@@ -306,6 +327,7 @@ ToLeader = (
 ToCoordinator = (
     Hello
     | Offer
+    | TicketOffer
     | Status
     | Totals
     | CacheUpdate

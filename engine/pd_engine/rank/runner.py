@@ -109,13 +109,16 @@ class Runner:
     @torch.inference_mode()
     def start(self, step: Step) -> StepEnded | None:
         """Queues a step on the device. If the one before was still running, returns its report."""
+        earlier = None
+        if self._running and any(piece.speculates for piece in self._running.step.slices):
+            earlier = self.finish()  # Its draft must not wait on the device behind this step.
         if not self._running:
             self._clock = time.perf_counter()
         for number, data in step.admitted.items():
             self._records[number] = self._admit(data)
         slices = sorted(step.slices, key=lambda piece: _rows(piece) > 1)
         hidden = self._forward(slices) if slices else None
-        earlier = self.finish() if self._running else None
+        earlier = self.finish() if self._running else earlier
 
         prediction, prompt_scores = None, []
         if hidden is not None and self._model.partition.predicts:

@@ -18,6 +18,7 @@ POD_INDEX_LABEL = f"{GROUP}/pod-index"
 POD_COUNT_LABEL = f"{GROUP}/pod-count"
 
 ENGINE_CONTAINER = "engine"
+VLLM_CONTAINER = "vllm"
 
 CLUSTER_NAME_PATTERN = "^[a-z]([-a-z0-9]*[a-z0-9])?$"
 MAX_CLUSTER_NAME = 36

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, PlainValidator, WithJsonSchema, model_validator
 
+from pd_operator.api.engine import VLLM_RULES, Engine, check_for_vllm
 from pd_operator.api.names import ROLES, Role
 from pd_operator.api.scheduling import Scheduling
 from pd_operator.api.schema import Rule, RuleError, Section
@@ -219,10 +220,12 @@ class Pool(Section):
     If other pods leave it no room for a minute, workers are replaced in place, one at a time,
     but the last serving pair of prefill and decode workers is kept."""
     resources: Resources = Field(default_factory=Resources)
-    """The resources of each pod's engine container. They override those in `template`."""
+    """The resources of each pod's engine container, or of vLLM's. They override those in
+    `template`."""
     template: dict[str, Any] = {}
     """A pod template for settings such as node selectors, tolerations and variables. It is merged
-    into the operator's pod as `kubectl patch` would merge it. The container is named `engine`."""
+    into the operator's pod as `kubectl patch` would merge it. The container is named `engine`, and
+    vLLM's, if there is one, `vllm`."""
 
     rules = (
         Rule(
@@ -428,6 +431,8 @@ def _least_ranks_in_cel(role: Role) -> str:
 class PDClusterSpec(Section):
     model: Model
     """The model to serve, and where to find it."""
+    engine: Engine = Field(default_factory=Engine)
+    """The engine that the workers compute with."""
     image: Word | None = None
     """The container image of the workers and the coordinators. If it is unset, they keep the engine
     image that the Helm chart named when this PDCluster was created."""
@@ -470,7 +475,14 @@ class PDClusterSpec(Section):
             "is too small for the smallest fleet, which has each pool's replicas if that is set, "
             "and otherwise its minReplicas and at least one worker; raise it",
         ),
+        *VLLM_RULES,
     )
+
+    @model_validator(mode="after")
+    def _engine_can_honour_it(self) -> Self:
+        if self.engine.name == "Vllm":
+            check_for_vllm(self, (self.prefill.tensor_parallel, self.decode.tensor_parallel))
+        return self
 
     @model_validator(mode="after")
     def _budget_fits_the_smallest_fleet(self) -> Self:

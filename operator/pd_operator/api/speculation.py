@@ -10,7 +10,7 @@ from pd_operator.api.schema import Rule, RuleError, Section
 class Speculation(Section):
     method: Literal["None", "Ngram", "Draft"] = "None"
     """Where proposed tokens come from. `Ngram` looks them up in the request's own text, and `Draft`
-    runs `draftModel`. Neither changes an answer's text."""
+    runs `draftModel`. A proposal is kept only if it is the token that the model draws there."""
     max_tokens: int = Field(default=4, ge=1, le=16)
     """The most tokens that are proposed for a request in one step. A worker proposes fewer, or none,
     while they do not pay."""

@@ -63,6 +63,8 @@ def _summary(spec: "PDClusterSpec") -> str:
         "coordinators": f"{spec.coordinator.replicas}, disaggregation {spec.routing.disaggregation}",
         "KV": f"blocks of {spec.kv_cache.block_size} tokens, transport {spec.kv_cache.transport}",
     }
+    if spec.engine.name != "Native":
+        rows["engine"] = " ".join([spec.engine.name, *spec.engine.args])
     if (speculation := spec.speculation.in_effect()).method != "None":
         draft = f" by {speculation.draft_model}" if speculation.draft_model else ""
         most = _count(speculation.max_tokens, "token")

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 from datetime import datetime
 
+from pd_admin.last_words import last_words
 from pd_operator.api import names
 from pd_operator.api.status import Problem
 from pd_operator.kube.kinds import Object
@@ -13,6 +14,7 @@ ACKNOWLEDGE_SECONDS = 20
 """How long a kubelet may take to notice a pod that was bound to its node."""
 
 _NORMAL_WAITING_REASONS = ("ContainerCreating", "PodInitializing")
+_KILLED, _TERMINATED = 137, 143
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff")
 _BACK_OFF = re.compile(r'^Back-off pulling image "[^"]*": (ErrImagePull: )?')
 
@@ -125,9 +127,11 @@ def _statuses(pod: Object) -> list[Object]:
 
 
 def _engine_status(pod: Object) -> Object:
-    return next(
-        (status for status in _statuses(pod) if status["name"] == names.ENGINE_CONTAINER), {}
-    )
+    return _container_status(pod, names.ENGINE_CONTAINER)
+
+
+def _container_status(pod: Object, name: str) -> Object:
+    return next((status for status in _statuses(pod) if status["name"] == name), {})
 
 
 def _waiting(pod: Object) -> Problem | None:
@@ -155,6 +159,8 @@ def _exit(pod: Object) -> Exit | None:
     if status.get("phase") == "Failed" and status.get("reason"):
         code = ended["exitCode"] if ended else None
         return Exit(code=code, reason=status["reason"], message=status.get("message", ""))
+    if by_vllm := _vllm_exit(pod, adapter_has_ended=bool(ended)):
+        return by_vllm
     if ended:
         message = ended.get("message", "").strip()
         return Exit(code=ended["exitCode"], reason=ended.get("reason", ""), message=message)
@@ -165,6 +171,18 @@ def _exit(pod: Object) -> Exit | None:
             message = f"container {other['name']} exited with {code}"
             return Exit(code=code, reason="InitContainerFailed", message=message)
     return Exit(code=None, reason=status["phase"])
+
+
+def _vllm_exit(pod: Object, adapter_has_ended: bool) -> Exit | None:
+    """vLLM's own end is the cause, unless the adapter has ended it."""
+    ended = _container_status(pod, names.VLLM_CONTAINER).get("state", {}).get("terminated")
+    if not ended:
+        return None
+    code, reason = ended["exitCode"], ended.get("reason", "")
+    if adapter_has_ended and code in (0, _KILLED, _TERMINATED) and reason != "OOMKilled":
+        return None
+    message = f"EngineFailed: vLLM exited with {code}: {last_words(ended.get('message', ''))}"
+    return Exit(code=code, reason=reason, message=message)
 
 
 def _unresponsive_node(pod: Object, now: float) -> Exit | None:

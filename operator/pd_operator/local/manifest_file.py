@@ -18,6 +18,7 @@ _POLL_SECONDS = 0.4
 _POOL_FIELDS = ("workerTopologyKey", "gpuResourceName", "resources", "template")
 _KUBERNETES_ONLY = {
     "spec": ("image", "imagePullSecrets", "scheduling"),
+    "spec.engine": ("image",),
     "spec.model": ("tokenSecretRef", "cacheClaimName", "volume"),
     "spec.prefill": _POOL_FIELDS,
     "spec.decode": _POOL_FIELDS,
@@ -31,6 +32,7 @@ _KUBERNETES_ONLY = {
     ),
 }
 _INSTEAD = {
+    "spec.engine.image": "a local fleet runs the vllm on PATH",
     "spec.model.tokenSecretRef": "set HF_TOKEN instead",
     "spec.model.cacheClaimName": "downloads go to HF_HOME",
     "spec.model.volume": "model.name is read as a path on this machine",

@@ -1,15 +1,19 @@
 """Runs a process for each pod that the planner asks for, and shows them to it as pods."""
 
+import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
 from pd_admin.fleet import FleetView
+from pd_operator.api.spec import Device
 from pd_operator.local.gpus import SHARED_KV_CACHE_TOKENS, least_used, visible_gpus
 from pd_operator.local.ports import LOOPBACK, free_port
 from pd_operator.local.process import Launcher, Process
 from pd_operator.plan.actions import CreateWorker, DeletePod, LabelPod
 from pd_operator.plan.environment import variables, worker_environment
 from pd_operator.plan.observed import Pod
+from pd_operator.plan.vllm import Vllm
 
 
 @dataclass
@@ -47,9 +51,12 @@ class LocalWorkers:
             rank_port=free_port() if pool.pods_per_replica > 1 else 0,
             api_key="",
         )
-        if share_gpus and pool.device != "Cpu" and pool.kv_cache_tokens is None:
+        shared_tokens = None
+        if share_gpus and pool.device != "Cpu":
             context = worker.blueprint.model.max_context_tokens or 0
-            ours |= variables(kv_cache_tokens=max(SHARED_KV_CACHE_TOKENS, context))
+            shared_tokens = pool.kv_cache_tokens or max(SHARED_KV_CACHE_TOKENS, context)
+            ours |= variables(kv_cache_tokens=shared_tokens)
+        vllm_leader_port = free_port()
         for index, name in enumerate(worker.pod_names):
             in_use = (
                 gpu for pod in self._pods.values() if not pod.process.exit for gpu in pod.gpus
@@ -58,6 +65,8 @@ class LocalWorkers:
             environment = worker_environment(self._cluster, worker, index) | ours
             if self.gpus:
                 environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+            if worker.blueprint.engine.name == "Vllm":
+                environment |= _vllm_environment(worker, index, bool(gpus), vllm_leader_port, shared_tokens)
             process = await self._launcher.start("worker", environment)
             self._pods[name] = _PodProcess(worker, index, process, gpus)
 
@@ -77,6 +86,21 @@ class LocalWorkers:
             if pod.process.terminating and pod.process.exit:
                 del self._pods[name]
         return [_as_pod(name, pod) for name, pod in self._pods.items()]
+
+
+def _vllm_environment(
+    worker: CreateWorker, index: int, cuda: bool, leader_port: int, shared_tokens: int | None
+) -> dict[str, str]:
+    """The adapter runs vLLM as its child, which inherits these."""
+    blueprint = worker.blueprint
+    device: Device = "Cuda" if cuda or blueprint.pool.device == "Cuda" else "Cpu"
+    model, ports = os.path.expanduser(blueprint.model.name), (free_port(), free_port())  # noqa: PTH111
+    vllm = Vllm(blueprint, index, device, model, *ports, LOOPBACK, leader_port, shared_tokens)
+    loopback = {
+        name: os.environ.get(name, "lo") for name in ("UCX_NET_DEVICES", "GLOO_SOCKET_IFNAME")
+    }
+    own = vllm.environment | dict.fromkeys(vllm.host_variables, LOOPBACK) | loopback
+    return own | vllm.adapter_environment | variables(vllm_command=json.dumps(vllm.command))
 
 
 def _as_pod(name: str, pod: _PodProcess) -> Pod:

@@ -14,6 +14,7 @@ from typing import Self
 from pydantic import ValidationError
 
 from pd_admin.document import Document
+from pd_operator.api.engine import Engine
 from pd_operator.api.names import Role
 from pd_operator.api.scheduling import Scheduling
 from pd_operator.api.spec import (
@@ -56,6 +57,7 @@ class Blueprint(Document):
     chosen_image: str | None = None
     scheduling: Scheduling = Scheduling()
     speculation: Speculation = Speculation()
+    engine: Engine = Engine()
 
     pinned_image: str | None = None
     pinned_model_revision: str | None = None
@@ -63,6 +65,7 @@ class Blueprint(Document):
     @classmethod
     def of(cls, spec: PDClusterSpec, role: Role, pins: PDClusterStatus) -> Self:
         pool = spec.pool(role)
+        device = "Cpu" if spec.engine.name == "Vllm" else pool.kubernetes_device  # for the adapter
         return cls(
             role=role,
             model=spec.model.model_copy(update=_NO_CHAT_FIELDS),
@@ -73,7 +76,8 @@ class Blueprint(Document):
             chosen_image=spec.image,
             scheduling=spec.scheduling.in_effect(),
             speculation=spec.speculation.in_effect(),
-            pinned_image=pins.engine_images.get(pool.kubernetes_device),
+            engine=spec.engine.in_effect(),
+            pinned_image=pins.engine_images.get(device),
             pinned_model_revision=pins.model_revision,
         )
 

@@ -99,6 +99,10 @@ def test_it_backs_off_where_it_cannot_help(batch, chance, draft_cost):
     assert play(batch, chance, knee=5, draft_cost=draft_cost) > 0.97
 
 
+def test_trying_costs_little_even_in_a_short_answer():
+    assert play(16, 0.5, knee=5, steps=32) > 0.97
+
+
 def test_it_comes_back_once_it_pays_again():
     speculation = Speculation("Draft", 4)
     play(1, 0.9, knee=1, speculation=speculation)

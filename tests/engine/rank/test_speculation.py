@@ -149,12 +149,13 @@ def test_a_model_that_drafts_for_itself_is_never_wrong_even_from_cached_answers(
             patch.setattr(speculation, "lengths", lambda *_: {})
         first = worker.answers(ASKED)
     longer = [
-        ask(data.prompt + [s.token for s in got], 20)
+        ask(data.prompt + [s.token for s in got], 60)
         for data, got in zip(ASKED, plain, strict=True)
     ]
     second = worker.answers(longer)
     assert (total(first, "accepted") == 0) == backed_off
-    assert (total(second, "accepted") > 80, total(first + second, "rejected")) == (True, 0)
+    assert all(total([samples], "accepted") > 10 for samples in second)
+    assert total(first + second, "rejected") == 0
 
 
 def test_both_models_run_in_padded_graphs(plain):

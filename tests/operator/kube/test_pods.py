@@ -7,6 +7,7 @@ import pytest
 
 from pd_engine.main import parser
 from pd_engine.settings import CoordinatorSettings, WorkerSettings, from_environment
+from pd_operator.api.engine import Engine
 from pd_operator.api.manifest import parse_spec
 from pd_operator.api.status import PDClusterStatus
 from pd_operator.kube.build.coordinator import (
@@ -317,3 +318,55 @@ def test_an_fp8_cache_reaches_the_engine_and_auto_changes_no_pod():
 def test_empty_config_overrides_change_no_pod():
     assert pods_of(model={"configOverrides": {}}) == pods_of()
     assert "args" not in engine(pods_of()[0])
+
+
+def test_vllm_runs_beside_the_adapter_with_the_gpus_and_without_the_fleets_secret():
+    pool = {"device": "Cuda", "tensorParallel": 4, "podsPerReplica": 2, "kvCacheTokens": 100}
+    chosen = {"name": "Vllm", "args": ["--seed=$(PDCLUSTER_SECRET)"]}
+    first, second = pods_of(engine=chosen, prefill=pool, decode=pool)
+    adapter, vllm = first["spec"]["containers"]
+    assert (vllm["image"], vllm["command"]) == ("vllm/vllm-openai:v0.32.0", ["vllm"])
+    assert (
+        vllm["resources"]["limits"] == {"nvidia.com/gpu": 2}
+        and "limits" not in adapter["resources"]
+    )
+    assert "PDCLUSTER_SECRET" not in {variable["name"] for variable in vllm["env"]}
+    assert vllm["securityContext"]["runAsUser"] and vllm["volumeMounts"] == adapter["volumeMounts"]
+    own = [
+        "--host=127.0.0.1",
+        "--tensor-parallel-size=4",
+        "--num-gpu-blocks-override=8",
+        "--nnodes=2",
+    ]
+    own += [f"--port={settings(WorkerSettings, first).vllm_port}", "--node-rank=0"]
+    assert set(own) <= set(vllm["args"][vllm["args"].index("--seed=$$(PDCLUSTER_SECRET)") :])
+    assert "--headless" not in vllm["args"]
+    assert {"--headless", "--node-rank=1"} <= set(second["spec"]["containers"][1]["args"])
+    assert parser().parse_args(["worker", *adapter["args"]]).program == "worker"
+    assert pods_of(engine={"image": "unused", "args": ["--unused"]}) == pods_of()
+
+
+def test_vllm_gets_what_the_template_gives_the_engine_and_runs_as_the_same_user():
+    given = {
+        "env": [{"name": "NCCL_DEBUG", "value": "INFO"}],
+        "securityContext": {"capabilities": {"add": ["IPC_LOCK"]}},
+    }
+    spec = {"containers": [{"name": "engine", **given}], "securityContext": {"runAsUser": 1234}}
+    pool = {"template": {"spec": spec}}
+    (pod,) = pods_of(engine={"name": "Vllm"}, prefill=pool, decode=pool)
+    adapter, vllm = pod["spec"]["containers"]
+    assert given["env"][0] in vllm["env"] and "runAsUser" not in vllm["securityContext"]
+    assert vllm["securityContext"]["capabilities"] == adapter["securityContext"]["capabilities"]
+
+
+@pytest.mark.parametrize("device", ["Cpu", "Cuda"])
+def test_vllm_and_its_adapter_agree_on_the_batch_and_no_flag_of_ours_may_be_repeated(device):
+    pool = {"device": device, "kvCacheTokens": 100}
+    model = {"revision": "main", "maxContextTokens": 99, "configOverrides": {"a": 1}}
+    (pod,) = pods_of(engine={"name": "Vllm"}, model=model, prefill=pool, decode=pool)
+    flags = pod["spec"]["containers"][1]["args"][2:]
+    tokens, requests = settings(WorkerSettings, pod).batch_limits(device == "Cuda")
+    assert {f"--max-num-batched-tokens={tokens}", f"--max-num-seqs={requests}"} <= set(flags)
+    for flag in flags[flags.index("--revision=main") :]:
+        with pytest.raises(ValueError, match="is set by the operator"):
+            Engine(args=[flag])

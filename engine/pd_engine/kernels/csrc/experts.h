@@ -35,9 +35,9 @@ static void assign_rows(struct experts_plan *plan) {
             plan->rows[pair] += plan->starts[job->numbers[pair] - job->layer->first];
 }
 
-// Each expert has room for its rows as operands, which is the most that any prepared row takes.
+// Each expert has room for its rows as floats, which is the most that any prepared row takes.
 INLINE char *inputs_of(const struct experts_plan *plan, long own, long width) {
-    return plan->inputs + plan->starts[own] * whole_words(width) * sizeof(operand);
+    return plan->inputs + plan->starts[own] * whole_words(width) * sizeof(float);
 }
 
 // Prepares a pair's row for the first or the second of its expert's matrices.

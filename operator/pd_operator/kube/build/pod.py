@@ -75,7 +75,13 @@ def base(
     return {"metadata": {"labels": {}, "annotations": annotations}, "spec": spec}
 
 
+def container(pod: Object, name: str) -> Object:
+    found: Object = next(each for each in pod["spec"]["containers"] if each["name"] == name)
+    return found
+
+
 def extend(pod: Object, container: Object, **spec: object) -> Object:
+    """`container` is merged into the engine's, unless it has a name of its own."""
     return merge(
         pod, {"spec": {"containers": [{"name": ENGINE_CONTAINER, **container}], **spec}}, ""
     )
@@ -88,37 +94,44 @@ def customize(
     path: str,
     requests: Mapping[str, str],
     taint: str | None = None,
+    computing: str = ENGINE_CONTAINER,
 ) -> Object:
     """Applies the user's `template`, and then their `resources`, which override it.
 
-    What they leave open is filled in afterwards: `requests`, and a toleration of `taint`.
+    What they leave open is filled in afterwards: `requests`, and a toleration of `taint`. The
+    resources go to the container named `computing`.
     """
-    pod = merge(pod, template, f"{path}.template")
-    containers = pod.get("spec", {}).get("containers", [])
-    if not any(container["name"] == ENGINE_CONTAINER for container in containers):
-        raise TemplateError(f"{path}.template: it must keep the container named {ENGINE_CONTAINER}")
-    container = {"resources": resources.model_dump(exclude_defaults=True)}
+    pod = with_template(pod, template, path, computing)
+    container = {"name": computing, "resources": resources.model_dump(exclude_defaults=True)}
     pod = extend(pod, container, tolerations=_tolerations(pod, path, taint))
     if pod["spec"].get("hostNetwork"):
         # Such a pod would get its node's resolver, which does not know the fleet's Services.
         pod = extend(pod, {}, dnsPolicy=pod["spec"].get("dnsPolicy", "ClusterFirstWithHostNet"))
-    return _with_requests(pod, requests, path)
+    return with_requests(pod, computing, requests, path)
 
 
-def _with_requests(pod: Object, requests: Mapping[str, str], path: str) -> Object:
+def with_template(pod: Object, template: Object, path: str, *needed: str) -> Object:
+    """Raises TemplateError if the template removes the engine's container, or a `needed` one."""
+    pod = merge(pod, template, f"{path}.template")
+    kept = {each["name"] for each in pod.get("spec", {}).get("containers", [])}
+    if missing := sorted({ENGINE_CONTAINER, *needed} - kept):
+        raise TemplateError(f"{path}.template: it must keep the container named {missing[0]}")
+    return pod
+
+
+def with_requests(pod: Object, name: str, requests: Mapping[str, str], path: str) -> Object:
     """A resource that has a limit gets no request, because Kubernetes then requests the limit."""
-    spec = pod["spec"]
-    engine = next(each for each in spec["containers"] if each["name"] == ENGINE_CONTAINER)
     try:
         given = {
-            name
-            for resources in (engine["resources"], spec.get("resources", {}))
-            for name in resources.get("requests", {}) | resources.get("limits", {})
+            resource
+            for holder in (container(pod, name), pod["spec"])
+            for resources in [holder.get("resources", {})]
+            for resource in resources.get("requests", {}) | resources.get("limits", {})
         }
     except (AttributeError, TypeError):
         raise TemplateError(f"{path}.template: resources must be maps of quantities") from None
-    missing = {name: amount for name, amount in requests.items() if name not in given}
-    return extend(pod, {"resources": {"requests": missing}}) if missing else pod
+    missing = {resource: amount for resource, amount in requests.items() if resource not in given}
+    return extend(pod, {"name": name, "resources": {"requests": missing}}) if missing else pod
 
 
 def _tolerations(pod: Object, path: str, own_taint: str | None) -> list[Object]:

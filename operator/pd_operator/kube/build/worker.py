@@ -6,13 +6,14 @@ from collections.abc import Collection
 from pd_operator.api import names
 from pd_operator.api.spec import Pool, Resources
 from pd_operator.kube import labels
-from pd_operator.kube.build import gang, pod
+from pd_operator.kube.build import gang, pod, vllm
 from pd_operator.kube.build.merge import merge
 from pd_operator.kube.build.owner import LINK_PORT, RANK_PORT, READY_PORT, Owner
 from pd_operator.kube.kinds import Object
 from pd_operator.plan.actions import CreateWorker
 from pd_operator.plan.blueprint import Blueprint
 from pd_operator.plan.environment import variables, worker_environment
+from pd_operator.plan.vllm import Vllm
 
 MODEL_FOLDER = "/model"
 CACHE_FOLDER = "/cache"
@@ -56,7 +57,9 @@ def _pod(
     built = _with_needs(built, blueprint)
     built = _with_device(built, pool)
     built = _with_placement(built, owner, worker)
-    built = _customized(built, pool, f"spec.{blueprint.role}", default_requests)
+    if blueprint.engine.name == "Vllm":
+        built = vllm.beside(built, _vllm(owner, worker, index), user=cache_group)
+    built = _customized(built, blueprint, default_requests)
     built = _with_one_probe_handler(built)
     if "topologySpreadConstraints" not in built["spec"]:
         peers = labels.matching(owner.name, blueprint.role)
@@ -75,17 +78,43 @@ def _pod(
     return merge(pod.identify(built, own_labels, key_id), {"metadata": metadata, "spec": spec}, "")
 
 
-def _customized(built: Object, pool: Pool, path: str, default_requests: bool) -> Object:
+def _vllm(owner: Owner, worker: CreateWorker, index: int) -> Vllm:
+    blueprint = worker.blueprint
+    model = blueprint.model
+    return Vllm(
+        blueprint,
+        index,
+        blueprint.pool.kubernetes_device,
+        model.name if model.volume is None else _mounted(model.name),
+        vllm.PORT,
+        vllm.SIDE_CHANNEL_PORT,
+        _leader_host(owner, worker),
+        vllm.LEADER_PORT,
+    )
+
+
+def _leader_host(owner: Owner, worker: CreateWorker) -> str:
+    """A pod's name contains the incarnation, so no pod can find another incarnation's leader."""
+    return f"{worker.pod_names[0]}.{owner.host(owner.workers)}"
+
+
+def _customized(built: Object, blueprint: Blueprint, default_requests: bool) -> Object:
+    pool, path = blueprint.pool, f"spec.{blueprint.role}"
     ranks = pool.ranks_per_pod
     requests = {"cpu": f"{RANK_MILLICORES * ranks}m", "memory": f"{RANK_GIBIBYTES * ranks}Gi"}
     taint = pool.gpu_resource_name if pool.kubernetes_device == "Cuda" else None
     defaults = requests if default_requests else {}
-    return pod.customize(built, pool.template, _resources(pool), path, defaults, taint)
+    customizing = built, pool.template, _resources(pool), path, defaults, taint
+    if blueprint.engine.name == "Native":
+        return pod.customize(*customizing)
+    built = pod.customize(*customizing, computing=names.VLLM_CONTAINER)
+    own = vllm.ADAPTER_REQUESTS if default_requests else {}
+    return pod.with_requests(built, names.ENGINE_CONTAINER, own, path)
 
 
 def _with_one_probe_handler(built: Object) -> Object:
     """Lets a template's readiness check take the place of the TCP one, as a probe has only one."""
-    engine = next(c for c in built["spec"]["containers"] if c["name"] == names.ENGINE_CONTAINER)
+    engine = pod.container(built, names.ENGINE_CONTAINER)
     if engine.get("readinessProbe", {}).keys() & {"httpGet", "exec", "grpc"}:
         return pod.extend(built, {"readinessProbe": {"tcpSocket": None}})
     return built
@@ -96,10 +125,7 @@ def _with_settings(built: Object, owner: Owner, worker: CreateWorker, index: int
         coordinators=f"{owner.host(owner.coordinator)}:{LINK_PORT}", ready_port=READY_PORT
     )
     if len(worker.pod_names) > 1:
-        # The pod's name contains the incarnation, so a pod can never find another incarnation's
-        # leader.
-        leader = f"{worker.pod_names[0]}.{owner.host(owner.workers)}"
-        settings |= variables(leader_host=leader, rank_port=RANK_PORT)
+        settings |= variables(leader_host=_leader_host(owner, worker), rank_port=RANK_PORT)
     container = {
         "env": [*pod.literals(settings), pod.from_field("PDCLUSTER_NODE_NAME", "spec.nodeName")],
         "volumeMounts": [{"name": "shm", "mountPath": "/dev/shm"}],
@@ -148,6 +174,7 @@ def _with_needs(built: Object, blueprint: Blueprint) -> Object:
         "model.configOverrides": blueprint.model.config_overrides,
         "model.quantize": blueprint.model.quantize,
         "kvCache.dtype": blueprint.kv_cache.dtype != "auto",
+        "engine.name": blueprint.engine.name != "Native",
         "speculation": blueprint.speculation.method != "None",
     }
     flags = [f"--needs-{name}" for name, value in is_set.items() if value]

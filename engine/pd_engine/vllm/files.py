@@ -1,0 +1,46 @@
+"""What the adapter reads of the model's files. vLLM loads the weights by itself."""
+
+import hashlib
+import json
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from pd_engine.checkpoint.files import locate
+from pd_engine.checkpoint.options import Options, load_failed
+from pd_engine.protocol.assets import Assets
+from pd_engine.settings import WorkerSettings
+
+_WEIGHTS = ".safetensors", ".bin", ".pt", ".gguf"
+_HASHING_THREADS = 8
+
+
+class ServedFiles(NamedTuple):
+    assets: Assets
+    """The coordinator tokenizes, so it needs these whichever engine has the weights."""
+    commit: str
+    digest: str
+    """Covers the weights too. vLLM would read the KV of other weights with no error."""
+
+
+def read_files(settings: WorkerSettings) -> ServedFiles:
+    overrides = json.loads(settings.config_overrides or "{}")
+    files = replace(locate(settings.model, settings.model_revision), overrides=overrides)
+    config, contents = files.config(), files.assets()
+    hashes = {name: hashlib.sha256(data).hexdigest() for name, data in contents.items()}
+    if not files.commit:
+        weights = [path for path in files.folder.iterdir() if path.suffix in _WEIGHTS]
+        with ThreadPoolExecutor(_HASHING_THREADS) as threads:
+            hashes |= zip((path.name for path in weights), threads.map(_hash, weights), strict=True)
+    digest = hashlib.sha256(repr((files.commit, sorted(hashes.items()))).encode()).hexdigest()
+    vocabulary = Options(config.get("text_config") or config).positive("vocab_size", int)
+    return ServedFiles(Assets(vocabulary, contents), files.commit, digest)
+
+
+def _hash(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise load_failed(f"cannot read {path}: {error.strerror}") from None
