@@ -28,6 +28,7 @@ from benchmarks import (
     prefix_cache,
     quantization,
     regression,
+    reports,
     speculation,
     tenants,
     versus_llama_cpp,
@@ -48,6 +49,7 @@ COMPARISONS: dict[str, Any] = {
     "handoff": handoff,
     "interference": interference,
     "coordinator": coordinator,
+    "reports": reports,
     "prefix-cache": prefix_cache,
     "overload": overload,
     "tenants": tenants,
@@ -59,7 +61,7 @@ COMPARISONS: dict[str, Any] = {
     "experts": experts,
 }
 """The ones that run when none is named."""
-_MODULES = COMPARISONS | {
+_MODULES: dict[str, Any] = COMPARISONS | {
     "llama-cpp-dense": versus_llama_cpp.DENSE,
     "llama-cpp-experts": versus_llama_cpp.EXPERTS,
     "speculation": speculation,

@@ -147,7 +147,14 @@ def _fleet(layout: str, chunk: int) -> AbstractContextManager[fleet.Fleet]:
     prefill, routing = int(layout != _AGGREGATED), "Always" if layout == _PAIR else "Adaptive"
     name, pool = f"{layout.split()[-1].lower()}-{chunk}", {"maxBatchTokens": chunk}
     prefill_pool = {"maxBatchTokens": chunk if layout == _PAIR else _PREFILL_CHUNK}
-    return fleet.pinned(name, prefill, 2 - prefill, pool=pool, prefill_pool=prefill_pool, routing={"disaggregation": routing})
+    return fleet.pinned(
+        name,
+        prefill,
+        2 - prefill,
+        pool=pool,
+        prefill_pool=prefill_pool,
+        routing={"disaggregation": routing},
+    )
 
 
 def _measure_machine() -> _Machine:

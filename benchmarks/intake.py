@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 from huggingface_hub import hf_hub_download
@@ -39,7 +40,7 @@ def run(rounds: int) -> list[Figure]:
     folder = _tiny_model()
     [space] = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(" ").ids
     model = {"name": str(folder), "dtype": "float32", "maxContextTokens": _STREAM_TOKENS + 1}
-    sections = {"model": model, "kvCache": {"prefixCaching": True}}
+    sections: dict[str, Any] = {"model": model, "kvCache": {"prefixCaching": True}}
     pool, threads = {"kvCacheTokens": 1 << 19}, {"OMP_NUM_THREADS": "1"}
     bursts, costliest, memory = [], [], []
     with fleet.up("intake", 1, 1, pool=pool, environment=threads, **sections) as pair:

@@ -41,6 +41,7 @@ def run(rounds: int) -> list[Figure]:
         "kvCache": {"blockSize": 128, "prefixCaching": False},
     }
     environment = {"PATH": path, "OMP_NUM_THREADS": str(len(halves_of_the_cores()[0]))}
+    environment |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "TORCHDYNAMO_DISABLE": "1"}
     rates = defaultdict(list)
     with fleet.up("vllm", 1, 1, environment=environment | peer.libraries(), **sections) as ours:
         with _routed(ours) as theirs:

@@ -220,7 +220,14 @@ spec:
                       pattern: ^[^\x00]*$
                     maxItems: 64
                 x-kubernetes-validations:
-                - rule: '!has(self.args) || self.args.all(a, !a.matches(''^(--(no[-_])?(host|port|uds|config|api[-_]key|root[-_]path|ssl[-_](key|cert)file|headless|model|revision|dtype|max[-_]model[-_]len|hf[-_]overrides|served[-_]model[-_]name|tokenizer|skip[-_]tokenizer[-_]init|generation[-_]config|enable[-_]scale[-_]out|(tensor|pipeline|data)[-_]parallel[-_]size|nnodes|node[-_]rank|master[-_](addr|port)|max[-_]num[-_](seqs|batched[-_]tokens)|num[-_]gpu[-_]blocks[-_]override|block[-_]size|kv[-_]cache[-_]dtype|enable[-_]prefix[-_]caching|kv[-_]transfer[-_]config|structured[-_]outputs[-_]config|disable[-_]log[-_]stats)|-(tp|pp|dp|n|r))([=.
+                - rule: '!has(self.args) || self.args.all(a, a.startsWith(''--'') ? !'' --host --port --uds --config --api-key
+                    --root-path --ssl-keyfile --ssl-certfile --headless --enable-scale-out --model --revision --dtype --max-model-len
+                    --hf-overrides --served-model-name --generation-config --tokenizer --skip-tokenizer-init --chat-template
+                    --default-chat-template-kwargs --max-logprobs --reasoning-parser --tool-call-parser --enable-auto-tool-choice
+                    --structured-outputs-config --tensor-parallel-size --pipeline-parallel-size --data-parallel-size --nnodes
+                    --node-rank --master-addr --master-port --max-num-seqs --max-num-batched-tokens --num-gpu-blocks-override
+                    --block-size --kv-cache-dtype --enable-prefix-caching --no-enable-prefix-caching --kv-transfer-config
+                    --disable-log-stats''.contains('' '' + a.find(''^--[a-z_-]*'').replace(''_'', ''-'')) : !a.matches(''^-(tp|pp|dp|n|r)([=.
                     ]|$)''))'
                   fieldPath: .args
                   message: has a flag that the operator sets or relies on; use the spec's own field for it
@@ -348,7 +355,7 @@ spec:
                       message: cannot be 0 when maxSurge is 0, or no worker could ever be replaced; raise one of them
                     default: {}
                   resources:
-                    description: The resources of each pod's engine container. They override those in `template`.
+                    description: The resources of each pod's engine container, or of vLLM's. They override those in `template`.
                     type: object
                     properties:
                       requests:
@@ -387,7 +394,8 @@ spec:
                     default: {}
                   template:
                     description: A pod template for settings such as node selectors, tolerations and variables. It is merged
-                      into the operator's pod as `kubectl patch` would merge it. The container is named `engine`.
+                      into the operator's pod as `kubectl patch` would merge it. The container is named `engine`, and vLLM's,
+                      if there is one, `vllm`.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                 x-kubernetes-validations:
@@ -500,7 +508,7 @@ spec:
                       message: cannot be 0 when maxSurge is 0, or no worker could ever be replaced; raise one of them
                     default: {}
                   resources:
-                    description: The resources of each pod's engine container. They override those in `template`.
+                    description: The resources of each pod's engine container, or of vLLM's. They override those in `template`.
                     type: object
                     properties:
                       requests:
@@ -539,7 +547,8 @@ spec:
                     default: {}
                   template:
                     description: A pod template for settings such as node selectors, tolerations and variables. It is merged
-                      into the operator's pod as `kubectl patch` would merge it. The container is named `engine`.
+                      into the operator's pod as `kubectl patch` would merge it. The container is named `engine`, and vLLM's,
+                      if there is one, `vllm`.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                 x-kubernetes-validations:
@@ -632,6 +641,17 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     default: 1024
+                  requestLog:
+                    description: Whether each request writes [one line of JSON](traces.md#the-request-log) to standard output.
+                      It has no text of a prompt or an answer.
+                    type: boolean
+                    default: false
+                  otlpEndpoint:
+                    description: The URL of a collector that takes [traces](traces.md#traces) as OTLP over HTTP, such as `http://collector:4318`.
+                      The usual `OTEL_*` variables work too.
+                    type: string
+                    maxLength: 1024
+                    pattern: ^https?://[A-Za-z0-9._:\[\]-]+(/[!-~]*)?$
                   resources:
                     description: The resources of each pod's engine container. They override those in `template`.
                     type: object
@@ -872,6 +892,12 @@ spec:
                     exclusiveMinimum: true
                     default: 3600
                     minimum: 0
+                  restartedAt:
+                    description: Any change of this text replaces every worker and coordinator, in an ordinary rollout. `pdcluster
+                      rollout restart` sets it to the time.
+                    type: string
+                    maxLength: 1024
+                    pattern: ^[^ \t\r\n]+$
                 default: {}
               autoscaling:
                 description: 'Latency targets, for which the operator sizes each pool whose `replicas` is unset. If it is
@@ -1055,6 +1081,32 @@ spec:
                 description: When the work that `Progressing` reports began. It is unset when no work is under way.
                 type: string
                 format: date-time
+              firstAvailableAt:
+                description: When the operator first saw that requests could be served.
+                type: string
+                format: date-time
+              history:
+                description: What `pdcluster rollout undo` goes back to.
+                type: object
+                properties:
+                  generation:
+                    description: The generation of the spec that `current` was taken from.
+                    type: integer
+                  current:
+                    description: The fields of the spec that a rollout applies, as JSON.
+                    type: string
+                  complete:
+                    description: Whether `current` has rolled out completely.
+                    type: boolean
+                  previous:
+                    description: The same of the last spec before it that did, or else of the one just before it.
+                    type: string
+                  previousComplete:
+                    description: Whether `previous` had rolled out completely.
+                    type: boolean
+                required:
+                - generation
+                - current
               prefill:
                 description: The status of the prefill pool.
                 type: object

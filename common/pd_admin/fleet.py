@@ -10,6 +10,7 @@ from pd_admin.load import LoadView
 FLEET_PATH = "/admin/fleet"
 
 MAX_WARNINGS = 4
+MAX_TENANTS = 20
 MAX_NAME_CHARACTERS = 64
 MAX_MESSAGE_CHARACTERS = 1000
 
@@ -54,6 +55,16 @@ class SpeculationView(Document):
     rejected_tokens: int = 0
 
 
+class RejoinView(Document):
+    """A worker whose session ended, and that came back without a restart."""
+
+    times: int
+    seconds: float
+    """How long ago it last came back."""
+    reason: Annotated[str, _shortened_to(MAX_MESSAGE_CHARACTERS)]
+    """Why it was lost that time."""
+
+
 class WorkerView(Document):
     """One worker. What depends on its model is None or empty until the worker has loaded it."""
 
@@ -89,6 +100,11 @@ class WorkerView(Document):
     busy_ratio: float = 0
     lost_seconds: float | None = None
     lost_reason: str | None = None
+    rejoined: RejoinView | None = None
+    stage: Annotated[str, _shortened_to(MAX_NAME_CHARACTERS)] | None = None
+    """What a starting worker is doing, as one word such as `Downloading` or `Loading`."""
+    progress: float | None = None
+    """How much of that stage is done, from 0 to 1, if that is known."""
     engine: Annotated[str, _shortened_to(MAX_NAME_CHARACTERS)] | None = None
     """`Native`, or vLLM and its version."""
     kernels: Annotated[str, _shortened_to(MAX_NAME_CHARACTERS)] | None = None
@@ -113,6 +129,18 @@ class WaitingCounts(Document):
     decode: int = 0
 
 
+class TenantView(Document):
+    """All but `openRequests` count from the coordinator's start."""
+
+    name: str
+    open_requests: int = 0
+    requests: int = 0
+    """Those that have ended, however they did."""
+    overloaded: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+
 class FleetView(Document):
     """`FleetView.model_validate_json` raises a ValueError for an answer that is not one."""
 
@@ -128,6 +156,8 @@ class FleetView(Document):
     """Whether the fleet is scaled to zero or waking, so that requests wait for `wakeSeconds`."""
     tenants_problem: Annotated[str, _shortened_to(MAX_MESSAGE_CHARACTERS)] | None = None
     """What is wrong with the tenants file, while the last good one is still in force."""
+    tenants: list[TenantView] = Field(default_factory=list)
+    """The `MAX_TENANTS` busiest. It is empty without a tenants file."""
     requests: RequestCounts = Field(default_factory=RequestCounts)
     waiting: WaitingCounts = Field(default_factory=WaitingCounts)
     load: LoadView | None = None

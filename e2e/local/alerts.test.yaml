@@ -162,3 +162,93 @@ tests:
             exp_annotations:
               summary: The pdcluster operator keeps failing to reconcile.
               runbook_url: docs/runbook.md#pdclusterreconcilefailing
+
+  - interval: 1m
+    input_series:
+      - {series: 'pdcluster_tenant_requests_total{pdcluster="sick",tenant="batch",code="ok"}', values: 0+75x30}
+      - {series: 'pdcluster_tenant_requests_total{pdcluster="sick",tenant="batch",code="overloaded"}', values: 0+25x30}
+      - {series: 'pdcluster_tenant_requests_total{pdcluster="well",tenant="batch",code="ok"}', values: 0+95x30}
+      - {series: 'pdcluster_tenant_requests_total{pdcluster="well",tenant="batch",code="overloaded"}', values: 0+5x30}
+    alert_rule_test:
+      - {alertname: PDClusterTenantRefused, eval_time: 14m}
+      - alertname: PDClusterTenantRefused
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, pdcluster: sick, tenant: batch}
+            exp_annotations:
+              summary: sick refuses 25% of the requests of batch.
+              runbook_url: docs/runbook.md#pdclustertenantrefused
+
+  - interval: 1m
+    input_series:
+      - {series: 'pdcluster_worker_warnings{pdcluster="sick",worker="d0"}', values: 1x20}
+      - {series: 'pdcluster_worker_warnings{pdcluster="well",worker="d0"}', values: 1x5 0x15}
+    alert_rule_test:
+      - {alertname: PDClusterWorkerSlow, eval_time: 14m}
+      - alertname: PDClusterWorkerSlow
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, pdcluster: sick, worker: d0}
+            exp_annotations:
+              summary: d0 serves with slower kernels or a slower KV link than it should.
+              runbook_url: docs/runbook.md#pdclusterworkerslow
+
+  - interval: 1m
+    input_series:
+      - {series: 'pdcluster_worker_rejoins_total{pdcluster="sick",worker="d0"}', values: 0x30 1 2 3x5}
+      - {series: 'pdcluster_worker_rejoins_total{pdcluster="well",worker="d0"}', values: 0x30 1x7}
+    alert_rule_test:
+      - {alertname: PDClusterWorkerRejoining, eval_time: 31m}
+      - alertname: PDClusterWorkerRejoining
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {severity: warning, pdcluster: sick, worker: d0}
+            exp_annotations:
+              summary: d0 keeps losing its coordinators and coming back.
+              runbook_url: docs/runbook.md#pdclusterworkerrejoining
+
+  - interval: 1m
+    input_series:
+      - {series: 'pdcluster_proposed_tokens_total{pdcluster="sick",outcome="accepted"}', values: 0+10x70}
+      - {series: 'pdcluster_proposed_tokens_total{pdcluster="sick",outcome="rejected"}', values: 0+90x70}
+      - {series: 'pdcluster_proposed_tokens_total{pdcluster="well",outcome="accepted"}', values: 0+25x70}
+      - {series: 'pdcluster_proposed_tokens_total{pdcluster="well",outcome="rejected"}', values: 0+75x70}
+    alert_rule_test:
+      - {alertname: PDClusterSpeculationWasted, eval_time: 59m}
+      - alertname: PDClusterSpeculationWasted
+        eval_time: 65m
+        exp_alerts:
+          - exp_labels: {severity: info, pdcluster: sick}
+            exp_annotations:
+              summary: sick accepts only 10% of the tokens that it proposes.
+              runbook_url: docs/runbook.md#pdclusterspeculationwasted
+
+  - interval: 1m
+    input_series:
+      - {series: 'pdcluster_operator_autoscaler_attainment_ratio{pdcluster="sick"}', values: 0.8x20}
+      - {series: 'pdcluster_operator_autoscaler_target_attainment_ratio{pdcluster="sick"}', values: 0.95x20}
+      - {series: 'pdcluster_operator_autoscaler_attainment_ratio{pdcluster="well"}', values: 0.96x20}
+      - {series: 'pdcluster_operator_autoscaler_target_attainment_ratio{pdcluster="well"}', values: 0.95x20}
+    alert_rule_test:
+      - {alertname: PDClusterTargetMissed, eval_time: 14m}
+      - alertname: PDClusterTargetMissed
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, pdcluster: sick}
+            exp_annotations:
+              summary: Only 80% of the requests to sick meet its latency targets.
+              runbook_url: docs/runbook.md#pdclustertargetmissed
+
+  - interval: 1m
+    input_series:
+      - {series: 'pdcluster_role_switches_total{pdcluster="sick",worker="d0"}', values: 0x30 1+1x8}
+      - {series: 'pdcluster_role_switches_total{pdcluster="well",worker="d0"}', values: 0x30 1 2 3x6}
+    alert_rule_test:
+      - {alertname: PDClusterRolesFlapping, eval_time: 33m}
+      - alertname: PDClusterRolesFlapping
+        eval_time: 38m
+        exp_alerts:
+          - exp_labels: {severity: warning, pdcluster: sick, worker: d0}
+            exp_annotations:
+              summary: d0 keeps switching between the pools.
+              runbook_url: docs/runbook.md#pdclusterrolesflapping

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from e2e.support.browser import chromium
 from tests.support.checkpoints import tiny_llama
 from tests.support.up import Up
 
@@ -18,6 +19,12 @@ def running(tmp_path_factory):
     }
     with Up(folder, spec) as up:
         yield up
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as launched:
+        yield launched
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ def run(up, *words, code=0):
 def test_status_lists_the_workers(up):
     lines = [line.split() for line in run(up, "status").splitlines()]
     assert lines[0] == ["chat", "Ready"]
-    assert [line[:3] for line in lines[-2:]] == [
+    assert [line[:3] for line in lines[-4:-2]] == [
         [worker["name"], "Ready", worker["revision"]] for worker in up.workers()
     ]
     report = json.loads(run(up, "status", "-o", "json"))
@@ -50,12 +50,12 @@ def test_a_watch_follows_the_load_and_ends_quietly_on_ctrl_c(up):
 
 def test_trace_follows_a_request_through_both_pools(up):
     request_id = complete(up.url, list(range(3, 43)), max_tokens=6).headers["x-request-id"]
-    heading, _, *rows = run(up, "trace", request_id).splitlines()
+    heading, _, _, *rows = run(up, "trace", request_id).splitlines()
     assert heading.split()[:2] == [request_id, "ok"]
     assert heading.endswith("40 tokens in, 6 out")
-    by_event = {row.split()[2]: row for row in rows if row}
-    assert "chat-prefill-0" in by_event["first_token"]
-    assert "chat-decode-0" in by_event["committed"]
+    by_phase = {row.split()[2]: row for row in rows if row}
+    assert "chat-prefill-0" in by_phase["prefill"]
+    assert "chat-decode-0" in by_phase["handoff"]
     assert json.loads(run(up, "trace", request_id, "-o", "json"))["id"] == request_id
 
 

@@ -2,53 +2,26 @@
 
 import os
 import re
-import shutil
 import signal
 import time
 
 import httpx
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from e2e.local.traffic import complete, traffic
+from e2e.support.browser import chart, opened
 from pd_operator.dashboard.history import WINDOW_SECONDS
 from tests.support.fleet_waiting import DEADLINE_SECONDS, until
 
-expect.set_options(timeout=DEADLINE_SECONDS * 1000)
 ABOVE_ZERO = re.compile("[1-9]")
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium")
-    assert chromium, "these tests need chromium on PATH"
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(
-            executable_path=chromium, args=["--disable-gpu", "--disable-quic", "--disable-sync"]
-        )
 
 
 @pytest.fixture
 def page(browser, up):
-    """Fails the test if the page logs a fault, opens a dialog or asks anyone but the operator."""
-    faults = []
-    origin = up.dashboard_url
-    page = browser.new_page()
-    page.set_default_timeout(DEADLINE_SECONDS * 1000)
-    page.on("console", lambda message: faults.append(message.text))
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
-    page.on("request", lambda request: request.url.startswith(origin) or faults.append(request.url))
-    page.faults = faults
-    page.goto(origin)
-    expect(page.locator(".worker")).to_have_count(2)
-    yield page
-    page.close()
-    assert faults == []
-
-
-def chart(page, title):
-    return page.locator(f'[data-chart="{title}"]')
+    with opened(browser, up.dashboard_url) as page:
+        expect(page.locator(".worker")).to_have_count(2)
+        yield page
 
 
 def points(up):
@@ -68,7 +41,7 @@ def test_every_chart_of_the_traffic_moves_under_load(up, page):
             "Handoff bytes",
             "Prefix cache hits",
         ):
-            for figure in chart(page, title).locator(".key b").all():
+            for figure in chart(page, title).locator(".key:not(.bad) b").all():
                 expect(figure).to_have_text(ABOVE_ZERO)
         drawn = line.get_attribute("d").count("L")
         until(lambda: line.get_attribute("d").count("L") > drawn, every=0.2)
@@ -138,9 +111,9 @@ def test_a_requests_timeline_opens_by_keyboard_and_shows_no_prompt(up, page):
     page.keyboard.press("Enter")
     timeline = page.locator(".timeline")
     expect(timeline).to_contain_text(f"{answer.json()['usage']['prompt_tokens']} tokens in, 5 out")
-    expect(timeline.locator("li strong")).to_contain_text(["queued", "first token", "finished"])
+    expect(timeline.locator("li strong")).to_contain_text(["queue", "prefill", "handoff", "decode"])
     expect(timeline).to_contain_text("chat-prefill-0")
-    page.get_by_role("link", name="Back to the slowest").press("Enter")
+    page.get_by_role("link", name="Back to the recent").press("Enter")
     page.locator(".slowest a").first.press("Enter")
     expect(timeline).to_be_visible()
     bodies = [request.response().text() for request in fetched.copy()]
@@ -166,7 +139,8 @@ def test_a_name_with_html_in_it_stays_text(up, page):
 def test_a_workers_card_shows_its_kernels_and_its_warnings_as_text(up, page):
     (worker,) = up.workers("decode")
     card = page.locator(f'[data-worker="{worker["name"]}"]')
-    expect(card).to_contain_text(f"{worker['kernels']} kernels")
+    parts = f"{worker['kernels']} kernels · Native engine · {worker['weightFormat']} weights"
+    expect(card.locator(".parts")).to_have_text(parts)
 
     def add_a_warning(route):
         answer = route.fetch().json()
@@ -221,7 +195,9 @@ def test_the_arrow_keys_read_the_charts_past(up, page):
 def test_it_says_when_the_operator_is_out_of_reach(page):
     page.route("**/api/**", lambda route: route.abort())
     expect(page.get_by_role("alert")).to_contain_text("The operator does not answer")
+    assert "Ready" not in page.locator(".badge").all_inner_texts()
     page.unroute("**/api/**")
+    expect(page.locator(".verdict")).to_have_text("Ready")
     expect(page.get_by_role("alert")).to_be_hidden()
     page.faults[:] = [fault for fault in page.faults if "net::ERR_FAILED" not in str(fault)]
 

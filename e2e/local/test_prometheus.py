@@ -97,9 +97,11 @@ def test_every_query_of_the_grafana_dashboard_returns_data(up, query):
         return not empty
 
     try:
-        with traffic(up.url):
+        up.apply({"autoscaling": {"mode": "Recommend"}, "speculation": {"method": "Ngram"}})
+        with traffic(up.url, max_tokens=200):
             until(all_answer, every=0.5)
     finally:
+        up.apply({"autoscaling": None}, wait=False)
         print("Without data:", *empty, sep="\n")
     assert query('sum(up{job=~"pdcluster-.*"})') == [2]
 

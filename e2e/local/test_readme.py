@@ -49,7 +49,7 @@ def test_a_newcomer_gets_a_streamed_answer_and_ctrl_c_leaves_nothing(tmp_path):
         assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
 
         assert "chat-decode-0" in output_of(f"{status} --admin-port {admin}")
-        assert "committed" in output_of(f"{trace} --admin-port {admin}")
+        assert "handoff" in output_of(f"{trace} --admin-port {admin}")
         one_fault = "--role decode --fault kill"
         assert "worker_lost" in output_of(f"{drill} --port {port} --admin-port {admin} {one_fault}")
 

@@ -9,9 +9,11 @@ import httpx
 from tests.support.fleet_waiting import DEADLINE_SECONDS
 
 
-def complete(url, prompt, max_tokens, client=httpx):
+def complete(url, prompt, max_tokens, client=httpx, **headers):
     body = {"model": "chat", "prompt": prompt, "max_tokens": max_tokens, "ignore_eos": True}
-    return client.post(f"{url}/v1/completions", json=body, timeout=DEADLINE_SECONDS)
+    return client.post(
+        f"{url}/v1/completions", json=body, headers=headers, timeout=DEADLINE_SECONDS
+    )
 
 
 @contextmanager

@@ -44,7 +44,7 @@ class Stream:
         return self
 
     def assert_complete(self):
-        assert (self.end().errors, len(self.tokens)) == ([], self.max_tokens)
+        assert (self.end().errors, len(self.tokens)) == ([], self.max_tokens), vars(self)
 
     def assert_right(self, model=models.TINY):
         self.assert_complete()

@@ -22,6 +22,8 @@ _NEEDED_FIELDS = (
     "model.toolFormat",
     "coordinator.tenantsSecretRef",
     "coordinator.tlsSecretRef",
+    "coordinator.requestLog",
+    "coordinator.otlpEndpoint",
     "model.quantize",
     "kvCache.dtype",
 )

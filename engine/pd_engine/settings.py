@@ -65,6 +65,11 @@ class CoordinatorSettings(Settings, frozen=True, kw_only=True):
     keep_alive_seconds: float = 620
     allowed_origins: str = ""
     """Comma-separated. Web pages of these origins may call the API."""
+    restarted_at: str = ""
+    """It means nothing here. A change of it makes the operator replace this coordinator."""
+    request_log: bool = False
+    otlp_endpoint: str = ""
+    """Where traces go. If it is empty, the usual `OTEL_*` variables may say so."""
     max_queued_requests: int = 1024
     disaggregation: Literal["Always", "Adaptive"] = "Always"
     max_retries: int = 0

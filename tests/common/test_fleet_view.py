@@ -51,12 +51,16 @@ def read(**changes):
 
 def test_an_answer_of_the_first_release_is_written_back_with_only_new_fields_added():
     added = {"kernels": None, "warnings": [], "canSwitch": False, "assignment": 0}
+    added |= dict.fromkeys(
+        ("rejoined", "stage", "progress", "engine", "weightFormat", "speculation")
+    )
     worker = WORKER_OF_0_1_0 | added
     assert read().model_dump() == FLEET_OF_0_1_0 | {
         "asleep": False,
         "dashboardPort": None,
         "load": None,
         "tenantsProblem": None,
+        "tenants": [],
         "workers": [worker],
     }
 

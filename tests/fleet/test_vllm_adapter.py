@@ -80,5 +80,5 @@ def test_folders_that_differ_only_in_their_weights_cannot_pair(tmp_path):
     copy = shutil.copytree(tiny_llama(), tmp_path / "copy")
     assert digest(copy) == digest(tiny_llama())
     weights = copy / "model.safetensors"
-    weights.write_bytes(weights.read_bytes()[:-1] + b"?")
+    weights.write_bytes(weights.read_bytes()[:-4] + b"else")
     assert digest(copy) != digest(tiny_llama())

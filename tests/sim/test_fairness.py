@@ -51,11 +51,11 @@ def codes(clients):
 @pytest.mark.parametrize(("prompt", "max_tokens"), [(4, 4), (20, 2), (2, 14)])
 def test_two_floods_share_tokens_by_weight_whatever_their_requests_look_like(prompt, max_tokens):
     fleet = Busy()
-    for _ in range(130):
+    for _ in range(390):
         fleet.send(HEAVY)
-    for _ in range(50):
+    for _ in range(150):
         fleet.send(LIGHT, prompt=prompt, max_tokens=max_tokens)
-    fleet.until(lambda: sum(client.caller.tenant is HEAVY for client in fleet.ended) >= 120)
+    fleet.until(lambda: sum(client.caller.tenant is HEAVY for client in fleet.ended) >= 360)
     tokens = Counter()
     for client in fleet.clients[4:]:
         tokens[client.caller.tenant] += len(client.prompt + client.tokens) * bool(client.tokens)

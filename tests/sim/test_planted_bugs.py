@@ -92,12 +92,12 @@ def no_length_check(real, self, entry, chunk):
 
 
 @bug(Serving, "follow_up", ["repeat_late", "cancel"], "which had its reply")
-def late_message_recreates_state(real, self, session, message):
+def late_message_recreates_state(real, self, session, message, now):
     if isinstance(message, Chunk) and (session, message.attempt) not in self.sequences.live:
         submission = SequenceData([0] * message.end, [], Sampling(max_tokens=2))
         self.sequences.add(Sequence(session, message.attempt, SequenceKind.IMPORT, submission, 1e9))
     else:
-        real(self, session, message)
+        real(self, session, message, now)
 
 
 @bug(Serving, "submit", ["bad_submission"], "blocks are held by .* nobody")

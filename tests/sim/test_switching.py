@@ -56,9 +56,9 @@ def test_a_moved_worker_keeps_its_prefix_cache_and_every_coordinator_routes_by_i
     workers, prompts = set(fleet.workers), [range(17), range(20, 37)]
     settle(fleet, [ask(fleet, prompt) for prompt in prompts])
     (first,) = fleet.role("prefill")
-    first.core.serving.block_manager.device.withdraw(
-        list(first.core.serving.block_manager.device._hash_of.values())
-    )
+    first.core.serving.block_manager.device.withdraw_all()
+    views = [each.core.membership.find(first.settings.incarnation) for each in fleet.coordinators]
+    until(fleet, lambda: not any(view.prefixes for view in views))
     resize(fleet, 2, 1)
     settle(fleet, [])
     again = [ask(fleet, prompt, through=index) for index, prompt in enumerate(prompts)]

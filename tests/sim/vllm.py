@@ -13,7 +13,6 @@ from pd_engine.protocol import messages
 from pd_engine.protocol.assets import Assets
 from pd_engine.protocol.errors import Cause, Code, Failure, FatalError
 from pd_engine.protocol.sampling import Sample, Sampling
-from pd_engine.vllm import wire
 from pd_engine.vllm.core import Adapter, Started
 from pd_engine.vllm.files import ServedFiles
 from pd_engine.vllm.jobs import HangUp, Post
@@ -45,10 +44,6 @@ class Vllm(Process):
             self._later(
                 self.read_seconds if "name" in ticket else STEP_SECONDS, action, call.number
             )
-        elif call.path == wire.ABORT:
-            number = int(body["request_ids"][0].rpartition("-")[2])
-            if self.sequences.pop(number, None):
-                self._answer("ended", number, None, None)
         else:
             ticket = body["kv_transfer_params"]
             self.world.reached["export released unread"] += 1

@@ -77,6 +77,12 @@ class ScriptedCoordinator:
     def model_names(self):
         return ["tiny", "org/tiny"]
 
+    def arrived(self, request_id, origin):
+        self.origin = origin
+
+    def prepared(self, model, answer_id, choices):
+        pass
+
     def admit(self, request_id, tenant):
         pass
 

@@ -50,6 +50,8 @@ EVERY_FIELD = {
         "tlsSecretRef": {"name": "api-tls"},
         "keepAliveSeconds": 90,
         "allowedOrigins": ["https://chat.example.com", "http://[::1]:3000"],
+        "requestLog": True,
+        "otlpEndpoint": "http://collector.monitoring:4318",
         "maxQueuedRequests": 9,
         "resources": {"requests": {"cpu": "0.5"}},
         "template": {"metadata": {"labels": {"team": "a"}}},
@@ -75,7 +77,11 @@ EVERY_FIELD = {
         "queueSeconds": 6,
         "drainSeconds": 7,
     },
-    "rollout": {"paused": True, "progressDeadlineSeconds": 60},
+    "rollout": {
+        "paused": True,
+        "progressDeadlineSeconds": 60,
+        "restartedAt": "2027-01-01T00:00:00Z",
+    },
     "autoscaling": {
         "mode": "Recommend",
         "timeToFirstTokenSeconds": 0.5,
@@ -238,6 +244,10 @@ REFUSED = {
             "--no-enable-prefix-caching",
         )
     },
+    "a collector with no scheme": _refused("spec.coordinator.otlpEndpoint", "collector:4318"),
+    "a collector with a password": _refused(
+        "spec.coordinator.otlpEndpoint", "http://a:b@collector"
+    ),
     "RDMA over TCP": (
         manifest({"kvCache": {"transport": "Tcp", "requireRdma": True}}),
         "spec.kvCache.requireRdma",

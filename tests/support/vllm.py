@@ -13,6 +13,7 @@ from benchmarks.peer_install import VENV
 from pd_engine.vllm.wire import Metrics
 from tests.support import vllm_stand_in
 from tests.support.fleet_client import Call
+from tests.support.fleet_waiting import until
 from tests.support.up import Up, merged
 
 
@@ -42,6 +43,11 @@ class VllmUp(Up):
             "OMP_NUM_THREADS": "1",
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         }
+        if "name" not in (spec or {}).get(
+            "model", {}
+        ):  # With the tiny model, it starts in half the time.
+            env |= {"TORCHDYNAMO_DISABLE": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+            usual["engine"]["args"] += ["--distributed-executor-backend=uni"] * real
         super().__init__(folder, merged(usual, spec or {}), env=env, **options)
 
     def send(self, prompt, max_tokens, **parameters):
@@ -60,7 +66,7 @@ class VllmUp(Up):
         return [event["event"] for event in timeline["events"]]
 
     def wait_for_pair(self):
-        self.wait_until(lambda: self.fleet()["canServe"] and len(self.workers()) == 2, "a pair")
+        until(lambda: self.fleet()["canServe"] and len(self.workers()) == 2, 180, every=0.5)
 
     def wait_until_empty(self):
         """By vLLM's own metrics, and by the adapter's."""

@@ -34,7 +34,7 @@ def error(code, message, param=None):
 
 class Server:
     def __init__(self, options):
-        self.options, self.exports, self.aborted, self.steps = options, {}, set(), 0
+        self.options, self.exports, self.steps = options, {}, 0
         self.side_channel = (
             os.environ["VLLM_NIXL_SIDE_CHANNEL_HOST"],
             int(os.environ["VLLM_NIXL_SIDE_CHANNEL_PORT"]),
@@ -45,15 +45,17 @@ class Server:
         match request.path:
             case "/inference/v1/generate":
                 return await self.generate(request, body)
-            case "/inference/v1/abort_requests":
-                self.aborted.update(body["request_ids"])
             case "/v1/completions":
                 await self.fetch(body["kv_transfer_params"])
                 return web.json_response(error(404, "no such model", "model"), status=404)
             case "/version":
                 return web.json_response({"version": "0.32.0"})
             case "/v1/models":
-                length = int(self.options.max_model_len or 4096)
+                length = (
+                    4096
+                    if self.options.max_model_len in (None, "-1")
+                    else int(self.options.max_model_len)
+                )
                 return web.json_response({"data": [{"id": "model", "max_model_len": length}]})
             case "/metrics":
                 return web.Response(text=self.metrics())
@@ -61,7 +63,9 @@ class Server:
 
     def metrics(self):
         size, blocks = self.options.block_size, self.options.num_gpu_blocks_override
-        sizes = f'block_size="{size}",num_gpu_blocks="{blocks}",kv_cache_size_tokens="{size * blocks}"'
+        sizes = (
+            f'block_size="{size}",num_gpu_blocks="{blocks}",kv_cache_size_tokens="{size * blocks}"'
+        )
         return (
             f"vllm:cache_config_info{{{sizes}}} 1\n"
             f"vllm:kv_cache_usage_perc {len(self.exports) / blocks}\n"
@@ -90,10 +94,6 @@ class Server:
             return web.json_response(error(400, "max_tokens must be at least 1"), status=400)
         if not body.get("stream"):
             await asyncio.sleep(STEP_SECONDS)
-            if name in self.aborted:
-                return web.json_response(
-                    {"choices": [{"token_ids": []}], "kv_transfer_params": None}
-                )
             self.exports[name] = prompt
             host, port = self.side_channel
             ticket = {"do_remote_prefill": True, "remote_request_id": name}

@@ -14,6 +14,7 @@ from pd_operator.api.status import PDClusterStatus, Problem
 from pd_operator.autoscale.autoscaler import Autoscaler
 from pd_operator.plan.actions import AssignRoles, CreateWorker, DeletePod, LabelPod
 from pd_operator.plan.observed import Coordinators, Exit, Observed, Pod
+from pd_operator.presentation.health import Evidence, health
 from tests.support.up import merged
 
 LOAD_SECONDS = 3
@@ -132,8 +133,15 @@ class World:
     def fleet(self):
         present = {pod.incarnation for pod in self.pods.values() if pod.started_at}
         members = [self._member(self.engines[incarnation]) for incarnation in sorted(present)]
-        can_serve = bool(self.pairs() or self.serving("decode"))
+        is_adaptive = self.stored.spec.routing.disaggregation == "Adaptive"
+        can_serve = bool(self.pairs() or (is_adaptive and self.serving("decode")))
         return FleetView(uptime_seconds=1000, can_serve=can_serve, workers=members)
+
+    def evidence(self):
+        return Evidence(self.status, {"coordinator": self.fleet() if self.answering else None})
+
+    def health(self):
+        return health(self.evidence())
 
     def observe(self, stored=None, pods=None):
         stored = stored or self.stored

@@ -79,7 +79,7 @@ def test_a_decode_worker_held_up_past_the_lease_gives_an_error_and_caches_nothin
             random_prompt(200),
         )
         # The adapter sleeps too, so that no abort can reach vLLM before it reads.
-        with frozen(decode["rankPids"]):
+        with frozen(decode["rankPids"][-1:]):
             call = up.send(prompt, 8)
             until(lambda: up.workers("prefill")[0]["blocks"]["held"])
             time.sleep(1)
@@ -88,7 +88,9 @@ def test_a_decode_worker_held_up_past_the_lease_gives_an_error_and_caches_nothin
                 overwrite = {"model": "model", "prompt": random_prompt(500), "max_tokens": 1}
                 httpx.post(f"{vllm_url(prefill)}/v1/completions", json=overwrite).raise_for_status()
                 send_signal(decode["rankPids"], signal.SIGCONT)
-                until(lambda: generated_tokens(decode) == 2 + 8)  # from another prompt's KV
+                until(
+                    lambda: generated_tokens(decode) == 1 + 2 + 8, 20, 0.2
+                )  # The 8 are from wrong KV.
         assert (call.result().code, call.answer.tokens) == ("kv_transfer_timeout", [])
         up.wait_for_pair()
         assert_greedy(tiny_llama(), prompt, up.complete(prompt, 8).tokens)

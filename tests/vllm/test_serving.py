@@ -52,13 +52,17 @@ class TestSmolLM2:
 
     def test_logprobs_are_the_references(self, up):
         prompt = prose_prompt(20)
-        answer = up.complete(prompt, 3, logprobs=2, temperature=2, seed=1)  # It draws unlikely ones.
+        answer = up.complete(
+            prompt, 3, logprobs=2, temperature=2, seed=1
+        )  # It draws unlikely ones.
         scores = [
             c["logprobs"] for event in answer.events for c in event["choices"] if c["logprobs"]
         ]
         expected = reference.logprobs(REAL_MODEL, prompt + answer.tokens[:-1])[-3:].topk(2).values
         tops = [
-            sorted(top.values(), reverse=True)[:2] for each in scores for top in each["top_logprobs"]
+            sorted(top.values(), reverse=True)[:2]
+            for each in scores
+            for top in each["top_logprobs"]
         ]
         assert tops == [pytest.approx(row, abs=1e-3) for row in expected.tolist()]
 
@@ -111,7 +115,9 @@ def test_a_model_that_our_engine_refuses(tmp_path):
     model = "openai-community/gpt2"
     with pytest.raises(FatalError, match=r"spec\.engine\.name to Vllm"):
         parse_config(locate(model).config())
-    with VllmUp(tmp_path, {"model": {"name": model}, "decode": {"kvCacheTokens": None}} | PATIENT) as up:
+    with VllmUp(
+        tmp_path, {"model": {"name": model}, "decode": {"kvCacheTokens": None}} | PATIENT
+    ) as up:
         for length in 5, 150:
             answer = up.complete(prose_prompt(length, model=model), 16)
             assert_greedy(model, answer.prompt, answer.tokens, tie=1e-3)

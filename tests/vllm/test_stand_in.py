@@ -39,7 +39,6 @@ def conversation(up):
     call("import", decode + wire.GENERATE, wire.generation(1, DATA, 1, export(1)))
     call("release", decode + wire.COMPLETIONS, wire.release(export(2)))
     call("canary", prefill + wire.GENERATE, wire.canary(98))
-    call("abort", prefill + wire.ABORT, wire.abort(99))
     nothing = SequenceData([5], [], Sampling(max_tokens=0))
     call("refusal", decode + wire.GENERATE, wire.generation(3, nothing, 0, None))
     up.wait_until_empty()

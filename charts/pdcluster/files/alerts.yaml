@@ -83,6 +83,58 @@ groups:
           summary: "The tenants file of {{ $labels.pdcluster }} is broken, so no new coordinator can start."
           runbook_url: docs/runbook.md#pdclustertenantsfilebroken
 
+      - alert: PDClusterTenantRefused
+        expr: |
+          sum by (namespace, pdcluster, tenant) (rate(pdcluster_tenant_requests_total{code="overloaded"}[5m]))
+          / sum by (namespace, pdcluster, tenant) (rate(pdcluster_tenant_requests_total[5m])) > 0.1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.pdcluster }} refuses {{ $value | humanizePercentage }} of the requests of {{ $labels.tenant }}."
+          runbook_url: docs/runbook.md#pdclustertenantrefused
+
+      - alert: PDClusterWorkerSlow
+        expr: max by (namespace, pdcluster, worker) (pdcluster_worker_warnings) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.worker }} serves with slower kernels or a slower KV link than it should."
+          runbook_url: docs/runbook.md#pdclusterworkerslow
+
+      - alert: PDClusterWorkerRejoining
+        expr: max by (namespace, pdcluster, worker) (increase(pdcluster_worker_rejoins_total[30m])) > 2.5
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.worker }} keeps losing its coordinators and coming back."
+          runbook_url: docs/runbook.md#pdclusterworkerrejoining
+
+      - alert: PDClusterSpeculationWasted
+        expr: |
+          sum by (namespace, pdcluster) (rate(pdcluster_proposed_tokens_total{outcome="accepted"}[15m]))
+          / sum by (namespace, pdcluster) (rate(pdcluster_proposed_tokens_total[15m])) < 0.2
+        for: 1h
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.pdcluster }} accepts only {{ $value | humanizePercentage }} of the tokens that it proposes."
+          runbook_url: docs/runbook.md#pdclusterspeculationwasted
+
+      - alert: PDClusterTargetMissed
+        expr: |
+          max by (namespace, pdcluster) (pdcluster_operator_autoscaler_attainment_ratio)
+          < max by (namespace, pdcluster) (pdcluster_operator_autoscaler_target_attainment_ratio)
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Only {{ $value | humanizePercentage }} of the requests to {{ $labels.pdcluster }} meet its latency targets."
+          runbook_url: docs/runbook.md#pdclustertargetmissed
+
+      - alert: PDClusterRolesFlapping
+        expr: max by (namespace, pdcluster, worker) (increase(pdcluster_role_switches_total[30m])) > 5.5
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.worker }} keeps switching between the pools."
+          runbook_url: docs/runbook.md#pdclusterrolesflapping
+
       - alert: PDClusterOperatorDown
         expr: absent(up{job="pdcluster-operator"} == 1)
         for: 5m

@@ -18,6 +18,7 @@ from pd_engine.api.http import limits
 from pd_engine.api.http.connection import Connection
 from pd_engine.api.http.intake import Ticket
 from pd_engine.api.http.responses import error_response
+from pd_engine.api.origin import origin_of
 from pd_engine.api.prepare import PreparedRequest, prepare
 from pd_engine.api.request import AnswerGrammar, GenerationRequest
 from pd_engine.api.stream import EventStream, Superseded, Update
@@ -56,6 +57,9 @@ class GenerationHandler(Response, Generic[BodyT]):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         http = Request(scope, receive, send)
         request_id: str = http.state.request_id
+        self._backend.coordinator.arrived(
+            request_id, origin_of(scope, Ticket.current().tenant.name)
+        )
         code, failure, rest = "cancelled", None, b""
         try:
             with Connection.of(scope).interruptible():
@@ -117,10 +121,10 @@ class GenerationHandler(Response, Generic[BodyT]):
         backend, dialect = self._backend, self._dialect
         served, model = await backend.model(body.model)
         model_name = body.model or next(iter(backend.coordinator.model_names()), "")
+        answer_id = dialect.id_prefix + request_id
 
         def finish(asked: GenerationRequest) -> tuple[PreparedRequest, Encoder]:
             request = prepare(asked, request_id, served, model)
-            answer_id = dialect.id_prefix + request_id
             return request, dialect.encoder(body, answer_id, model_name, model.tokenizer)
 
         def begin() -> GenerationRequest | tuple[PreparedRequest, Encoder]:
@@ -131,6 +135,7 @@ class GenerationHandler(Response, Generic[BodyT]):
         result = await backend.in_thread(begin)
         if isinstance(result, GenerationRequest):
             result = await backend.in_thread(finish, await backend.grammars.in_lark(result))
+        backend.coordinator.prepared(model_name, answer_id, result[0].choices)
         await self._settle_grammar(result[0])
         return result
 

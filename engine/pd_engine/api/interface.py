@@ -1,12 +1,13 @@
 """What the API needs from the coordinator behind it. Call it on the event loop only."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from pd_admin.assignments import SignedAssignments
 from pd_admin.fleet import FleetView
 from pd_admin.timeline import TimelineView
+from pd_engine.api.origin import Origin
 from pd_engine.protocol.assets import Assets
 from pd_engine.protocol.request import Ending, EngineRequest
 from pd_engine.protocol.sampling import Sample
@@ -35,6 +36,12 @@ class TokenSink(Protocol):
 
 class CoordinatorInterface(Protocol):
     def model_names(self) -> list[str]: ...
+
+    def arrived(self, request_id: str, origin: Origin) -> None:
+        """Begins the timeline of a generation request. `answered` ends it."""
+
+    def prepared(self, model: str, answer_id: str, choices: Sequence[EngineRequest]) -> None:
+        """Records what the request has turned out to ask for, before its choices are submitted."""
 
     def admit(self, request_id: str, tenant: Tenant) -> None:
         """Raises `overloaded` if the tenant is at its limit, or if the queue has no place for it.
@@ -86,6 +93,9 @@ class CoordinatorInterface(Protocol):
 
     def slowest(self, count: int) -> list[TimelineView]:
         """For `/admin/requests?slowest=N`."""
+
+    def failed(self, count: int) -> list[TimelineView]:
+        """For `/admin/requests?failed=N`."""
 
     def metrics(self) -> bytes:
         """For `/metrics`, in Prometheus's text format."""

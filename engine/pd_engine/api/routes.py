@@ -20,6 +20,7 @@ from pd_engine.api.handler import GenerationHandler
 from pd_engine.api.http.app import new_app
 from pd_engine.api.http.keys import WRONG_KEY, Keys
 from pd_engine.api.http.responses import Health, json_response, metrics_response
+from pd_engine.api.origin import origin_of
 from pd_engine.protocol.errors import Code, RequestError
 from pd_engine.protocol.tenant import ANYONE, Tenant
 
@@ -34,11 +35,15 @@ def api_app(backend: Backend, keys: Keys, stop: asyncio.Event) -> FastAPI:
     def identify(scope: Scope) -> Tenant:
         if tenant := ANYONE if scope["path"] in _KEYLESS else keys.tenant_of(scope):
             return tenant
-        if scope["path"] in DIALECTS:
-            coordinator.answered(scope["state"]["request_id"], Code.INVALID_API_KEY)
         raise RequestError(Code.INVALID_API_KEY, WRONG_KEY)
 
-    app = new_app(stop, error_encoder, identify)
+    def refused(scope: Scope, tenant: Tenant | None, code: Code) -> None:
+        if scope["path"] in DIALECTS:
+            request_id = scope["state"]["request_id"]
+            coordinator.arrived(request_id, origin_of(scope, tenant.name if tenant else None))
+            coordinator.answered(request_id, code)
+
+    app = new_app(stop, error_encoder, identify, refused)
 
     # Plain routes skip FastAPI's dependency injection, whose cost adds up under overload.
     for path, dialect in DIALECTS.items():

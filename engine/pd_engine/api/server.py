@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+from collections.abc import Callable
 
 from pd_engine.api.admin import admin_app
 from pd_engine.api.backend import Backend
@@ -23,7 +24,10 @@ log = logging.getLogger(__name__)
 
 
 async def serve(
-    coordinator: CoordinatorInterface, settings: CoordinatorSettings, stop: asyncio.Event
+    coordinator: CoordinatorInterface,
+    settings: CoordinatorSettings,
+    stop: asyncio.Event,
+    is_last: Callable[[], bool] = lambda: False,
 ) -> None:
     """Serves until `stop` is set, and returns once the requests in flight have ended."""
     # Requests are already tokenized side by side, so a thread for every core would only idle.
@@ -48,7 +52,7 @@ async def serve(
         await stop.wait()
         await asyncio.sleep(settings.linger_seconds)
         api.stop_accepting()
-        if settings.admin_port_fd is not None:
+        if settings.admin_port_fd is not None and not is_last():
             # The next coordinator has inherited the same socket, and should answer on it alone.
             admin.stop_accepting()
         if not await api.wait_until_empty(settings.drain_seconds):

@@ -4,8 +4,9 @@ The small files come first, so that a model which cannot run is refused before i
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -70,16 +71,23 @@ class ModelFiles:
         tokens = (config or self.config()).get("eos_token_id")
         return [t for t in (tokens if isinstance(tokens, list) else [tokens]) if type(t) is int]
 
-    def weights(self) -> list[Path]:
-        """The files that `transformers` would load. Downloads those that the cache lacks."""
+    def weights(self, downloaded: Callable[[float], None] = lambda _: None) -> list[Path]:
+        """The files that `transformers` would load. Downloads those that the cache lacks.
+
+        While it does, it tells `downloaded` the share of the files that is there.
+        """
+
+        def report(done: int, share: float) -> None:
+            downloaded((done + share) / len(names))
+
         self._remove_abandoned_downloads()  # before, to make room
         first = self._first_weight_file()
         names = [first]
         if first.endswith(".index.json"):
-            self._fetch(first, first)
+            self._fetch(first, first, lambda _: None)
             names = self._indexed_files(first)
         for number, name in enumerate(names, 1):
-            self._fetch(name, f"{name} ({number} of {len(names)})")
+            self._fetch(name, f"{name} ({number} of {len(names)})", partial(report, number - 1))
         self._remove_abandoned_downloads()
         return [self.folder / name for name in names]
 
@@ -129,9 +137,10 @@ class ModelFiles:
             raise load_failed(f"{self.name}: {source} names {name}, outside the model's folder")
         return name
 
-    def _fetch(self, name: str, label: str) -> None:
+    def _fetch(self, name: str, label: str, progress: Callable[[float], None]) -> None:
         if self.commit and not (self.folder / name).exists():
-            hub.download(self.name, self.commit, name, label)
+            progress(0)
+            hub.download(self.name, self.commit, name, label, progress)
         self._require(name, _SAFETENSORS_ONLY)
 
     def _remove_abandoned_downloads(self) -> None:

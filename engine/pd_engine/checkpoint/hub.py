@@ -53,14 +53,16 @@ def has_file(model: str, commit: str, name: str, *, retry: bool) -> bool:
     return _call(ask, model, commit, retry)
 
 
-def download(model: str, commit: str, name: str, label: str) -> None:
-    """Does nothing if the model has no such file."""
+def download(
+    model: str, commit: str, name: str, label: str, progress: Callable[[float], None]
+) -> None:
+    """Does nothing if the model has no such file. `progress` is told the share that has arrived."""
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import RemoteEntryNotFoundError
 
     def fetch() -> None:
         with contextlib.suppress(RemoteEntryNotFoundError):
-            hf_hub_download(model, name, revision=commit, tqdm_class=_progress_bar(label))
+            hf_hub_download(model, name, revision=commit, tqdm_class=_progress_bar(label, progress))
 
     log.info("Downloading %s of %s", label, model)
     _call(fetch, model, commit)
@@ -145,7 +147,7 @@ def _explain(error: Exception, model: str, revision: str) -> str:
     return f"{model} is not in the cache, and its download failed: {reason}"
 
 
-def _progress_bar(label: str) -> Any:
+def _progress_bar(label: str, progress: Callable[[float], None]) -> Any:
     """Writes log lines: a rank shares its terminal with others, and a pod has none.
 
     For one file, Xet makes a bar of the bytes received and another of those written. The log
@@ -165,7 +167,8 @@ def _progress_bar(label: str) -> Any:
             self.n += n or 0
             furthest = max(furthest, self.n)
             if (size := self._file_bytes) and monotonic() - logged_at >= 2:
-                logged_at, percent = monotonic(), min(100, 100 * furthest / size)
-                log.info("Downloading %s: %.0f%% of %.0f MB", label, percent, size / 1e6)
+                logged_at, share = monotonic(), min(1, furthest / size)
+                log.info("Downloading %s: %.0f%% of %.0f MB", label, 100 * share, size / 1e6)
+                progress(share)
 
     return Progress

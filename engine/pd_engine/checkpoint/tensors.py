@@ -8,7 +8,7 @@ rank would hold other weights than its fingerprint says.
 import contextlib
 import json
 import mmap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -56,9 +56,11 @@ class Entry(NamedTuple):
 
 
 class Checkpoint:
-    def __init__(self, paths: Sequence[Path]) -> None:
+    def __init__(
+        self, paths: Sequence[Path], on_read: Callable[[str], None] = lambda _: None
+    ) -> None:
         """Reads each header once, because that of a model with experts can list 100,000 tensors."""
-        self.files = paths
+        self.files, self._on_read = paths, on_read
         self.entries: dict[str, Entry] = {}
         self._stamps: dict[Path, tuple[int, int]] = {}
         for path in paths:
@@ -98,6 +100,7 @@ class Checkpoint:
             )
         with self.unchanged(entry.path):
             out.copy_(_mapped(entry, dtype).view(shape)[index])
+        self._on_read(name)
 
     def is_zero(self, name: str) -> bool:
         entry = self.entries[name]

@@ -44,8 +44,9 @@ class Attempt:
     """The worker that generates. For a request of one token it may be in the prefill pool."""
     prefill: Worker | None
     """None if there is no handoff."""
-    first_token: int | None = None
+    first_token: int = -1
     """The one that prefill sampled, if it did."""
+    has_delivered: bool = False
     blocks_read: int = 0
     exported_at: float = 0
     """When prefill's last chunk arrived."""

@@ -223,7 +223,7 @@ class Coordinator:
     def _join(self, session: int, hello: messages.Hello, now: float) -> None:
         if earlier := self.membership.find(hello.incarnation):
             self.close_session(earlier.session, "it opened a new session", now)
-        self.membership.join(session, hello)
+        self.membership.join(session, hello, now)
 
     def _status(self, worker: Worker, status: messages.Status, now: float) -> None:
         self._room_changed |= (

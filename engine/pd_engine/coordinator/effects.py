@@ -46,6 +46,8 @@ class Event(StrEnum):
     PREFILLED = "prefilled"
     """Only where prefill hands over without a first token."""
     FIRST_TOKEN = "first_token"
+    RESUMED = "resumed"
+    """The first token of an attempt that continues an answer."""
     TRANSFERRED = "drained"
     COMMITTED = "committed"
     REQUEUED = "requeued"

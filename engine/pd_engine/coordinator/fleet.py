@@ -2,7 +2,14 @@
 
 from msgspec.structs import asdict
 
-from pd_admin.fleet import BlockCounts, PodPlacement, SpeculationView, WorkerView, WorkerWarning
+from pd_admin.fleet import (
+    BlockCounts,
+    PodPlacement,
+    RejoinView,
+    SpeculationView,
+    WorkerView,
+    WorkerWarning,
+)
 from pd_engine.coordinator.membership import Membership
 from pd_engine.coordinator.worker import Worker, WorkerState
 from pd_engine.protocol.topology import Role
@@ -28,6 +35,15 @@ def _speculation(worker: Worker) -> SpeculationView | None:
         method=worker.offer.speculation,
         accepted_tokens=worker.totals.accepted_tokens,
         rejected_tokens=worker.totals.rejected_tokens,
+    )
+
+
+def _rejoined(worker: Worker, now: float) -> RejoinView | None:
+    seconds = round(now - worker.joined_at, 3)
+    return (
+        RejoinView(times=worker.rejoins, seconds=seconds, reason=worker.lost_reason)
+        if worker.rejoins
+        else None
     )
 
 
@@ -64,4 +80,7 @@ def worker_view(worker: Worker, now: float) -> WorkerView:
         busy_ratio=worker.totals.busy_ratio,
         lost_seconds=round(now - worker.lost_at, 3) if lost else None,
         lost_reason=worker.lost_reason if lost else None,
+        rejoined=_rejoined(worker, now),
+        stage=worker.status.stage or None,
+        progress=worker.status.progress,
     )

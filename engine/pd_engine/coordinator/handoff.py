@@ -189,6 +189,10 @@ class Handoffs:
             self._send(attempt.decode, replace(chunk, sample=None))
 
     def _deliver(self, worker: Worker, attempt: Attempt, sample: Sample, now: float) -> None:
+        if not attempt.has_delivered:
+            attempt.has_delivered = True
+            if attempt.request.generated:
+                self._requests.note(attempt.request, Event.RESUMED, worker.name)
         if reason := self._requests.deliver(attempt.request, sample, worker.name):
             # That was the last token. Only a handoff that it cuts short is counted as aborted.
             self.end(attempt, "aborted", now)

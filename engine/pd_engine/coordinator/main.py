@@ -1,7 +1,8 @@
-"""`pd-engine coordinator`: serves until SIGTERM, then drains."""
+"""`pd-engine coordinator`: serves until SIGTERM, or SIGINT if it has no successor. Then it drains."""
 
 import asyncio
 import resource
+import signal
 import sys
 from contextlib import suppress
 
@@ -11,7 +12,7 @@ import psutil
 from pd_engine.api.server import serve
 from pd_engine.coordinator.garbage import collect_between_bursts
 from pd_engine.coordinator.shell import CoordinatorShell
-from pd_engine.lifetime import on_termination, spawn
+from pd_engine.lifetime import spawn
 from pd_engine.link.listener import Listener
 from pd_engine.protocol.messages import ToCoordinator
 from pd_engine.settings import CoordinatorSettings
@@ -27,8 +28,15 @@ async def run(settings: CoordinatorSettings) -> None:
     # The loop takes the GIL anew for each socket that is ready, and by default a busy thread would
     # keep it waiting for 5 ms each time.
     sys.setswitchinterval(0.0002)
-    stop = asyncio.Event()
-    on_termination(stop.set)
+    stop, interrupted = asyncio.Event(), asyncio.Event()
+
+    def interrupt() -> None:
+        interrupted.set()
+        stop.set()
+
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGTERM, stop.set)
+    loop.add_signal_handler(signal.SIGINT, interrupt)
     shell = CoordinatorShell(settings, stop)
     listener = Listener(
         settings.host,
@@ -41,9 +49,10 @@ async def run(settings: CoordinatorSettings) -> None:
     spawn(shell.tick_forever())
     spawn(shell.readiness.join_unless_another_serves(settings.siblings))
     spawn(collect_between_bursts())
-    await serve(shell, settings, stop)
+    await serve(shell, settings, stop, interrupted.is_set)
     listener.close()
     await listener.wait_closed()
+    shell.reports.close()
     _end_children()
 
 

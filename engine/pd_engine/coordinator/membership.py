@@ -26,9 +26,11 @@ class Membership:
     def find(self, incarnation: str) -> Worker | None:
         return next((w for w in self.workers.values() if w.hello.incarnation == incarnation), None)
 
-    def join(self, session: int, hello: messages.Hello) -> None:
-        self.workers[session] = Worker(session, hello)
-        self.lost.pop(hello.name, None)
+    def join(self, session: int, hello: messages.Hello, now: float) -> None:
+        worker = self.workers[session] = Worker(session, hello, joined_at=now)
+        lost = self.lost.pop(hello.name, None)
+        if lost and lost.hello.incarnation == hello.incarnation:
+            worker.rejoins, worker.lost_reason = lost.rejoins + 1, lost.lost_reason
 
     def offered(self, worker: Worker, offer: messages.Offer) -> None:
         worker.offer = offer

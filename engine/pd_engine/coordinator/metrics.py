@@ -12,6 +12,7 @@ from prometheus_client.registry import Collector
 
 from pd_engine.coordinator import fleet
 from pd_engine.coordinator.effects import HandoffOutcome
+from pd_engine.coordinator.histogram import COARSE_BOUNDS, LatencyHistogram
 from pd_engine.coordinator.membership import Membership
 from pd_engine.coordinator.usage import TenantMetrics
 from pd_engine.coordinator.worker import Worker, WorkerState
@@ -19,10 +20,6 @@ from pd_engine.protocol.errors import Code
 from pd_engine.protocol.messages import STEP_BUCKETS
 from pd_engine.protocol.topology import Role
 
-LATENCY_BUCKETS = (
-    *(0.001, 0.002, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5),
-    *(1, 2, 4, 8, 15, 30, 60, 120),
-)
 _BLOCK_STATES = ("free", "cached", "held", "quarantined")
 
 
@@ -43,10 +40,11 @@ class Metrics(Collector):
         self.retries = self._counter("retries", "Attempts that followed a failed one.")
         self.handoff_bytes = self._counter("handoff_bytes", "KV read in committed handoffs.")
         self.cache_hits = self._counter("prefix_cache_hit_tokens", "Prompt tokens not computed.")
-        self.first_token = self._histogram("time_to_first_token", "From arrival to token 1.")
+        self.unreported = self._counter("unreported_requests", "Left out of the log or the traces.")
+        self.first_token = self._fine_histogram("time_to_first_token", "From arrival to token 1.")
         self.queue = self._histogram("queue", "From arrival until prefill starts.")
-        self.inter_token = self._histogram("inter_token", "Between two tokens of an answer.")
-        self.handoff = self._histogram("handoff", "From the last chunk to the commit.")
+        self.inter_token = self._fine_histogram("inter_token", "Between two tokens of an answer.")
+        self.handoff = self._fine_histogram("handoff", "From the last chunk to the commit.")
         self._prefill = self._histogram(
             "prefill", "From the start of prefill to token 1.", "worker"
         )
@@ -64,7 +62,12 @@ class Metrics(Collector):
             self._prefill_workers.remove(name)
             self._prefill.remove(name)
         loaded = {w.name: w for w in workers if w.offer and w.state is not WorkerState.LOST}
-        families = (*self._own.collect(), *self._of_pools(workers), *_of_workers(loaded))
+        families = (
+            *self._own.collect(),
+            *self._of_pools(workers),
+            *_of_workers(loaded),
+            *_about_workers(loaded),
+        )
         for family in (*families, *self._tenants.collect()):
             for sample in family.samples:
                 sample.labels["pdcluster"] = self._cluster
@@ -94,7 +97,12 @@ class Metrics(Collector):
 
     def _histogram(self, name: str, text: str, *labels: str) -> Histogram:
         name = f"pdcluster_{name}_seconds"
-        return Histogram(name, text, labels, registry=self._own, buckets=LATENCY_BUCKETS)
+        return Histogram(name, text, labels, registry=self._own, buckets=COARSE_BOUNDS)
+
+    def _fine_histogram(self, name: str, text: str) -> LatencyHistogram:
+        histogram = LatencyHistogram(f"pdcluster_{name}_seconds", text)
+        self._own.register(histogram)
+        return histogram
 
 
 def gateway_exposition(membership: Membership, waiting: int, running: int) -> bytes:
@@ -167,3 +175,23 @@ def _of_workers(workers: dict[str, Worker]) -> Iterator[Metric]:
             buckets = list(zip(bounds, accumulate(totals.step_counts), strict=True))
             steps.add_metric([name], buckets, totals.step_seconds)
     yield from (device, host, preemptions, computed, proposed, steps)
+
+
+def _about_workers(workers: dict[str, Worker]) -> Iterator[Metric]:
+    parts = "role", "engine", "kernels", "weight_format", "speculation"
+    info = _gauge("worker_info", "1, labelled with what serves the model.", "worker", *parts)
+    warned = _gauge("worker_warnings", "Reasons why it is slower than it should be.", "worker")
+    switches = CounterMetricFamily(
+        "pdcluster_role_switches", "Moves between the pools.", labels=["worker"]
+    )
+    rejoins = CounterMetricFamily(
+        "pdcluster_worker_rejoins", "Returns after it was lost.", labels=["worker"]
+    )
+    for name, worker in workers.items():
+        offer = worker.serves
+        labels = offer.engine, offer.kernels, offer.weight_format, offer.speculation
+        info.add_metric([name, worker.hello.role, *labels], 1)
+        warned.add_metric([name], len(worker.status.warnings))
+        switches.add_metric([name], worker.hello.assignment)
+        rejoins.add_metric([name], worker.rejoins)
+    yield from (info, warned, switches, rejoins)

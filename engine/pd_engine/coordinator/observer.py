@@ -40,9 +40,9 @@ class RequestObserver:
                 *self._prefilled or (note.worker or "", now - self._started)
             )
             self._metrics.tokens["prompt"].inc(len(note.request.prompt))
-            self._timeline.prompt_tokens += len(note.request.prompt)
             if note.request.sampling.choice == 0:
                 self._usage.prompt_tokens += len(note.request.prompt)
+                self._timeline.cached_tokens += note.request.cached_tokens
                 self._usage.cached_tokens += note.request.cached_tokens
                 self._usage.first_tokens += 1
                 self._usage.first_token_seconds += now - self._arrived

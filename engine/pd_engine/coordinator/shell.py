@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NoReturn
 
@@ -12,6 +12,7 @@ from pd_admin.assignments import SignedAssignments
 from pd_admin.fleet import FleetView, RequestCounts, WaitingCounts
 from pd_admin.timeline import TimelineView
 from pd_engine.api.interface import ServedModel, TokenSink
+from pd_engine.api.origin import Origin
 from pd_engine.coordinator import fleet
 from pd_engine.coordinator.cohort import Cohort
 from pd_engine.coordinator.core import Coordinator
@@ -19,6 +20,7 @@ from pd_engine.coordinator.effects import Close, Deliver, Effect, End, Event, No
 from pd_engine.coordinator.metrics import Metrics, gateway_exposition
 from pd_engine.coordinator.observer import RequestObserver
 from pd_engine.coordinator.readiness import Readiness
+from pd_engine.coordinator.reports import Reports
 from pd_engine.coordinator.timelines import Timelines
 from pd_engine.coordinator.usage import TenantMetrics
 from pd_engine.link.interface import Peer
@@ -58,7 +60,8 @@ class CoordinatorShell:
         self._core = Coordinator(settings)
         self._tenants = TenantMetrics(self._core.admission.open_requests)
         self._metrics = Metrics(settings.cluster, self._core.membership, self._tenants)
-        self._timelines = Timelines()
+        self.reports = Reports(settings, self._metrics.unreported.inc)
+        self._timelines = Timelines(self.reports.exports_traces)
         self._peers: dict[int, Peer] = {}
         self._clients: dict[tuple[str, int], tuple[TokenSink, RequestObserver]] = {}
         self._started = time.monotonic()
@@ -81,7 +84,7 @@ class CoordinatorShell:
             return
         self._core.received(peer.id, message, time.monotonic())
         if isinstance(message, Offer) and (worker := self._core.membership.workers.get(peer.id)):
-            log.info("%s joined", worker.name)
+            log.info("%s %s", worker.name, "rejoined" if worker.rejoins else "joined")
         elif isinstance(message, Hello) and message.assignment:
             log.info("%s has the role %s", message.name, message.role)
         self._flush()
@@ -108,6 +111,12 @@ class CoordinatorShell:
     def model_names(self) -> list[str]:
         return self._core.model_names()
 
+    def arrived(self, request_id: str, origin: Origin) -> None:
+        self._timelines.begin(request_id, origin, time.monotonic())
+
+    def prepared(self, model: str, answer_id: str, choices: Sequence[EngineRequest]) -> None:
+        self._timelines.running[choices[0].request_id].prepared(model, answer_id, choices)
+
     def admit(self, request_id: str, tenant: Tenant) -> None:
         if refusal := self._core.admission.open(request_id, tenant):
             raise RequestError(refusal.code, refusal.message)
@@ -126,7 +135,7 @@ class CoordinatorShell:
 
     def submit(self, request: EngineRequest, sink: TokenSink) -> None:
         now = time.monotonic()
-        timeline = self._timelines.of(request.request_id, now)
+        timeline = self._timelines.running[request.request_id]
         usage = self._tenants.of(request.caller.tenant.name)
         self._clients[request.key] = sink, RequestObserver(self._metrics, usage, timeline, now)
         with _fatal_on_error():
@@ -142,7 +151,7 @@ class CoordinatorShell:
         if tenant := self._core.admission.close(request_id):
             self._tenants.of(tenant).requests[code] += 1
         self._metrics.requests[code].inc()
-        self._timelines.end(request_id, code, time.monotonic())
+        self.reports.add(self._timelines.end(request_id, code, time.monotonic()))
 
     def tenants_changed(self, names: Collection[str], problem: str | None) -> None:
         self._tenants.changed(names, problem)
@@ -179,6 +188,7 @@ class CoordinatorShell:
             can_serve=self._core.can_serve(now),
             asleep=self._core.is_asleep(),
             tenants_problem=self._tenants.problem,
+            tenants=self._tenants.views(),
             requests=RequestCounts(
                 queued=self._queued(), active=len(requests.live) - requests.queued
             ),
@@ -194,6 +204,9 @@ class CoordinatorShell:
     def slowest(self, count: int) -> list[TimelineView]:
         now = time.monotonic()
         return [timeline.view(now) for timeline in self._timelines.slowest(count, now)]
+
+    def failed(self, count: int) -> list[TimelineView]:
+        return [timeline.view(time.monotonic()) for timeline in self._timelines.failed(count)]
 
     def metrics(self) -> bytes:
         return self._metrics.exposition()

@@ -1,5 +1,6 @@
-"""What each tenant has used, for the metrics."""
+"""What each tenant has used, for the metrics and the dashboard."""
 
+import heapq
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -7,7 +8,9 @@ from dataclasses import dataclass, field
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, SummaryMetricFamily
 
+from pd_admin.fleet import MAX_TENANTS, TenantView
 from pd_engine.protocol.errors import Code
+from pd_engine.protocol.tenant import ANYONE
 
 
 @dataclass(slots=True)
@@ -39,6 +42,23 @@ class TenantMetrics:
         kept = {*names, *self._listed, *self._open_requests}
         self._usage = {name: self.of(name) for name in sorted(kept)}
         self._listed, self.problem = names, problem
+
+    def views(self) -> list[TenantView]:
+        def business(name: str) -> tuple[int, int]:
+            return self._open_requests.get(name, 0), self.of(name).completion_tokens
+
+        named = [name for name in self._listed if name != ANYONE.name or len(self._listed) > 1]
+        return [
+            TenantView(
+                name=name,
+                open_requests=self._open_requests.get(name, 0),
+                requests=(usage := self.of(name)).requests.total(),
+                overloaded=usage.requests[Code.OVERLOADED],
+                prompt_tokens=usage.prompt_tokens,
+                completion_tokens=usage.completion_tokens,
+            )
+            for name in heapq.nlargest(MAX_TENANTS, named, key=business)
+        ]
 
     def collect(self) -> Iterator[Metric]:
         prefix = "pdcluster_tenant"

@@ -71,6 +71,9 @@ class Worker:
     sent_goodbye: bool = False
     lost_at: float = 0
     lost_reason: str = ""
+    """It stays after the worker has rejoined."""
+    rejoins: int = 0
+    joined_at: float = 0
     _unacknowledged: set[int] = field(default_factory=set)
     """The attempts that were routed here but are not yet included in `status`."""
     _unacknowledged_blocks: int = 0

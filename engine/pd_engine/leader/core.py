@@ -7,6 +7,7 @@ from pd_engine.leader.startup import WorkerStartup
 from pd_engine.protocol import commands
 from pd_engine.protocol.commands import Report
 from pd_engine.protocol.errors import Cause, FatalError, WarningReason
+from pd_engine.protocol.messages import Status
 from pd_engine.settings import WorkerSettings
 
 SLOW_LINK_SECONDS = 300
@@ -42,6 +43,9 @@ class Leader(BaseLeader[Serving]):
         for command in effects.commands:
             self._pending.sent(command, now)
         return effects._replace(wake_at=self.serving.scheduler.wake_at) if self.serving else effects
+
+    def _starting_status(self) -> Status:
+        return self._startup.status()
 
     def _advance_serving(self, serving: Serving, now: float) -> None:
         serving.advance(now)

@@ -73,7 +73,7 @@ class Serving(Intake):
                 self.imports.chunk(sequence, message)
             case Release():
                 exports.release(self.sequences, sequence)
-            case Commit(token=int(token)) if self._validator.are_tokens(token):
+            case Commit(token=token) if self._validator.are_tokens(token):
                 self.imports.commit(sequence, token)
             case Commit(token=other):
                 self.sequences.fail(sequence, Code.KV_HANDOFF_MISMATCH, f"{other} is not a token")

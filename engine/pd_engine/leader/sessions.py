@@ -56,12 +56,15 @@ class BaseLeader(ABC, Generic[S]):
         self._said_goodbye: set[int] = set()
         self._greetings: list[tuple[int, ToCoordinator]] = []
         """A new session's first messages, which must go out ahead of any update."""
+        self._told_status: messages.Status | None = None
+        """While the worker starts, what every session has last heard of that."""
         self._exit_error: FatalError | None = None
         """Set when the worker has chosen to drain because of a fault. It exits with this error."""
 
     def opened(self, session: int) -> None:
         self._sessions.add(session)
         self._greetings.append((session, self._hello))
+        self._told_status = None
         if self.serving:
             self._offer(session, self.serving)
 
@@ -120,6 +123,9 @@ class BaseLeader(ABC, Generic[S]):
             draining = self.drain_deadline is not None
             updates = self.serving.reporter.updates(now, draining, self._warnings.current)
             outgoing += [(session, item) for session in sorted(self._sessions) for item in updates]
+        elif (status := self._starting_status()) != self._told_status:
+            self._told_status = status
+            outgoing += [(session, status) for session in sorted(self._sessions)]
         outgoing += self._outbox.messages
         for_ranks = self._outbox.commands
         self._outbox.messages, self._outbox.commands = [], []
@@ -132,6 +138,9 @@ class BaseLeader(ABC, Generic[S]):
     @abstractmethod
     def _check_timeouts(self, now: float) -> None:
         """Raises `FatalError` if the worker has not started in time, or has stalled."""
+
+    @abstractmethod
+    def _starting_status(self) -> messages.Status: ...
 
     def _advance_serving(self, serving: S, now: float) -> None:
         serving.advance(now)

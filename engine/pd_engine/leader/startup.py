@@ -5,9 +5,9 @@ from hashlib import sha256
 
 from pd_engine.leader.outbox import Outbox
 from pd_engine.protocol.assets import Assets
-from pd_engine.protocol.commands import Allocate, Allocated, Joined, Load, Loaded
+from pd_engine.protocol.commands import Allocate, Allocated, Joined, Load, Loaded, Progressed
 from pd_engine.protocol.errors import Cause, FatalError
-from pd_engine.protocol.messages import VERSION, Offer, PodInfo
+from pd_engine.protocol.messages import VERSION, Offer, PodInfo, Stage, Status
 from pd_engine.protocol.topology import Source
 from pd_engine.settings import WorkerSettings
 
@@ -28,15 +28,29 @@ class WorkerStartup:
         self._joined: dict[int, Joined] = {}
         self._loaded: dict[int, Loaded] = {}
         self._allocated: dict[int, Allocated] = {}
+        self._progress = dict.fromkeys(self._ranks, Progressed(Stage.PREPARING))
 
-    def reported(self, rank: int, report: Joined | Loaded | Allocated) -> LoadedWorker | None:
+    def status(self) -> Status:
+        """A worker has come as far as its slowest rank."""
+        if len(self._joined) < len(self._ranks):
+            return Status(stage=Stage.GATHERING, progress=len(self._joined) / len(self._ranks))
+        slowest = min(
+            self._progress.values(), key=lambda p: ([*Stage].index(p.stage), p.share or 0)
+        )
+        return Status(stage=slowest.stage, progress=slowest.share)
+
+    def reported(
+        self, rank: int, report: Joined | Progressed | Loaded | Allocated
+    ) -> LoadedWorker | None:
         match report:
+            case Progressed():
+                self._progress[rank] = report
             case Joined():
                 self._joined[rank] = report
                 if len(self._joined) == len(self._ranks):
                     self._outbox.commands.append(Load(self._joined[0].store))
             case Loaded():
-                self._loaded[rank] = report
+                self._loaded[rank], self._progress[rank] = report, Progressed(Stage.WARMING)
                 if len(self._loaded) == len(self._ranks):
                     self._check_models_agree()
                     self._outbox.commands.append(Allocate(self._blocks(), self._host_blocks))

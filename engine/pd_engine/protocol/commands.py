@@ -11,6 +11,7 @@ import msgspec
 
 from pd_engine.protocol.assets import Assets
 from pd_engine.protocol.errors import Cause, Failure, WarningReason
+from pd_engine.protocol.messages import Stage
 from pd_engine.protocol.sampling import Sample, SequenceData
 from pd_engine.protocol.topology import Geometry, Source
 
@@ -118,6 +119,13 @@ class Joined(RankMessage, frozen=True):
     """The `host:port` of the `torch.distributed` store. Only rank 0 of several has one."""
 
 
+class Progressed(RankMessage, frozen=True):
+    """How far a rank has come with starting."""
+
+    stage: Stage
+    share: float | None = None
+
+
 class ModelFacts(msgspec.Struct, frozen=True):
     fingerprint: str
     """A hash of the weights, config, tokenizer files and dtype. It does not depend on the sharding."""
@@ -201,6 +209,7 @@ class Failed(RankMessage, frozen=True):
 Command = Load | Allocate | Step | Copy | Compile | Read | AddSource | ForgetSource | Exit
 Report = (
     Joined
+    | Progressed
     | Loaded
     | Allocated
     | StepEnded

@@ -100,6 +100,20 @@ class WorkerWarning(msgspec.Struct, frozen=True):
     message: str
 
 
+class Stage(StrEnum):
+    """What a starting worker does, in order."""
+
+    GATHERING = "Gathering"
+    """Its ranks are starting, and connecting to the leader."""
+    PREPARING = "Preparing"
+    DOWNLOADING = "Downloading"
+    CHECKING = "Checking"
+    LOADING = "Loading"
+    WARMING = "Warming"
+    LAUNCHING = "Launching"
+    """Another program computes, and tells nothing of how far it has come."""
+
+
 class Status(SessionMessage, frozen=True, kw_only=True):
     """Sent whenever it changes, ahead of the replies that go with the change."""
 
@@ -114,6 +128,10 @@ class Status(SessionMessage, frozen=True, kw_only=True):
     """Prompt tokens that it has yet to compute."""
     draining: bool = False
     warnings: tuple[WorkerWarning, ...] = ()
+    stage: str = ""
+    """A `Stage`, until the worker's `Offer`. A newer worker may send a newer one."""
+    progress: float | None = None
+    """How much of the stage is done, from 0 to 1."""
 
 
 class StepMeans(msgspec.Struct, frozen=True, array_like=True):
@@ -275,8 +293,8 @@ class Commit(SessionMessage, frozen=True):
     """Tells decode that prefill held its blocks throughout, so it may decode from `token` on."""
 
     attempt: int
-    token: int | None
-    """None after a `Ticket`."""
+    token: int
+    """After a `Ticket` it is -1, since decode has sampled the first token itself."""
 
 
 class Tokens(SessionMessage, frozen=True):

@@ -4,6 +4,7 @@ import gc
 import logging
 import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -19,6 +20,7 @@ from pd_engine.models.draft import read_draft
 from pd_engine.models.model import Model, load_model
 from pd_engine.protocol.assets import Assets
 from pd_engine.protocol.commands import Allocate, Loaded, ModelFacts
+from pd_engine.protocol.messages import Stage
 from pd_engine.protocol.topology import blocks_for
 from pd_engine.rank import budget
 from pd_engine.rank.cache import Cache
@@ -28,6 +30,7 @@ from pd_engine.rank.drafter import Drafter
 from pd_engine.rank.forward import Forward
 from pd_engine.rank.graphs import StepGraphs
 from pd_engine.rank.group import Group
+from pd_engine.rank.progress import Progress
 from pd_engine.rank.runner import Runner
 from pd_engine.rank.sampling.grammar import Grammars
 from pd_engine.rank.self_check import check_graphs, check_kernels
@@ -53,7 +56,9 @@ class Startup:
         config: ModelConfig,
         group: Group,
         device: torch.device,
+        progress: Progress | None = None,
     ) -> None:
+        self._progress = progress = progress or Progress()
         self._settings, self._config, self._group, self._device = settings, config, group, device
         self._cuda, self._dtype = device.type == "cuda", getattr(torch, config.dtype)
         self._partition = partition_of(config, group.shape, group.rank)
@@ -63,7 +68,9 @@ class Startup:
             budget.require_room_for_weights(config, settings, draft[1] if draft else None)
 
         self._assets = Assets(config.vocab_size, files.assets())
-        self._checkpoint = checkpoint = Checkpoint(files.weights())
+        weights = files.weights(partial(progress.reach, Stage.DOWNLOADING))
+        progress.reach(Stage.CHECKING)
+        self._checkpoint = checkpoint = Checkpoint(weights, progress.read)
         refuse_unused(checkpoint, config)
         assets, from_hub = self._assets.files, bool(files.commit)
         digest = fingerprint(
@@ -182,12 +189,15 @@ class Startup:
             config.dtype,
             device,
         )
+        sizes = {name: entry.size for name, entry in self._checkpoint.entries.items()}
+        self._progress.begin_loading(sizes, self._group.shape.pipeline)
         started, what = time.monotonic(), f"{size / 2**30:.1f} GiB of weights"
         with budget.explaining_exhaustion(what, budget.WEIGHTS_HINT):
             self.model = load_model(
                 config, self._partition, self._checkpoint, kernels, device, self._group.all_reduce
             )
             self._draft = self._draft_weights.load(kernels, device) if self._draft_weights else None
+        self._progress.reach(Stage.WARMING)
         log.info("Loaded in %.1f s; the %s kernels serve", time.monotonic() - started, kernels.name)
 
     def _profile(self) -> None:

@@ -10,6 +10,7 @@ from pd_engine.models.config import partition_of
 from pd_engine.models.overrides import read_model
 from pd_engine.protocol.commands import Allocate, Command, Load, Report, Warned
 from pd_engine.protocol.errors import WarningReason
+from pd_engine.rank.progress import Progress
 from pd_engine.settings import WorkerSettings
 from pd_engine.transport.interface import Transport
 
@@ -45,7 +46,7 @@ def work(
     device = claim_device(settings, rank)
     check_transport(settings, device.index)
     group = join_group(settings, rank, device, load.store, store)
-    startup = Startup(settings, files, config, group, device)
+    startup = Startup(settings, files, config, group, device, Progress(report))
     report(startup.report())
 
     allocate = commands.get()

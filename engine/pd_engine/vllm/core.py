@@ -7,7 +7,7 @@ from pd_engine.leader.sessions import BaseLeader
 from pd_engine.leader.startup import LoadedWorker
 from pd_engine.protocol.commands import DrainAsked, Failed, Joined, Report
 from pd_engine.protocol.errors import Cause, FatalError
-from pd_engine.protocol.messages import VERSION, PodInfo, TicketOffer
+from pd_engine.protocol.messages import VERSION, PodInfo, Stage, Status, TicketOffer
 from pd_engine.protocol.topology import Source
 from pd_engine.settings import WorkerSettings
 from pd_engine.vllm.files import ServedFiles
@@ -31,6 +31,10 @@ class Adapter(BaseLeader[VllmServing]):
         super().__init__(settings, pid, now)
         self._pods = {0: (settings.pod_name, settings.node_name)}
 
+    @property
+    def has_all_pods(self) -> bool:
+        return len(self._pods) == self._settings.pod_count
+
     def reported(self, rank: int, report: Report, now: float) -> None:
         match report:
             case Joined():
@@ -49,6 +53,13 @@ class Adapter(BaseLeader[VllmServing]):
             return []
         calls, self.serving.calls = self.serving.calls, []
         return calls
+
+    def _starting_status(self) -> Status:
+        if not self.has_all_pods:
+            return Status(
+                stage=Stage.GATHERING, progress=len(self._pods) / self._settings.pod_count
+            )
+        return Status(stage=Stage.LAUNCHING)
 
     def _check_timeouts(self, now: float) -> None:
         settings = self._settings

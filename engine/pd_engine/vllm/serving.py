@@ -7,7 +7,7 @@ prefix cache. If that may be wrong, every later request gets a new cache salt, a
 """
 
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
 
 from pd_engine.leader.intake import FollowUp, Intake, Submission
 from pd_engine.leader.outbox import Outbox
@@ -39,6 +39,8 @@ ANSWER_SECONDS = 1
 """A vLLM that answers probes is taken to report a finished prompt within this long."""
 READ_SHARE = 2 / 3
 """Of a lease, for decode to read in. In the rest, an abort must take effect."""
+POSTED_STEPS = 2
+"""How many steps' worth of prompts wait in vLLM, behind the one that it is computing."""
 
 
 class VllmServing(Intake):
@@ -60,6 +62,9 @@ class VllmServing(Intake):
         self._posted: dict[int, Job] = {}
         self._reading: dict[Job, None] = {}
         """The imports that vLLM has been given, until their first token."""
+        self._unposted: deque[Job] = deque()
+        self._exporting: dict[Job, None] = {}
+        """The exports that wait to be given to vLLM, and those that it is computing."""
         self._tokens: defaultdict[int, list[tuple[int, Sample]]] = defaultdict(list)
         self._epoch = 0
         self._canary: int | None = None
@@ -91,10 +96,8 @@ class VllmServing(Intake):
                 self.sequences.fail(sequence, Code.KV_TRANSFER_TIMEOUT, text)
             case Commit(), SequenceState.TRANSFERRED:
                 self._commit(job)
-            case Abort(), SequenceState.RUNNING if sequence.kind is SequenceKind.EXPORT:
-                # The reply waits for vLLM's answer, which may have an export for decode to free.
-                job.is_aborted = True
-                self.calls.append(Notify(wire.ABORT, wire.abort(job.number)))
+            case Abort(), SequenceState.RUNNING if job in self._exporting:
+                job.is_aborted = True  # The reply waits for the ticket, by which decode frees it.
             case Abort(), _:
                 self.sequences.end(sequence, ReplyOutcome.ABORTED)
             case _:
@@ -127,11 +130,12 @@ class VllmServing(Intake):
         if not (job := self._posted.pop(number, None)):
             return
         sequence, job.has_ended = job.sequence, True
+        self._exporting.pop(job, None)
         if job in self._reading:
             if failure and failure.code is Code.INVALID_REQUEST:
                 self.calls.append(Notify(wire.COMPLETIONS, wire.release(job.ticket)))
             job.is_unconfirmed = False  # vLLM caches nothing of a read that failed.
-            self._end_transfer(job, complete=False)
+            del self._reading[job]  # `TransferEnded` follows the reply.
             if failure and failure.code is Code.INTERNAL_ERROR:
                 failure = Failure(
                     Code.KV_TRANSFER_FAILED, f"the KV was not read: {failure.message}"
@@ -157,6 +161,7 @@ class VllmServing(Intake):
         if not self.is_busy:
             self.progressed_at = now
         self.sequences.admit()
+        self._post_exports()
 
     def _take(self, sequence: Sequence, message: Submission) -> Failure | None:
         if refusal := wire.refusal(sequence.sampling):
@@ -167,8 +172,24 @@ class VllmServing(Intake):
         return None
 
     def _admitted(self, sequence: Sequence) -> None:
-        if sequence.kind is not SequenceKind.IMPORT:
+        if sequence.kind is SequenceKind.EXPORT:
+            self._unposted.append(self.jobs[sequence])
+        elif sequence.kind is SequenceKind.LOCAL:
             self._post(self.jobs[sequence], None)
+
+    def _post_exports(self) -> None:
+        """vLLM gets only enough prompts to stay busy, since one that it has is never aborted.
+
+        An abort that crosses the prompt's last step loses the ticket, and the export with it.
+        """
+        behind = [job.sequence for job in self._exporting][1:]
+        tokens = sum(len(each.tokens) - each.computed_tokens for each in behind)
+        while self._unposted and tokens < POSTED_STEPS * self.offer.batch_tokens:
+            job = self._unposted.popleft()
+            if (sequence := job.sequence).state is not SequenceState.ENDED:
+                tokens += bool(self._exporting) * (len(sequence.tokens) - sequence.computed_tokens)
+                self._exporting[job] = None
+                self._post(job, None)
 
     def _awaiting_first_chunk(self) -> list[Sequence]:
         waiting = (job.sequence for job in self.jobs.values() if job.posted_at is None)
@@ -263,6 +284,7 @@ class VllmServing(Intake):
         if job in self._reading:
             return
         del self.jobs[job.sequence]
+        self._exporting.pop(job, None)
         if job.owes_transfer_ended:
             self._end_transfer(job, complete=False)
         if self._posted.pop(job.number, None):

@@ -6,12 +6,9 @@ import logging
 import time
 from collections.abc import Iterator
 
-from pd_engine.checkpoint.files import locate
-from pd_engine.checkpoint.options import Options
 from pd_engine.leader.shell import TICK_SECONDS, AwakeClock, LeaderShell
 from pd_engine.lifetime import spawn
-from pd_engine.protocol.assets import Assets
-from pd_engine.protocol.errors import Cause, FatalError
+from pd_engine.protocol.errors import Cause, Code, FatalError
 from pd_engine.settings import WorkerSettings
 from pd_engine.vllm import wire
 from pd_engine.vllm.client import UNREACHABLE, Client
@@ -41,7 +38,7 @@ class AdapterShell(LeaderShell[Adapter]):
     async def start(self) -> None:
         """Returns once vLLM serves."""
         files = await asyncio.to_thread(read_files, self.settings)
-        while not await self._client.is_healthy():
+        while not (self.core.has_all_pods and await self._client.is_healthy()):
             await asyncio.sleep(PROBE_SECONDS)
         try:
             version = (await self._client.json("/version"))["version"]
@@ -50,6 +47,10 @@ class AdapterShell(LeaderShell[Adapter]):
         except (*UNREACHABLE, LookupError, ValueError) as error:
             message = f"vLLM does not say what it serves ({error!r}); use version {wire.VERSION}"
             raise FatalError(Cause.ENGINE_FAILED, message) from None
+        _, failure = await self._client.generate(Post(0, wire.warm_up(), 1), lambda _: None)
+        if failure:
+            message = f"its first request failed: {failure.message}; use version {wire.VERSION}"
+            raise FatalError(Cause.ENGINE_FAILED, message)
         if not version.startswith(f"{wire.VERSION}."):
             log.warning("vLLM is at version %s, and only %s is tested", version, wire.VERSION)
         if not self._processes.find():
@@ -79,6 +80,9 @@ class AdapterShell(LeaderShell[Adapter]):
         ticket, failure = await self._client.generate(
             call, lambda samples: self.tell(lambda: serving.produced(number, samples, self.now()))
         )
+        if failure and failure.code is Code.WORKER_LOST and not await self._client.is_healthy():
+            # The sessions end first, or the request's retry could come back to this worker.
+            self.end(FatalError(Cause.RANK_LOST, failure.message))
         self._posts.pop(number, None)
         self.tell(lambda: serving.ended(number, ticket, failure, self.now()))
 

@@ -12,8 +12,7 @@ from pd_engine.protocol.sampling import Logprobs, Sample, Sampling, SequenceData
 
 VERSION = "0.32"
 """The one that is tested. The routes that take token ids change between releases."""
-GENERATE, ABORT = "/inference/v1/generate", "/inference/v1/abort_requests"
-COMPLETIONS = "/v1/completions"
+GENERATE, COMPLETIONS = "/inference/v1/generate", "/v1/completions"
 
 Body = dict[str, Any]
 
@@ -78,8 +77,10 @@ def canary(number: int) -> Body:
     return generation(number, SequenceData([0], [], Sampling(max_tokens=1)), 0, None)
 
 
-def abort(number: int) -> Body:
-    return {"request_ids": [f"generate-tokens-{number}"]}
+def warm_up() -> Body:
+    """vLLM compiles its logprobs at their first use, which can take longer than an export's lease."""
+    sampling = Sampling(max_tokens=1, temperature=1, logprobs=1)
+    return generation(0, SequenceData([0], [], sampling), 0, None)
 
 
 def release(ticket: bytes) -> Body:

@@ -68,6 +68,9 @@ ModelName = Annotated[str, Field(pattern=r"^[^,]+$", max_length=1024)]
 Origin = Annotated[
     str, Field(pattern=r"^(\*|[a-z][a-z0-9+.-]*://[a-z0-9._:\[\]-]+)$", max_length=300)
 ]
+Endpoint = Annotated[
+    str, Field(pattern=r"^https?://[A-Za-z0-9._:\[\]-]+(/[!-~]*)?$", max_length=1024)
+]
 Device = Literal["Cpu", "Cuda"]
 ToolFormat = Literal[
     "Auto",
@@ -287,6 +290,12 @@ class Coordinator(Section):
     max_queued_requests: Count = 1024
     """The most requests that may wait in each coordinator's queue. Beyond that, the one with
     the least claim to a place gets the error `overloaded`."""
+    request_log: bool = False
+    """Whether each request writes [one line of JSON](traces.md#the-request-log) to standard output. It
+    has no text of a prompt or an answer."""
+    otlp_endpoint: Endpoint | None = None
+    """The URL of a collector that takes [traces](traces.md#traces) as OTLP over HTTP, such as
+    `http://collector:4318`. The usual `OTEL_*` variables work too."""
     resources: Resources = Field(default_factory=Resources)
     """The resources of each pod's engine container. They override those in `template`."""
     template: dict[str, Any] = {}
@@ -366,6 +375,9 @@ class Rollout(Section):
     progress_deadline_seconds: Seconds = 3600
     """How long a rollout or a scale-up may go without a worker becoming ready before the
     `Progressing` condition reports `ProgressDeadlineExceeded`."""
+    restarted_at: Word | None = None
+    """Any change of this text replaces every worker and coordinator, in an ordinary rollout.
+    `pdcluster rollout restart` sets it to the time."""
 
 
 class PoolBounds(Section):

@@ -185,6 +185,19 @@ class RoleSwitchingStatus(Document):
     """The cause in plain words."""
 
 
+class SpecHistory(Document):
+    generation: int
+    """The generation of the spec that `current` was taken from."""
+    current: str
+    """The fields of the spec that a rollout applies, as JSON."""
+    complete: bool = False
+    """Whether `current` has rolled out completely."""
+    previous: str | None = None
+    """The same of the last spec before it that did, or else of the one just before it."""
+    previous_complete: bool = False
+    """Whether `previous` had rolled out completely."""
+
+
 class PDClusterStatus(Document):
     observed_generation: int = 0
     """The generation of the spec that this status describes."""
@@ -200,6 +213,10 @@ class PDClusterStatus(Document):
     """The KV transport that the workers report, `Nixl` or `Tcp`."""
     changed_at: Time | None = None
     """When the work that `Progressing` reports began. It is unset when no work is under way."""
+    first_available_at: Time | None = None
+    """When the operator first saw that requests could be served."""
+    history: SpecHistory | None = None
+    """What `pdcluster rollout undo` goes back to."""
     prefill: PoolStatus = Field(default_factory=PoolStatus)
     """The status of the prefill pool."""
     decode: PoolStatus = Field(default_factory=PoolStatus)

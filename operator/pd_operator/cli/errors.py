@@ -12,6 +12,14 @@ class TargetError(Exception):
     """The fleet cannot be reached. The message is one line that names the cause and the way out."""
 
 
+class MissingError(TargetError):
+    """There is no such PDCluster."""
+
+
+class SilenceError(TargetError):
+    """The coordinators were asked, and none of them answered."""
+
+
 def exit_with_error(message: str) -> NoReturn:
     typer.echo(f"error: {message}", err=True)
     raise typer.Exit(1)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-COMMANDS = ("up", "validate", "status", "trace", "bench", "drill", "operator")
+COMMANDS = ("up", "validate", "status", "trace", "rollout", "bench", "drill", "operator")
 
 
 def _show_version(asked: bool) -> None:

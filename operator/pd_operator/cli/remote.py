@@ -1,4 +1,4 @@
-"""One PDCluster, seen from outside its Kubernetes cluster through the API server.
+"""PDClusters, seen from outside their Kubernetes cluster through the API server.
 
 Coordinators are reached by port forwarding. Unlike the API server's proxy, that passes a client's
 Authorization header on and is not subject to a NetworkPolicy.
@@ -9,7 +9,9 @@ import json
 import logging
 import os
 import socket
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,39 +21,102 @@ import yaml
 from kubernetes import client, config, stream
 
 from pd_operator.api.names import CLUSTER_LABEL, GROUP, ROLE_LABEL, VERSION
-from pd_operator.cli.errors import TargetError
+from pd_operator.cli.errors import MissingError, TargetError
 from pd_operator.cli.tunnel import Tunnel
+from pd_operator.kube.object_status import is_coming_or_going
 
 _API_PORT, _ADMIN_PORT = 8000, 8001
 _TIMEOUT_SECONDS = 10
+_EDIT_TRIES = 10
+
+
+class ConflictError(TargetError):
+    pass
+
+
+class ApiServer:
+    def __init__(self, namespace: str | None, context: str | None, kubeconfig: Path | None) -> None:
+        self.configuration, default_namespace = _load(kubeconfig, context)
+        self.namespace = namespace or default_namespace
+        self.client = client.ApiClient(self.configuration)
+
+    def clusters(self, everywhere: bool) -> list[tuple[str, str]]:
+        """The namespace and the name of each PDCluster."""
+        api = client.CustomObjectsApi(self.client)
+        if everywhere:
+            found = self.call(api.list_cluster_custom_object, GROUP, VERSION, "pdclusters")
+        else:
+            where = GROUP, VERSION, self.namespace, "pdclusters"
+            found = self.call(api.list_namespaced_custom_object, *where)
+        return sorted((i["metadata"]["namespace"], i["metadata"]["name"]) for i in found["items"])
+
+    def call(self, method: Callable[..., Any], *args: object, **options: str) -> Any:
+        host = self.configuration.host
+        try:
+            return method(*args, **options, _request_timeout=_TIMEOUT_SECONDS)
+        except client.ApiException as error:
+            try:
+                message = str(json.loads(error.body or "")["message"])
+            except (TypeError, ValueError, KeyError):
+                message = " ".join(str(error.reason).split())
+            if error.status != 404:
+                refusal = f"the Kubernetes API at {host} refused: {message}"
+                raise (ConflictError if error.status == 409 else TargetError)(refusal) from None
+            if '"' in message:  # It names the object that is missing.
+                raise MissingError(message) from None
+            raise TargetError(
+                f"the cluster at {host} has no PDCluster CRD; install the chart"
+            ) from None
+        except urllib3.exceptions.HTTPError as error:
+            cause = getattr(error, "reason", None) or error
+            raise TargetError(
+                f"the Kubernetes API at {host} does not answer "
+                f"({cause.__cause__ or cause}); check --context and --kubeconfig"
+            ) from None
 
 
 class RemoteCluster:
-    def __init__(
-        self, name: str, namespace: str | None, context: str | None, kubeconfig: Path | None
-    ) -> None:
-        self._configuration, default_namespace = _load(kubeconfig, context)
-        self.name = name
-        self.namespace = namespace or default_namespace
-        self._client = client.ApiClient(self._configuration)
-        self.core = client.CoreV1Api(self._client)
+    def __init__(self, server: ApiServer, namespace: str, name: str) -> None:
+        self.name, self.namespace = name, namespace
+        self.passing: set[str] = set()
+        """Of the coordinators that `admin_urls` last gave, those that are starting or ending."""
+        self.is_forbidden = False
+        """Whether the user may not reach the coordinators."""
+        self._server = server
+        self._objects = client.CustomObjectsApi(server.client)
+        self._where = GROUP, VERSION, namespace, "pdclusters", name
+        self.core = client.CoreV1Api(server.client)
         self._admin: dict[str, Tunnel] = {}
         self._api: Tunnel | None = None
         self._connections = itertools.count()
         self.resource()
 
     def resource(self) -> dict[str, Any]:
-        read = client.CustomObjectsApi(self._client).get_namespaced_custom_object
-        found: dict[str, Any] = self._call(
-            read, GROUP, VERSION, self.namespace, "pdclusters", self.name
-        )
-        return found
+        try:
+            return dict(self._server.call(self._objects.get_namespaced_custom_object, *self._where))
+        except MissingError:
+            where = f"{self.name} in namespace {self.namespace}"
+            raise MissingError(f"no PDCluster {where}; see `kubectl get pdc -A`") from None
+
+    def edit(self, change: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
+        """Replaces the spec with what `change` makes of the resource, and loses nobody else's edit."""
+        replace = self._objects.replace_namespaced_custom_object
+        for _ in range(_EDIT_TRIES):
+            resource = self.resource()
+            with suppress(ConflictError):  # The operator writes the status meanwhile.
+                # An older CRD would drop a field that it does not know, and nothing would happen.
+                edited = resource | {"spec": change(resource)}
+                self._server.call(replace, *self._where, edited, field_validation="Strict")
+                return
+        raise TargetError(f"PDCluster {self.name} keeps changing; try again")
 
     def admin_urls(self) -> dict[str, str]:
-        pods = [pod.metadata.name for pod in self._coordinators()]
-        for gone in self._admin.keys() - pods:
+        bodies = map(self._server.client.sanitize_for_serialization, self._coordinators())
+        pods = {body["metadata"]["name"]: body for body in bodies}
+        self.passing = {name for name in pods if is_coming_or_going(pods[name], time.time())}
+        for gone in self._admin.keys() - pods.keys():
             self._admin.pop(gone).close()
-        for new in pods - self._admin.keys():
+        for new in pods.keys() - self._admin.keys():
             self._admin[new] = Tunnel(partial(self._forward, new, _ADMIN_PORT))
         return {pod: self._admin[pod].url for pod in sorted(pods)}
 
@@ -77,7 +142,7 @@ class RemoteCluster:
                 tunnel.close()
 
     def _coordinators(self) -> list[Any]:
-        pods = self._call(
+        pods = self._server.call(
             self.core.list_namespaced_pod,
             self.namespace,
             label_selector=f"{CLUSTER_LABEL}={self.name},{ROLE_LABEL}=coordinator",
@@ -96,42 +161,18 @@ class RemoteCluster:
 
     def _forward(self, pod: str, port: int) -> socket.socket:
         # `portforward` patches the client that it is given, so threads cannot share one.
-        connect = client.CoreV1Api(client.ApiClient(self._configuration))
+        connect = client.CoreV1Api(client.ApiClient(self._server.configuration))
         try:
             forward = stream.portforward(
                 connect.connect_get_namespaced_pod_portforward, pod, self.namespace, ports=str(port)
             )
         except client.ApiException as error:
             if "403" in str(error.reason):
+                self.is_forbidden = True
                 raise OSError("you may not use pods/portforward in this namespace") from None
             raise OSError(str(error.reason).partition(" -+-+- ")[0]) from None
         far: socket.socket = forward.socket(port)
         return far
-
-    def _call(self, method: Callable[..., Any], *args: str, **options: str) -> Any:
-        try:
-            return method(*args, **options, _request_timeout=_TIMEOUT_SECONDS)
-        except client.ApiException as error:
-            raise TargetError(self._refusal(error)) from None
-        except urllib3.exceptions.HTTPError as error:
-            cause = getattr(error, "reason", None) or error
-            raise TargetError(
-                f"the Kubernetes API at {self._configuration.host} does not answer "
-                f"({cause.__cause__ or cause}); check --context and --kubeconfig"
-            ) from None
-
-    def _refusal(self, error: Any) -> str:
-        try:
-            message = str(json.loads(error.body)["message"])
-        except (TypeError, ValueError, KeyError):
-            message = " ".join(str(error.reason).split())
-        if error.status != 404:
-            return f"the Kubernetes API at {self._configuration.host} refused: {message}"
-        if self.name not in message:
-            return (
-                f"the cluster at {self._configuration.host} has no PDCluster CRD; install the chart"
-            )
-        return f"no PDCluster {self.name} in namespace {self.namespace}; see `kubectl get pdc -A`"
 
 
 def _is_ready(pod: Any) -> bool:

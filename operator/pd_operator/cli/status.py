@@ -1,23 +1,22 @@
-"""`pdcluster status`: a fleet's workers, their load and their memory, once or as they change."""
+"""`pdcluster status`: one fleet, or a list of PDClusters, once or as they change."""
 
 import json
+import sys
 import time
-from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass
-from typing import Annotated, Any
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from rich.console import Console, Group, RenderableType
+from rich.console import RenderableType
 from rich.live import Live
-from rich.text import Text
 
-from pd_admin.fleet import FleetView
-from pd_operator.api.manifest import ManifestError, parse_spec
-from pd_operator.api.names import ROLES
-from pd_operator.api.status import PDClusterStatus
 from pd_operator.cli.display import Format, Output, open_console, plain, table
-from pd_operator.cli.errors import TargetError
+from pd_operator.cli.errors import MissingError, SilenceError, TargetError, exit_with_error
+from pd_operator.cli.report import ROW_HEADINGS, Report, fetch
 from pd_operator.cli.target import (
     AdminPort,
     Context,
@@ -28,15 +27,14 @@ from pd_operator.cli.target import (
     Target,
     connect,
 )
-from pd_operator.plan.fleet import combine
-from pd_operator.presentation.autoscaling import AutoscalingSummary, summarize
-from pd_operator.presentation.overview import Health, WorkerRow, health, health_without_status, rows
+from pd_operator.presentation.health import Evidence
+
+if TYPE_CHECKING:
+    from pd_operator.cli.remote import ApiServer
 
 _WATCH_SECONDS = 1
-_STYLES = dict.fromkeys(("Lost", "Failed", "Degraded", "Unavailable"), "red") | {
-    "Ready": "green",
-    "Asleep": "dim",
-}
+_ASKED_AT_ONCE = 16
+_LOCAL = "127.0.0.1", 8001
 
 
 def status(
@@ -44,19 +42,37 @@ def status(
     watch: Annotated[bool, typer.Option("--watch", "-w", help="Follow it until Ctrl-C.")] = False,
     output: Output = Format.TEXT,
     namespace: Namespace = None,
+    all_namespaces: Annotated[
+        bool, typer.Option("--all-namespaces", "-A", help="List the PDClusters of every namespace.")
+    ] = False,
     context: Context = None,
     kubeconfig: Kubeconfig = None,
-    host: Host = "127.0.0.1",
-    admin_port: AdminPort = 8001,
+    host: Host = _LOCAL[0],
+    admin_port: AdminPort = _LOCAL[1],
 ) -> None:
-    """Show a fleet's workers, their load and their KV memory.
+    """Show a fleet's health, and its workers' load and KV memory.
+
+    With no name, `kubectl pdcluster status` lists the PDClusters, as do -n and -A.
 
     \b
     Examples:
       pdcluster status
+      pdcluster status -A
       pdcluster status chat -n serving --watch
       pdcluster status chat -o json | jq '.workers[].state'
     """
+    if name and all_namespaces:
+        raise typer.BadParameter("--all-namespaces lists PDClusters, and takes no name")
+    is_plugin = Path(sys.argv[0]).name.startswith("kubectl-") and (host, admin_port) == _LOCAL
+    if name is None and (is_plugin or namespace or all_namespaces or context or kubeconfig):
+        from pd_operator.cli.remote import ApiServer
+
+        try:
+            server = ApiServer(namespace, context, kubeconfig)
+            _show(lambda: _list(server, all_namespaces), watch, output)
+        except TargetError as error:
+            exit_with_error(str(error))
+        return
     with connect(
         name,
         namespace=namespace,
@@ -65,124 +81,85 @@ def status(
         host=host,
         admin_port=admin_port,
     ) as target:
-        console = open_console()
-        report = _fetch(target)
-        if watch:
-            with suppress(KeyboardInterrupt):
-                _follow(_changes(target, report), output, console)
-        elif output is Format.JSON:
-            print(json.dumps(report.to_json(), indent=2))
-        else:
-            console.print(report.to_text())
+        _show(lambda: fetch(target), watch, output)
 
 
 @dataclass(frozen=True)
-class _Report:
-    name: str
+class _Listing:
+    reports: list[Report]
     namespace: str | None
-    status: PDClusterStatus | None
-    """This is None for a local fleet, where only the coordinator is asked."""
-    fleet: FleetView
+    """None for all of them."""
     warning: str | None = None
-    autoscaling: AutoscalingSummary | None = None
-
-    @property
-    def health(self) -> Health:
-        return health(self.status) if self.status else health_without_status(self.fleet)
-
-    @property
-    def rows(self) -> list[WorkerRow]:
-        return [row for role in ROLES for row in rows(role, self.status, self.fleet)]
 
     def to_json(self) -> dict[str, Any]:
-        """Returns the coordinators' combined /admin/fleet, with the operator's status beside it."""
-        left_out = {"cluster", "pid", "dashboard_port", "uptime_seconds", "load"}
-        return self.fleet.model_dump(exclude=left_out) | {
-            "name": self.name,
-            "namespace": self.namespace,
-            "health": self.health.model_dump(),
-            "warning": self.warning,
-            "autoscaling": self.autoscaling.to_json() if self.autoscaling else None,
-            "status": self.status.to_json() if self.status else None,
-        }
+        return {"items": [report.to_json() for report in self.reports], "warning": self.warning}
 
     def to_text(self) -> RenderableType:
-        return Group(*self._heading(), "", _workers(self.rows), *_notes(self.rows))
-
-    def _heading(self) -> Iterator[Text]:
-        now, requests, waiting = self.health, self.fleet.requests, self.fleet.waiting
-        title = f"{self.namespace}/{self.name}" if self.namespace else self.name
-        cause = ": ".join(filter(None, (now.reason, now.message)))
-        yield plain(title, "bold") + "  " + _state(now.state) + plain(f"  {cause}".rstrip())
-        if self.status:
-            for label, pool in (("Prefill:", self.status.prefill), ("Decode:", self.status.decode)):
-                yield plain(
-                    f"{label:10}{pool.ready_replicas} of {pool.desired_replicas} ready, "
-                    f"{pool.updated_replicas} at revision {pool.revision}"
-                )
-            if (switching := self.status.role_switching) and not switching.possible:
-                yield plain(f"Roles:    {switching.message}", "yellow")
-        yield plain(
-            f"Requests: {requests.active} active, {requests.queued} queued "
-            f"({waiting.prefill} for prefill, {waiting.decode} for decode)"
-        )
-        if summary := self.autoscaling:
-            yield plain(f"Target:   {summary.headline}", "yellow" if summary.missing_target else "")
-            verb = "wants" if summary.applied else "recommends"
-            for role, chosen in summary.pools.items():
-                yield plain(f"Autoscaler {verb} {chosen.desired_replicas} {role}: {chosen.reason}")
-        if self.warning:
-            yield plain(f"Warning:  {self.warning}", "yellow")
+        if not self.reports:
+            where = f"namespace {self.namespace}" if self.namespace else "any namespace"
+            return plain(self.warning or f"There is no PDCluster in {where}.")
+        made = table(*(() if self.namespace else ["NAMESPACE"]), *ROW_HEADINGS)
+        for report in self.reports:
+            made.add_row(*(() if self.namespace else [plain(report.namespace)]), *report.to_row())
+        return made
 
 
-def _fetch(target: Target) -> _Report:
-    cluster = target.cluster
-    if cluster is None:
-        return _fetch_local(target)
-    resource = cluster.resource()
-    known = PDClusterStatus.model_validate(resource.get("status") or {})
-    autoscaling = None
-    with suppress(ManifestError):  # The conditions report a spec that cannot be read.
-        autoscaling = summarize(parse_spec(resource.get("spec", {})), known)
-    try:
-        fleet = combine(target.fleets())
-        warning = f"no answer from {', '.join(target.silent)}" if target.silent else None
-    except TargetError as error:
-        # The operator's status is still shown, since it may explain why the coordinators are down.
-        fleet, warning = combine([]), str(error)
-    return _Report(cluster.name, cluster.namespace, known, fleet, warning, autoscaling)
+def _list(server: "ApiServer", everywhere: bool) -> _Listing:
+    from pd_operator.cli.remote import RemoteCluster
+
+    def one(key: tuple[str, str]) -> Report | None:
+        with suppress(MissingError), closing(RemoteCluster(server, *key)) as cluster:
+            return fetch(Target("", "", cluster))
+        return None
+
+    with ThreadPoolExecutor(_ASKED_AT_ONCE) as threads:
+        reports = list(filter(None, threads.map(one, server.clusters(everywhere))))
+    return _Listing(reports, None if everywhere else server.namespace)
 
 
-def _fetch_local(target: Target) -> _Report:
-    """Only `pdcluster up` knows what its autoscaler decided, and its dashboard tells."""
-    fleet = combine(target.fleets())
-    warning = autoscaling = None
-    if fleet.dashboard_port:
-        try:
-            listed = target.ask_dashboard(fleet.dashboard_port, "/api/clusters")
-            for cluster in listed["clusters"]:
-                if cluster["name"] == fleet.cluster and cluster.get("autoscaling"):
-                    autoscaling = AutoscalingSummary.model_validate(cluster["autoscaling"])
-        except (TargetError, KeyError, TypeError, ValueError):
-            warning = f"the dashboard on port {fleet.dashboard_port} gave no word of autoscaling"
-    return _Report(fleet.cluster, None, None, fleet, warning, autoscaling)
+_Shown = Report | _Listing
 
 
-def _changes(target: Target, first: _Report) -> Iterator[_Report]:
+def _show(look: Callable[[], _Shown], watch: bool, output: Format) -> None:
+    first = look()
+    if watch:
+        with suppress(KeyboardInterrupt):
+            _follow(_changes(look, first), output)
+    elif output is Format.JSON:
+        print(json.dumps(first.to_json(), indent=2))
+    else:
+        open_console().print(first.to_text())
+
+
+def _changes(look: Callable[[], _Shown], first: _Shown) -> Iterator[_Shown]:
     """Yields a report whenever it changes, and keeps going while a coordinator restarts."""
     report, shown = first, None
     while True:
-        if (document := report.to_json()) != shown:
+        if (document := _timeless(report.to_json())) != shown:
             shown = document
             yield report
         time.sleep(_WATCH_SECONDS)
         try:
-            report = _fetch(target)
+            report = look()
         except TargetError as error:
-            report = _Report(first.name, first.namespace, None, combine([]), str(error))
+            if isinstance(first, _Listing):
+                report = replace(first, reports=[], warning=str(error))
+            else:
+                silence = {"coordinator": None} if isinstance(error, SilenceError) else None
+                report = Report(
+                    first.name, first.namespace, Evidence(None, silence), None, str(error)
+                )
 
 
-def _follow(reports: Iterator[_Report], output: Format, console: Console) -> None:
+def _timeless(value: Any) -> Any:
+    """Without the ages of losses and rejoins, which change every second."""
+    if isinstance(value, dict):
+        return {key: _timeless(value[key]) for key in value.keys() - {"seconds", "lostSeconds"}}
+    return list(map(_timeless, value)) if isinstance(value, list) else value
+
+
+def _follow(reports: Iterator[_Shown], output: Format) -> None:
+    console = open_console()
     if output is Format.JSON:
         for report in reports:
             print(json.dumps(report.to_json()), flush=True)
@@ -193,45 +170,3 @@ def _follow(reports: Iterator[_Report], output: Format, console: Console) -> Non
     else:
         for report in reports:
             console.print(time.strftime("%H:%M:%S"), report.to_text(), "")
-
-
-def _workers(found: list[WorkerRow]) -> RenderableType:
-    if not found:
-        return "No workers yet."
-    made = table(
-        "WORKER", "STATE", "REVISION", "TP×PP", "ROUTES", "BUSY", "KV HELD", "CACHED", "KERNELS"
-    )
-    for row in found:
-        figures = ["-"] * 5
-        if (view := row.view) and view.blocks.total and row.state != "Lost":
-            figures = [
-                f"{view.tensor_parallel}×{view.pipeline_parallel}",
-                str(view.routes),
-                f"{view.busy_ratio:.0%}",
-                f"{view.blocks.held}/{view.blocks.total}",
-                str(view.blocks.cached),
-            ]
-        made.add_row(
-            plain(row.name),
-            _state(row.state),
-            plain(row.revision),
-            *figures,
-            plain(row.kernels or "-"),
-        )
-    return made
-
-
-def _notes(found: list[WorkerRow]) -> list[Text]:
-    notes = []
-    for row in found:
-        if row.note:
-            notes.append(plain(f"{row.name}: {row.note.kind}: {row.note.text}"))
-        for warning in row.warnings:
-            notes.append(plain(f"{row.name}: {warning.reason}: {warning.message}", "yellow"))
-        if row.view and row.view.blocks.quarantined:
-            notes.append(plain(f"{row.name}: {row.view.blocks.quarantined} blocks quarantined"))
-    return [Text(), *notes] if notes else []
-
-
-def _state(state: str) -> Text:
-    return plain(state, _STYLES.get(state, "yellow"))

@@ -7,6 +7,7 @@ import json
 import urllib.error
 import urllib.request
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from http.client import HTTPException
 from pathlib import Path
@@ -15,7 +16,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from pd_admin.fleet import FLEET_PATH, FleetView
-from pd_operator.cli.errors import TargetError, exit_with_error
+from pd_operator.cli.errors import SilenceError, TargetError, exit_with_error
 from pd_operator.local.ports import api_scheme
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ ApiKey = Annotated[
     ),
 ]
 
-_TIMEOUT_SECONDS = 10
+_TIMEOUT_SECONDS = 5
 # Proxies from the environment are ignored, because they could not reach these local addresses.
 _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -71,10 +72,11 @@ class Target:
         """
         return self.cluster.admin_urls() if self.cluster else {"coordinator": self._admin_url}
 
-    def fleets(self) -> list[FleetView]:
+    def fleets(self) -> dict[str, FleetView]:
         """Returns the /admin/fleet of each coordinator that answers, or raises if none does."""
         with suppress(ValueError):
-            if fleets := [FleetView.model_validate(answer) for answer in self.ask(FLEET_PATH)]:
+            answers = self._ask_each(FLEET_PATH)
+            if fleets := {name: FleetView.model_validate(answers[name]) for name in answers}:
                 return fleets
         raise TargetError(self._wrong_port_message())
 
@@ -83,12 +85,15 @@ class Target:
 
         It raises if none of them answers.
         """
-        answers, errors = [], {}
-        urls = self.admin_urls
-        for coordinator, url in urls.items():
+        return list(self._ask_each(path).values())
+
+    def _ask_each(self, path: str) -> dict[str, Any]:
+        answers, errors = {}, {}
+
+        def ask(coordinator: str, url: str) -> None:
             try:
                 with _OPENER.open(url + path, timeout=_TIMEOUT_SECONDS) as response:
-                    answers.append(json.load(response))
+                    answers[coordinator] = json.load(response)
             except urllib.error.HTTPError as error:
                 error.close()
                 if error.code != 404:
@@ -98,10 +103,14 @@ class Target:
                 errors[coordinator] = getattr(cause, "strerror", None) or str(cause).strip()
             except ValueError:
                 raise TargetError(self._wrong_port_message()) from None
-        self.silent = list(errors)
+
+        urls = self.admin_urls
+        with ThreadPoolExecutor() as threads:
+            list(threads.map(ask, urls, urls.values()))
+        self.silent = sorted(errors)
         if len(errors) == len(urls):
-            raise TargetError(self._no_answer_message(errors))
-        return answers
+            raise SilenceError(self._no_answer_message(errors))
+        return dict(sorted(answers.items()))
 
     def ask_dashboard(self, port: int, path: str) -> Any:
         """Asks the dashboard of a local fleet, which listens on the address of its admin port."""
@@ -115,6 +124,8 @@ class Target:
     def _no_answer_message(self, errors: dict[str, str]) -> str:
         if self.cluster:
             return self.cluster.no_answer_message(errors)
+        if errors["coordinator"] == "timed out":
+            return f"the coordinator at {self._admin_url} has not answered for {_TIMEOUT_SECONDS} s"
         return (
             f"no fleet answers at {self._admin_url} ({errors['coordinator']}); start one with "
             "`pdcluster up FILE`, pass its --admin-port, or name a PDCluster"
@@ -145,9 +156,10 @@ def connect(
     try:
         if name is not None:
             # The Kubernetes client takes a second to import, so it is imported only when needed.
-            from pd_operator.cli.remote import RemoteCluster
+            from pd_operator.cli.remote import ApiServer, RemoteCluster
 
-            with closing(RemoteCluster(name, namespace, context, kubeconfig)) as cluster:
+            server = ApiServer(namespace, context, kubeconfig)
+            with closing(RemoteCluster(server, server.namespace, name)) as cluster:
                 yield Target("", "", cluster)
         elif namespace or context or kubeconfig:
             raise TargetError("--namespace, --context and --kubeconfig need a PDCluster's name")

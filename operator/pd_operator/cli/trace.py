@@ -1,14 +1,18 @@
-"""`pdcluster trace`: where one request's time went, or the slowest requests'."""
+"""`pdcluster trace`: where one request's time went, or that of the slowest or the failed ones."""
 
 import json
 import time
-from typing import Annotated
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Annotated, Any
 
 import typer
-from rich.console import Group, RenderableType
+from pydantic.alias_generators import to_camel
+from rich.console import RenderableType
 from rich.text import Text
 
-from pd_admin.timeline import TimelineView, request_path, slowest_path
+from pd_admin.phases import Span, spans_of, totals
+from pd_admin.timeline import TimelineView, failed_path, request_path, slowest_path
 from pd_operator.cli.display import Format, Output, duration, open_console, plain, table
 from pd_operator.cli.errors import TargetError
 from pd_operator.cli.target import (
@@ -20,7 +24,6 @@ from pd_operator.cli.target import (
     Target,
     connect,
 )
-from pd_operator.presentation.timeline import TimelineStep, steps_of
 
 _BAR_CELLS = 20
 _STYLES = {"queue": "bright_black", "prefill": "magenta", "handoff": "yellow", "decode": "cyan"}
@@ -31,12 +34,16 @@ def trace(
         list[str] | None,
         typer.Argument(
             metavar="[NAME] REQUEST_ID",
-            help="A PDCluster, unless the fleet is local, and an answer's x-request-id.",
+            help="A PDCluster, unless the fleet is local, and a request's id or its trace's.",
         ),
     ] = None,
     slowest: Annotated[
         int | None,
         typer.Option(min=1, max=100, metavar="N", help="The N slowest recent requests instead."),
+    ] = None,
+    failed: Annotated[
+        int | None,
+        typer.Option(min=1, max=100, metavar="N", help="The last N requests that failed instead."),
     ] = None,
     output: Output = Format.TEXT,
     namespace: Namespace = None,
@@ -51,12 +58,14 @@ def trace(
     Examples:
       pdcluster trace REQUEST_ID
       pdcluster trace --slowest 3
+      pdcluster trace --failed 3
       pdcluster trace chat REQUEST_ID -n serving
     """
     names = list(words or ())
-    request_id = names.pop() if names and slowest is None else ""
-    if len(names) > 1 or not (request_id or slowest):
-        raise typer.BadParameter("give either a REQUEST_ID or --slowest N, after at most one NAME")
+    request_id = names.pop() if names and not (slowest or failed) else ""
+    if len(names) > 1 or sum(map(bool, (request_id, slowest, failed))) != 1:
+        choice = "one of REQUEST_ID, --slowest N and --failed N"
+        raise typer.BadParameter(f"give {choice}, after at most one NAME")
     with connect(
         names[0] if names else None,
         namespace=namespace,
@@ -68,21 +77,33 @@ def trace(
         # This checks that the port is a coordinator's. Otherwise a 404 from some other server would
         # be reported as an unknown request.
         target.fleets()
-        timelines = _slowest(target, slowest) if slowest else [_one(target, request_id)]
+        if request_id:
+            timelines = [_one(target, request_id)]
+        else:
+            timelines = _slowest(target, slowest) if slowest else _failed(target, failed or 0)
+        if target.silent and not request_id:
+            typer.echo(f"warning: no answer from {', '.join(target.silent)}", err=True)
     if output is Format.JSON:
-        documents = [timeline.model_dump() for timeline in timelines]
-        print(json.dumps(documents if slowest else documents[0], indent=2))
+        documents = list(map(_document, timelines))
+        print(json.dumps(documents[0] if request_id else documents, indent=2))
     else:
         console = open_console()
         for timeline in timelines:
-            console.print(_draw(timeline))
+            for line in (*_draw(timeline), ""):
+                console.print(line)
         if not timelines:
-            console.print("No requests yet.")
+            console.print("No recent request has failed." if failed else "No requests yet.")
+
+
+def _views(answers: list[Any]) -> list[TimelineView]:
+    views = map(TimelineView.model_validate, answers)
+    return sorted(views, key=lambda timeline: -timeline.ended_at)
 
 
 def _one(target: Target, request_id: str) -> TimelineView:
-    if answers := target.ask(request_path(request_id)):
-        return TimelineView.model_validate(answers[0])
+    """A caller may have used its id more than once, and then gets the latest."""
+    if found := _views(target.ask(request_path(request_id))):
+        return found[0]
     unasked = f", and {', '.join(target.silent)} did not answer" if target.silent else ""
     raise TargetError(
         f"no request {request_id!r}: a coordinator keeps only its most recent requests{unasked}"
@@ -90,14 +111,24 @@ def _one(target: Target, request_id: str) -> TimelineView:
 
 
 def _slowest(target: Target, count: int) -> list[TimelineView]:
-    answers = target.ask(slowest_path(count))
-    timelines = [TimelineView.model_validate(each) for answer in answers for each in answer]
+    timelines = _views([each for answer in target.ask(slowest_path(count)) for each in answer])
     return sorted(timelines, key=lambda timeline: -timeline.seconds)[:count]
 
 
-def _draw(timeline: TimelineView) -> RenderableType:
+def _failed(target: Target, count: int) -> list[TimelineView]:
+    timelines = _views([each for answer in target.ask(failed_path(count)) for each in answer])
+    return [timeline for timeline in timelines if timeline.has_failed][:count]
+
+
+def _document(timeline: TimelineView) -> dict[str, Any]:
+    spans = spans_of(timeline)
+    shown = [{to_camel(key): value for key, value in asdict(span).items()} for span in spans]
+    return timeline.model_dump() | {"spans": shown, "totals": totals(spans)}
+
+
+def _draw(timeline: TimelineView) -> Iterator[RenderableType]:
     code = timeline.code or "running"
-    heading = Text("  ").join(
+    yield Text("  ").join(
         [
             plain(timeline.id, "bold"),
             plain(code, {"ok": "green", "running": "yellow", "cancelled": ""}.get(code, "red")),
@@ -108,26 +139,44 @@ def _draw(timeline: TimelineView) -> RenderableType:
             ),
         ]
     )
-    steps = steps_of(timeline)
-    if not steps:
-        return Group(heading, "It was answered before it reached the queue.", "")
-    several = any(step.choice for step in steps)
-    made = table("AT", "EVENT", "LASTED", "", "WORKER", "DETAIL")
-    for step in steps:
-        made.add_row(
-            duration(step.seconds),
-            plain(f"{step.event} [{step.choice}]" if several else step.event),
-            duration(step.lasted) if step.phase else "",
-            _bar(step, timeline.seconds),
-            plain(step.worker or ""),
-            plain(step.detail or ""),
+    known = {
+        "caller's id": timeline.caller_id,
+        "trace": timeline.trace_id,
+        "tenant": timeline.tenant,
+    }
+    if named := [
+        f"{label} {text}" for label, text in known.items() if text not in (None, "default")
+    ]:
+        yield plain(", ".join(named))
+    if not (spans := spans_of(timeline)):
+        yield "It did not reach the queue."
+        return
+    sums = (
+        plain(f"{name} {duration(time_)}", _STYLES[name]) for name, time_ in totals(spans).items()
+    )
+    yield Text(", ").join(sums)
+    several = any(span.choice for span in spans)
+    made = table("AT", "PHASE", "LASTED", "", "WORKER", "ENDED")
+    for span in spans:
+        name = (
+            span.phase + f" (retry {span.retry})" * bool(span.retry) + f" [{span.choice}]" * several
         )
-    return Group(heading, made, "")
+        made.add_row(
+            duration(span.start),
+            plain(name),
+            duration(span.seconds),
+            _bar(span, timeline.seconds),
+            plain(span.worker or ""),
+            plain(
+                ": ".join(filter(None, (span.ended_by, span.detail))), "red" if span.error else ""
+            ),
+        )
+    yield made
 
 
-def _bar(step: TimelineStep, total_seconds: float) -> Text:
-    if step.phase is None or total_seconds <= 0:
+def _bar(span: Span, total_seconds: float) -> Text:
+    if total_seconds <= 0:
         return Text()
-    start = min(round(step.seconds / total_seconds * _BAR_CELLS), _BAR_CELLS - 1)
-    cells = min(round(step.lasted / total_seconds * _BAR_CELLS), _BAR_CELLS - start)
-    return Text(" " * start + ("█" * cells or "▏"), _STYLES[step.phase], no_wrap=True)
+    start = min(round(span.start / total_seconds * _BAR_CELLS), _BAR_CELLS - 1)
+    cells = min(round(span.seconds / total_seconds * _BAR_CELLS), _BAR_CELLS - start)
+    return Text(" " * start + ("█" * cells or "▏"), _STYLES[span.phase], no_wrap=True)

@@ -2,8 +2,8 @@
 
 Utilization alone would mislead. A single stream keeps a decode worker busy all the time, and a full
 decode pool may only be holding reservations for prompts that prefill has yet to compute. So the
-signs are checked in this order: missing workers, waiting requests, full pools, and the phase in
-which requests spend their time.
+signs are checked in this order: waiting requests, and then full pools. A pool that has a worker for
+each request limits nothing, however busy it is, since one more worker would have nothing to do.
 """
 
 from dataclasses import dataclass
@@ -30,14 +30,20 @@ class PoolLoad:
 
 @dataclass(frozen=True, slots=True)
 class Bottleneck:
-    severity: Literal["ok", "limited", "down"]
+    severity: Literal["ok", "limited"]
     pool: Role | None
     sentence: str
 
 
-def find_bottleneck(prefill: PoolLoad, decode: PoolLoad, *, can_serve: bool) -> Bottleneck:
-    if not can_serve:
-        return _down(prefill, decode)
+def find_bottleneck(prefill: PoolLoad, decode: PoolLoad, requests: int) -> Bottleneck:
+    """For a fleet that serves, and has that many `requests` at this moment."""
+    found = _strained(prefill, decode)
+    if found and requests > (prefill if found.pool == "prefill" else decode).ready:
+        return found
+    return _not_saturated(prefill, decode)
+
+
+def _strained(prefill: PoolLoad, decode: PoolLoad) -> Bottleneck | None:
     held = _held_for_prefill(prefill, decode)
     if decode.waiting >= _WAITING and held:
         return _grow("prefill", "prompts that it has yet to compute have taken decode's room")
@@ -49,7 +55,7 @@ def find_bottleneck(prefill: PoolLoad, decode: PoolLoad, *, can_serve: bool) -> 
         return _grow("prefill", f"its workers are busy {prefill.utilization:.0%} of the time")
     if decode.utilization >= _FULL:
         return _grow("decode", f"it is {decode.utilization:.0%} full")
-    return _not_saturated(prefill, decode)
+    return None
 
 
 def _held_for_prefill(prefill: PoolLoad, decode: PoolLoad) -> bool:
@@ -58,33 +64,15 @@ def _held_for_prefill(prefill: PoolLoad, decode: PoolLoad) -> bool:
     return prefill.utilization >= _FULL and admitted > decode.occupancy
 
 
-def _down(prefill: PoolLoad, decode: PoolLoad) -> Bottleneck:
-    if prefill.ready and decode.ready:
-        cause = "no prefill worker can pair with a decode worker"
-        return Bottleneck("down", None, f"Nothing can be served: {cause}.")
-    if prefill.ready or decode.ready:
-        role: Role = "decode" if prefill.ready else "prefill"
-        return Bottleneck("down", role, f"Nothing can be served: no {role} worker is ready.")
-    return Bottleneck("down", None, "Nothing can be served: no worker is ready.")
-
-
 def _grow(role: Role, evidence: str) -> Bottleneck:
     sentence = f"{role.capitalize()} limits the fleet: {evidence}, so grow the {role} pool."
     return Bottleneck("limited", role, sentence)
 
 
 def _not_saturated(prefill: PoolLoad, decode: PoolLoad) -> Bottleneck:
-    total = prefill.occupancy + decode.occupancy
-    if total < _IDLE:
-        return Bottleneck("ok", None, "Nothing limits the fleet: it is all but idle.")
-    role: Role = "prefill" if prefill.occupancy > decode.occupancy else "decode"
-    share = max(prefill.occupancy, decode.occupancy) / total
-    return Bottleneck(
-        "ok",
-        role,
-        f"Neither pool is full, but requests spend {share:.0%} of their time in {role}, "
-        f"so grow the {role} pool first.",
-    )
+    is_idle = prefill.occupancy + decode.occupancy < _IDLE
+    why = "it is all but idle" if is_idle else "no request waits for either pool"
+    return Bottleneck("ok", None, f"Nothing limits the fleet: {why}.")
 
 
 def _requests_wait(count: float) -> str:

@@ -46,7 +46,9 @@ def parse(page: str) -> Samples:
         head, _, number = line.rpartition(" ")
         name = head.partition("{")[0].removeprefix("pdcluster_")
         if name in _WANTED and math.isfinite(value := float(number)):
-            samples[_series(head)] = value
+            # Buckets are most of the lines. Without the cluster's name, all clusters share theirs.
+            shared = head.partition(',pdcluster="')[0] if name.endswith("_bucket") else head
+            samples[_series(shared)] = value
     return samples
 
 

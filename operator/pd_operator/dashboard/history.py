@@ -4,7 +4,6 @@ Counters are differenced for each coordinator and each series before anything is
 coordinator that restarts, or forgets a worker, leaves neither a spike nor a dip.
 """
 
-import math
 from collections import defaultdict, deque
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -14,6 +13,8 @@ from pd_operator.dashboard.exposition import GAUGES, Samples
 SPAN_SECONDS = 15 * 60
 WINDOW_SECONDS = 10
 """Each point averages over this long, or over one interval between scrapes if that is longer."""
+_WIDE_BUCKETS = 50
+"""A coordinator with fewer buckets than this is of release 0.1.0."""
 
 _Levels = defaultdict[tuple[str, str], float]
 """Maps a metric's name and label to a counter's increase per second, or to a gauge's value."""
@@ -40,6 +41,8 @@ class Point(NamedTuple):
     at: float
     follows_gap: bool
     requests: float
+    """All that ended, however they did."""
+    answered: float
     errors: dict[str, float]
     prompt_tokens: float
     completion_tokens: float
@@ -70,6 +73,11 @@ class History:
         self._window: deque[tuple[float, _Levels]] = deque()
         self._at: float | None = None
         self._gap = False
+
+    @property
+    def is_current(self) -> bool:
+        """Whether the last scrape produced a point."""
+        return bool(self.points) and not self._gap
 
     def record(
         self,
@@ -136,6 +144,9 @@ def _add(levels: _Levels, scrape: Scrape, previous: Scrape | None, round_seconds
         before, seconds = previous.samples, scrape.uptime_seconds - previous.uptime_seconds
     if seconds <= 0:
         return False
+    bounds = [series.label for series in scrape.samples if series.name == "handoff_seconds_bucket"]
+    if len(bounds) < _WIDE_BUCKETS:
+        levels.update({("wide_bound", bound): 1 for bound in bounds})
     for series, value in scrape.samples.items():
         key = series.name, series.label
         if series.name == "pool_utilization_ratio":
@@ -155,14 +166,19 @@ def _point(at: float, follows_gap: bool, levels: _Levels) -> Point:
     def ratio(above: str, below: tuple[str, str]) -> float | None:
         return levels[above, ""] / levels[below] if levels[below] else None
 
+    def buckets(name: str) -> dict[str, float]:
+        """Where a coordinator has only the wide ones, the others hold only part of the counts."""
+        counts, wide = by_label(f"{name}_seconds_bucket"), by_label("wide_bound")
+        return {bound: count for bound, count in counts.items() if bound in wide or not wide}
+
     requests = by_label("requests_total")
-    inter_token = by_label("inter_token_seconds_bucket")
-    handoff = by_label("handoff_seconds_bucket")
+    inter_token, handoff = buckets("inter_token"), buckets("handoff")
     cache_hits = ratio("prefix_cache_hit_tokens_total", ("tokens_total", "prompt"))
     return Point(
         at=at,
         follows_gap=follows_gap,
         requests=sum(requests.values()),
+        answered=requests.get("ok", 0.0),
         errors={
             code: rate
             for code, rate in requests.items()
@@ -172,7 +188,7 @@ def _point(at: float, follows_gap: bool, levels: _Levels) -> Point:
         completion_tokens=levels["tokens_total", "completion"],
         queue_mean=ratio("queue_seconds_sum", ("queue_seconds_count", "")),
         prefill_mean=ratio("prefill_seconds_sum", ("prefill_seconds_count", "")),
-        first_token_p95=quantile(0.95, by_label("time_to_first_token_seconds_bucket")),
+        first_token_p95=quantile(0.95, buckets("time_to_first_token")),
         inter_token_p50=quantile(0.5, inter_token),
         inter_token_p95=quantile(0.95, inter_token),
         handoff_p50=quantile(0.5, handoff),
@@ -189,14 +205,12 @@ def _point(at: float, follows_gap: bool, levels: _Levels) -> Point:
 
 
 def quantile(share: float, buckets: Mapping[str, float]) -> float | None:
-    """Interpolates within cumulative buckets, keyed by upper bound, as Prometheus does."""
+    """The lower bound of the cumulative bucket that holds it, so that it is never above the maximum.
+
+    A coordinator's buckets are narrow enough for that to be right to within a tenth.
+    """
     rank = share * buckets.get("+Inf", 0.0)
     if not rank:
         return None
-    lower, below = 0.0, 0.0
-    for upper, count in sorted((float(bound), count) for bound, count in buckets.items()):
-        if count >= rank and math.isfinite(upper):
-            return lower + (upper - lower) * (rank - below) / (count - below)
-        if math.isfinite(upper):
-            lower, below = upper, count
-    return lower
+    bounds = (float(bound) for bound, count in buckets.items() if count < rank)
+    return max(bounds, default=0.0)

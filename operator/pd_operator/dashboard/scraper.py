@@ -1,6 +1,7 @@
 """Scrapes the coordinators, often while someone views their cluster and seldom otherwise.
 
 It never stops altogether, because a person who is paged needs the 15 minutes before they arrived.
+The list of clusters needs fresh evidence of all of them, and gets it without their metrics.
 """
 
 import asyncio
@@ -14,8 +15,10 @@ from pd_admin.load import add_up
 from pd_operator.dashboard import exposition
 from pd_operator.dashboard.history import AutoscalingPoint, Scrape
 from pd_operator.dashboard.registry import ClusterRecord, ClusterRegistry
+from pd_operator.presentation.health import Evidence
 
 VIEWED_INTERVAL_SECONDS = 2
+LISTED_INTERVAL_SECONDS = 5
 _VIEWED_FOR_SECONDS = 20
 _UNVIEWED_CLUSTERS_A_SECOND = 3
 _TIMEOUT = aiohttp.ClientTimeout(total=4)
@@ -47,10 +50,12 @@ class Scraper:
     def refresh(self, cluster: ClusterRecord) -> asyncio.Task[None] | None:
         """Starts scraping the cluster if that is due, and returns the task of any running scrape."""
         now = time.time()
-        due = not 0 <= now - cluster.asked_at < interval_seconds(self._registry, cluster, now)
-        if due and cluster not in self._rounds:
-            cluster.asked_at = now
-            task = self._rounds[cluster] = asyncio.create_task(self._round(cluster))
+        scrapes = not 0 <= now - cluster.scraped_at < interval_seconds(self._registry, cluster, now)
+        is_listed = now - self._registry.listed_at < _VIEWED_FOR_SECONDS
+        asks = is_listed and now - cluster.asked_at >= LISTED_INTERVAL_SECONDS
+        if (scrapes or asks) and cluster not in self._rounds:
+            cluster.asked_at, cluster.scraped_at = now, now if scrapes else cluster.scraped_at
+            task = self._rounds[cluster] = asyncio.create_task(self._round(cluster, scrapes))
             task.add_done_callback(lambda _: self._rounds.pop(cluster))
         return self._rounds.get(cluster)
 
@@ -72,33 +77,40 @@ class Scraper:
         except aiohttp.ClientError as error:
             raise OSError(str(error)) from None
 
-    async def _round(self, cluster: ClusterRecord) -> None:
-        urls = dict(cluster.coordinators)
-        answers = dict(zip(urls, await asyncio.gather(*map(self._ask, urls.values())), strict=True))
-        cluster.fleets = {name: answer[0] if answer else None for name, answer in answers.items()}
-        cluster.history.record(
-            cluster.asked_at,
-            {name: answer[1] if answer else None for name, answer in answers.items()},
-            _autoscaling(cluster),
-        )
-        if any(answers.values()):
+    async def _round(self, cluster: ClusterRecord, scrapes: bool) -> None:
+        urls, status, passing = dict(cluster.coordinators), cluster.status, cluster.passing
+        fleets = await asyncio.gather(*map(self._fleet, urls.values()))
+        cluster.gathered = Evidence(status, dict(zip(urls, fleets, strict=True)), passing=passing)
+        cluster.gathered_at = cluster.asked_at
+        if any(fleets):
             cluster.heard_at = cluster.asked_at
+        if scrapes:
+            pages = await asyncio.gather(*map(self._metrics, urls.values(), fleets))
+            scraped = dict(zip(urls, pages, strict=True))
+            cluster.history.record(cluster.asked_at, scraped, _autoscaling(cluster, fleets))
 
-    async def _ask(self, admin_url: str) -> tuple[FleetView, Scrape] | None:
+    async def _fleet(self, admin_url: str) -> FleetView | None:
         try:
-            fleet = FleetView.model_validate_json(await self.get(admin_url, FLEET_PATH) or b"")
+            return FleetView.model_validate_json(await self.get(admin_url, FLEET_PATH) or b"")
+        except (OSError, ValueError):
+            return None
+
+    async def _metrics(self, admin_url: str, fleet: FleetView | None) -> Scrape | None:
+        if fleet is None:
+            return None
+        try:
             page = await self.get(admin_url, "/metrics") or b""
-            return fleet, Scrape(fleet.uptime_seconds, exposition.parse(page.decode()))
+            return Scrape(fleet.uptime_seconds, exposition.parse(page.decode()))
         except (OSError, ValueError):
             return None
 
 
-def _autoscaling(cluster: ClusterRecord) -> AutoscalingPoint | None:
+def _autoscaling(cluster: ClusterRecord, fleets: list[FleetView | None]) -> AutoscalingPoint | None:
     """The attainment comes from the coordinators, because the one in status is refreshed seldom."""
     targets, decided = cluster.spec and cluster.spec.autoscaling, cluster.status.autoscaling
     if not targets or not decided:
         return None
-    load = add_up([fleet.load for fleet in cluster.fleets.values() if fleet and fleet.load])
+    load = add_up([fleet.load for fleet in fleets if fleet and fleet.load])
     latencies = targets.time_to_first_token_seconds, targets.inter_token_seconds
     return AutoscalingPoint(
         load.attainment(*latencies) if load else None,

@@ -12,7 +12,7 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import TypeAdapter
 
-from pd_admin.timeline import TimelineView, request_path, slowest_path
+from pd_admin.timeline import TimelineView, failed_path, request_path, slowest_path
 from pd_operator.dashboard import responses
 from pd_operator.dashboard.registry import ClusterRecord, ClusterRegistry
 from pd_operator.dashboard.scraper import Scraper
@@ -29,7 +29,8 @@ _HEADERS = {
     "Cache-Control": "no-cache",
 }
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
-_SLOWEST = 5
+_LISTED = 5
+_TIMELINES = TypeAdapter[list[TimelineView] | TimelineView](list[TimelineView] | TimelineView)
 _SCRAPE_WAIT_SECONDS = 0.5
 
 
@@ -73,6 +74,7 @@ class _Routes:
                 web.get("/api/clusters", self._clusters),
                 web.get("/api/cluster", self._cluster),
                 web.get("/api/requests", self._requests),
+                web.get("/api/local", self._local),
             ]
         )
         return application
@@ -94,8 +96,11 @@ class _Routes:
         return web.Response(body=self._registry.metrics.render(), headers=headers)
 
     async def _clusters(self, _: web.Request) -> web.Response:
-        clusters = sorted(self._registry.clusters.items())
-        return _answer(clusters=[responses.summary(cluster) for _, cluster in clusters])
+        self._registry.listed_at = time.time()
+        if rounds := [*filter(None, map(self._scraper.refresh, self._registry.clusters.values()))]:
+            await asyncio.wait(rounds, timeout=_SCRAPE_WAIT_SECONDS)
+        clusters, now = sorted(self._registry.clusters.items()), time.time()
+        return _answer(clusters=[responses.summary(cluster, now) for _, cluster in clusters])
 
     async def _cluster(self, request: web.Request) -> web.Response:
         try:
@@ -107,33 +112,48 @@ class _Routes:
         cluster.viewed_at = time.time()
         if round_ := self._scraper.refresh(cluster):
             await asyncio.wait([round_], timeout=_SCRAPE_WAIT_SECONDS)
-        return _answer(cluster=responses.detail(cluster, since))
+        return _answer(cluster=responses.detail(cluster, time.time(), since))
+
+    async def _local(self, request: web.Request) -> web.Response:
+        """A local fleet as a PDCluster, for the CLI. A spec from Kubernetes is not for everyone."""
+        cluster = self._registry.clusters.get(("", request.query.get("name", "")))
+        if cluster is None or cluster.spec is None:
+            raise web.HTTPNotFound
+        return _answer(spec=cluster.spec.to_json(), status=cluster.status.to_json())
 
     async def _requests(self, request: web.Request) -> web.Response:
-        """Answers with the request that has `id`, or else with the slowest few.
+        """Answers with the request that has `id`, or else with the last that failed and the slowest.
 
         Every coordinator is asked, because only the one that took a request knows of it.
         """
         cluster = self._named(request)
-        urls = cluster.coordinators.values() if cluster else ()
-        request_id = request.query.get("id")
-        answers = await asyncio.gather(*(self._timelines(url, request_id) for url in urls))
-        found = [timeline for answer in answers for timeline in answer or ()]
-        found.sort(key=lambda timeline: -timeline.seconds)
+        urls = list(cluster.coordinators.values()) if cluster else []
+
+        async def newest_first(path: str) -> tuple[list[TimelineView], int]:
+            answers = await asyncio.gather(*(self._timelines(url, path) for url in urls))
+            found = [timeline for answer in answers for timeline in answer or ()]
+            return sorted(found, key=lambda timeline: -timeline.ended_at), answers.count(None)
+
+        if request_id := request.query.get("id"):
+            found, silent = await newest_first(request_path(request_id))
+            return _answer(requests=list(map(responses.request, found[:1])), silent=silent)
+        (slow, silent), (failed, _) = await asyncio.gather(
+            newest_first(slowest_path(_LISTED)), newest_first(failed_path(_LISTED))
+        )
+        slow.sort(key=lambda timeline: -timeline.seconds)
         return _answer(
-            requests=[responses.request(timeline) for timeline in found[:_SLOWEST]],
-            silent=answers.count(None),
+            requests=list(map(responses.request, slow[:_LISTED])),
+            failed=[responses.request(each) for each in failed if each.has_failed][:_LISTED],
+            silent=silent,
+            asked=len(urls),
         )
 
-    async def _timelines(self, admin_url: str, request_id: str | None) -> list[TimelineView] | None:
+    async def _timelines(self, admin_url: str, path: str) -> list[TimelineView] | None:
         try:
-            if not request_id:
-                body = await self._scraper.get(admin_url, slowest_path(_SLOWEST))
-                return TypeAdapter(list[TimelineView]).validate_json(body or b"[]")
-            body = await self._scraper.get(admin_url, request_path(request_id[:256]))
-            return [TimelineView.model_validate_json(body)] if body else []
+            found = _TIMELINES.validate_json(await self._scraper.get(admin_url, path) or b"[]")
         except (OSError, ValueError):
             return None
+        return found if isinstance(found, list) else [found]
 
     def _named(self, request: web.Request) -> ClusterRecord | None:
         key = request.query.get("namespace", ""), request.query.get("name", "")

@@ -12,6 +12,8 @@ from pd_operator.plan.observed import Exit, Pod
 
 ACKNOWLEDGE_SECONDS = 20
 """How long a kubelet may take to notice a pod that was bound to its node."""
+LISTEN_SECONDS = 30
+"""How long a new coordinator may take to open its ports."""
 
 _NORMAL_WAITING_REASONS = ("ContainerCreating", "PodInitializing")
 _KILLED, _TERMINATED = 137, 143
@@ -62,6 +64,17 @@ def unready_seconds(pod: Object, now: float) -> float:
 
 def is_terminating(body: Object) -> bool:
     return "deletionTimestamp" in body["metadata"]
+
+
+def is_coming_or_going(pod: Object, now: float) -> bool:
+    """Whether a coordinator's silence is only that of a pod which has just started, or is ending."""
+    if is_terminating(pod):
+        return True
+    engine = _engine_status(pod)
+    started = engine.get("state", {}).get("running", {}).get("startedAt")
+    if is_ready(pod) or engine.get("restartCount"):
+        return False
+    return not started or now - datetime.fromisoformat(started).timestamp() < LISTEN_SECONDS
 
 
 def has_ended(pod: Object) -> bool:

@@ -31,6 +31,7 @@ from pd_operator.kube.cordons import Cordons
 from pd_operator.kube.creator import Creator
 from pd_operator.kube.executor import Executor
 from pd_operator.kube.kinds import Object
+from pd_operator.kube.object_status import is_coming_or_going
 from pd_operator.kube.poller import CoordinatorPoller, admin_url
 from pd_operator.kube.secret import LinkSecret
 from pd_operator.kube.store import Store
@@ -249,6 +250,10 @@ class Reconciler:
             spec=spec,
             status=status,
             coordinators={pod["metadata"]["name"]: admin_url(pod) for pod in reachable},
+            passing={
+                p["metadata"]["name"] for p in reachable if is_coming_or_going(p, time.time())
+            },
+            in_reach=in_cluster(),
         )
 
     def _pods(self) -> list[Object]:

@@ -82,6 +82,7 @@ async def run(
         await asyncio.gather(*pending, return_exceptions=True)
         if stop.is_set():
             log.info("Finishing the requests in flight. Press Ctrl-C again to stop at once")
+            registry.event("", manifest_file.name, "Stopping", "Finishing the requests in flight")
         else:
             force_stop.set()
 
@@ -92,6 +93,7 @@ async def run(
             coordinator.processes,
             manifest_file.spec.timeouts.drain_seconds + EXIT_SECONDS,
             force_stop,
+            signal.SIGINT,  # It has no successor, and so goes on answering on the admin port.
         )
         await stop_all(workers.processes, _IDLE_WORKER_EXIT_SECONDS, force_stop)
         for job in done:

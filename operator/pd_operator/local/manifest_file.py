@@ -71,6 +71,8 @@ class ManifestFile:
         self.name = manifest.name
         self.spec, self._ignored = localize(manifest.spec)
         self.generation = 1
+        self.problem: str | None = None
+        """What is wrong with the file, while the fleet keeps to what it last said."""
         _warn_of_ignored(self._ignored)
 
     async def follow(self, changed: Callable[[], None]) -> None:
@@ -92,7 +94,9 @@ class ManifestFile:
                 raise ManifestError(f"metadata.name: must stay {self.name} while the fleet runs")
         except ManifestError as error:
             log.warning("%s: %s. The fleet stays as it is", self._path, error)
+            self.problem = f"{self._path.name}: {error}"
             return
+        self.problem = None
         spec, ignored = localize(manifest.spec)
         _warn_of_ignored([note for note in ignored if note not in self._ignored])
         self._ignored = ignored

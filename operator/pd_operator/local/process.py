@@ -32,10 +32,10 @@ class Process:
         self.exit: Exit | None = None
         self.ended = asyncio.create_task(self._reap(child, termination_log))
 
-    def terminate(self) -> None:
+    def terminate(self, number: int = signal.SIGTERM) -> None:
         if self.exit is None and not self.terminating:
             with contextlib.suppress(ProcessLookupError):
-                os.kill(self.pid, signal.SIGTERM)
+                os.kill(self.pid, number)
         self.terminating = True
 
     def kill(self) -> None:
@@ -91,10 +91,15 @@ class Launcher:
         os.close(self._lifeline)
 
 
-async def stop_all(processes: Sequence[Process], seconds: float, force_stop: asyncio.Event) -> None:
+async def stop_all(
+    processes: Sequence[Process],
+    seconds: float,
+    force_stop: asyncio.Event,
+    number: int = signal.SIGTERM,
+) -> None:
     """Lets the processes drain for `seconds` or until `force_stop`, and then kills what is left."""
     for process in processes:
-        process.terminate()
+        process.terminate(number)
     ended = asyncio.gather(*(process.ended for process in processes))
     forced = asyncio.create_task(force_stop.wait())
     waits: list[asyncio.Future[Any]] = [ended, forced]

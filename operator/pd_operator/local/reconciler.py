@@ -22,6 +22,7 @@ from pd_operator.plan.actions import AssignRoles, CreateWorker, DeletePod, Label
 from pd_operator.plan.causes import NEEDS_INTERVENTION
 from pd_operator.plan.environment import coordinator_environment
 from pd_operator.plan.observed import Observed
+from pd_operator.plan.planner import refuse
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +49,7 @@ class LocalReconciler:
         self._status = PDClusterStatus()
         self._refusals: dict[str, str] = {}
         self._has_served = False
+        self._rejection: str | None = None
 
     async def run(self, wake: asyncio.Event) -> None:
         """Runs until it is cancelled. Raises StartError if the fleet cannot come up at all."""
@@ -125,6 +127,19 @@ class LocalReconciler:
         if self._coordinator.problem and self._coordinator.failures >= _FIRST_START_TRIES:
             raise StartError(self._coordinator.problem.message)
 
+    def _with_rejection(self, status: PDClusterStatus) -> PDClusterStatus:
+        """Shows a broken file as Kubernetes would. Healing goes on, and its causes come first."""
+        name, problem = self._manifest_file.name, self._manifest_file.problem
+        if problem and problem != self._rejection:
+            self._registry.event("", name, "InvalidSpec", problem, warning=True)
+        self._rejection = problem
+        if not (problem and status.holds("Available")):
+            return status
+        observed = Observed(
+            name=name, uid=self._uid, generation=status.observed_generation, status=status
+        )
+        return refuse(observed, problem, time.time()).status
+
     def _report(self, decided: Plan) -> None:
         name, status = self._manifest_file.name, decided.status
         for event in decided.events:
@@ -135,8 +150,9 @@ class LocalReconciler:
             elif event.reason != "WorkerReady":  # A worker logs that it is ready by itself.
                 log.info("%s", event.message)
         coordinators = {"coordinator": self._coordinator.admin_url}
+        shown = self._with_rejection(status)
         self._registry.publish(
-            "", name, spec=self._manifest_file.spec, status=status, coordinators=coordinators
+            "", name, spec=self._manifest_file.spec, status=shown, coordinators=coordinators
         )
 
         applied = status.observed_generation == self._status.observed_generation

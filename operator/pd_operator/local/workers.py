@@ -66,7 +66,9 @@ class LocalWorkers:
             if self.gpus:
                 environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
             if worker.blueprint.engine.name == "Vllm":
-                environment |= _vllm_environment(worker, index, bool(gpus), vllm_leader_port, shared_tokens)
+                environment |= _vllm_environment(
+                    worker, index, bool(gpus), vllm_leader_port, shared_tokens
+                )
             process = await self._launcher.start("worker", environment)
             self._pods[name] = _PodProcess(worker, index, process, gpus)
 

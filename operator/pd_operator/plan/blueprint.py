@@ -58,6 +58,7 @@ class Blueprint(Document):
     scheduling: Scheduling = Scheduling()
     speculation: Speculation = Speculation()
     engine: Engine = Engine()
+    restarted_at: str | None = None
 
     pinned_image: str | None = None
     pinned_model_revision: str | None = None
@@ -77,6 +78,7 @@ class Blueprint(Document):
             scheduling=spec.scheduling.in_effect(),
             speculation=spec.speculation.in_effect(),
             engine=spec.engine.in_effect(),
+            restarted_at=spec.rollout.restarted_at,
             pinned_image=pins.engine_images.get(device),
             pinned_model_revision=pins.model_revision,
         )

@@ -64,6 +64,9 @@ def coordinator_environment(cluster: str, spec: PDClusterSpec) -> dict[str, str]
         max_queued_requests=spec.coordinator.max_queued_requests,
         keep_alive_seconds=spec.coordinator.keep_alive_seconds,
         allowed_origins=",".join(spec.coordinator.allowed_origins) or None,
+        request_log=spec.coordinator.request_log or None,
+        otlp_endpoint=spec.coordinator.otlp_endpoint,
+        restarted_at=spec.rollout.restarted_at,
         disaggregation=spec.routing.disaggregation,
         max_retries=spec.routing.max_retries,
     )

@@ -1,8 +1,9 @@
 """Combines the /admin/fleet answers of several coordinators into one view."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from pd_admin.fleet import FleetView, RequestCounts, WaitingCounts, WorkerView
+from pd_admin.fleet import FleetView, RequestCounts, TenantView, WaitingCounts, WorkerView
 from pd_admin.load import add_up
 
 _STATE_PRECEDENCE = ("Draining", "Ready", "Starting", "Lost")
@@ -25,6 +26,7 @@ def combine(answers: Iterable[FleetView | None]) -> FleetView:
         can_serve=any(fleet.can_serve for fleet in fleets),
         asleep=bool(fleets) and all(fleet.asleep for fleet in fleets),
         tenants_problem=min(filter(None, (f.tenants_problem for f in fleets)), default=None),
+        tenants=_tenants(fleets),
         requests=RequestCounts(
             queued=sum(fleet.requests.queued for fleet in fleets),
             active=sum(fleet.requests.active for fleet in fleets),
@@ -38,6 +40,13 @@ def combine(answers: Iterable[FleetView | None]) -> FleetView:
     )
 
 
+def _tenants(fleets: list[FleetView]) -> list[TenantView]:
+    sums: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for tenant in (tenant for fleet in fleets for tenant in fleet.tenants):
+        sums[tenant.name].update(tenant.model_dump(exclude={"name"}))
+    return [TenantView(name=name, **sums[name]) for name in sorted(sums)]
+
+
 def _merge(views: list[WorkerView]) -> WorkerView:
     def precedence(view: WorkerView) -> tuple[int, int, float]:
         known = view.state in _STATE_PRECEDENCE
@@ -46,4 +55,6 @@ def _merge(views: list[WorkerView]) -> WorkerView:
 
     routes = sum(view.routes for view in views)
     shared = {"routes": routes, "can_switch": all(view.can_switch for view in views)}
-    return min(views, key=precedence).model_copy(update=shared)
+    rejoins = filter(None, (view.rejoined for view in views))
+    rejoined = min(rejoins, key=lambda rejoin: rejoin.seconds, default=None)
+    return min(views, key=precedence).model_copy(update={**shared, "rejoined": rejoined})

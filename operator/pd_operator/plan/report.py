@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from pd_operator.api.names import ROLES, Role, pool_name
 from pd_operator.api.spec import PDClusterSpec
 from pd_operator.api.status import PDClusterStatus, PoolStatus
-from pd_operator.plan import conditions, warnings
+from pd_operator.plan import conditions, history, warnings
 from pd_operator.plan.actions import Action, CreateWorker, Event, ScalePool
 from pd_operator.plan.observed import Observed
 from pd_operator.plan.pairing import Pairing
@@ -34,12 +34,17 @@ def cluster_status(
     idle_seconds = now - max([changed_at, *progress])
     values = conditions.evaluate(spec, observed, pools, pairing, views, idle_seconds)
     transports = {view.transport for view in views.fleet.workers if view.transport}
+    first_available_at = before.first_available_at
+    if first_available_at is None and values["Available"].holds:
+        first_available_at = now
     return pins.model_copy(
         update={
             "observed_generation": observed.generation,
             "endpoint": observed.endpoint,
             "kv_transport": transports.pop() if len(transports) == 1 else before.kv_transport,
             "changed_at": None if values["Progressing"].reason == "Complete" else changed_at,
+            "first_available_at": first_available_at,
+            "history": history.record(spec, observed, values["Ready"].holds),
             "conditions": [conditions.record(*value, observed, now) for value in values.items()],
             **{r.role: _pool_status(r, pairing, views, spec.rollout.paused) for r in pools},
         }

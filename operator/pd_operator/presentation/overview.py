@@ -7,23 +7,35 @@ coordinators know each worker's load and memory, and are the first to notice a l
 from typing import Literal
 
 from pd_admin.document import Document
-from pd_admin.fleet import FleetView, WorkerView, WorkerWarning
+from pd_admin.fleet import WorkerView, WorkerWarning
 from pd_operator.api.names import ROLES, Role
+from pd_operator.api.spec import PDClusterSpec
 from pd_operator.api.status import PDClusterStatus, Problem, Worker, WorkerState
 from pd_operator.plan import warnings
+from pd_operator.plan.blueprint import Blueprint
+from pd_operator.presentation.health import Evidence
 
+REJOIN_SHOWN_SECONDS = 3600
 _STARTING_STATES = (WorkerState.CREATING, WorkerState.STARTING, WorkerState.JOINING)
-
-
-class Health(Document):
-    state: Literal["Ready", "Asleep", "Progressing", "Degraded", "Unavailable", "Unknown"]
-    reason: str = ""
-    message: str = ""
+_STAGES = {
+    "Gathering": "waiting for its ranks",
+    "Preparing": "preparing its devices",
+    "Downloading": "downloading the model",
+    "Checking": "checking the weights and the kernels",
+    "Loading": "loading the weights",
+    "Warming": "allocating the KV cache and warming up",
+    "Launching": "waiting for vLLM to load the model",
+}
 
 
 class Note(Document):
-    kind: Literal["Lost", "Replaced", "Failed", "Waiting"]
+    kind: Literal["Lost", "Replaced", "Failed", "Waiting", "Rejoined"]
     text: str
+
+
+class Stage(Document):
+    text: str
+    progress: float | None = None
 
 
 class WorkerRow(Document):
@@ -33,74 +45,45 @@ class WorkerRow(Document):
     state: str
     revision: str
     since: float | None = None
+    stage: Stage | None = None
+    """What it is doing, while it starts."""
     note: Note | None = None
     kernels: str | None = None
+    facts: tuple[str, ...] = ()
+    """Its engine, its weights' format, its speculation and its role switches."""
     warnings: tuple[WorkerWarning, ...] = ()
     view: WorkerView | None = None
     """The coordinators' view of the worker, if it has reached one."""
 
 
-def health(status: PDClusterStatus) -> Health:
-    """Sums the conditions up as their worst state, with the most specific cause that they give."""
-    if not status.conditions:
-        return Health(state="Unknown", message="The operator has not reported on it yet.")
-    holding = {each.type: each for each in status.conditions if each.status == "True"}
-    if not holding.keys() >= {"Available", "Ready"} and _is_only_a_warning(status):
-        del holding["Degraded"]  # A warning must not hide an outage's cause, or a rollout.
-    cause = holding.get("Degraded") or holding.get("Progressing") or status.condition("Ready")
-    why = {"reason": cause.reason, "message": cause.message} if cause else {}
-    available = status.condition("Available")
-    if available and available.reason == "Waking":
-        return Health(state="Progressing", reason=available.reason, message=available.message)
-    if "Available" not in holding:
-        return Health(state="Unavailable", **why)
-    if "Degraded" in holding:
-        return Health(state="Degraded", **why)
-    if holding["Available"].reason == "Asleep":
-        return Health(state="Asleep", message=holding["Available"].message)
-    return Health(state="Ready") if "Ready" in holding else Health(state="Progressing", **why)
-
-
-def _is_only_a_warning(status: PDClusterStatus) -> bool:
-    workers = (worker for role in ROLES for worker in status.pool(role).workers)
-    reasons = {warning.reason for worker in workers for warning in worker.warnings}
-    reasons.add(warnings.TENANTS_INVALID)
-    degraded = status.condition("Degraded")
-    return degraded is not None and degraded.status == "True" and degraded.reason in reasons
-
-
-def health_without_status(fleet: FleetView) -> Health:
-    """Sums up a local fleet, for which the CLI can ask only the coordinator."""
-    if fleet.asleep:
-        waking = fleet.requests.queued or any(w.state == "Starting" for w in fleet.workers)
-        return Health(state="Progressing", reason="Waking") if waking else Health(state="Asleep")
-    if not fleet.can_serve:
-        return Health(state="Unavailable")
-    states = {worker.state for worker in fleet.workers}
-    if "Lost" in states:
-        return Health(state="Degraded")
-    if states != {"Ready"}:
-        return Health(state="Progressing")
-    if warning := warnings.of_tenants(fleet) or warnings.summarize(fleet.workers):
-        return Health(state="Degraded", reason=warning.reason, message=warning.message)
-    return Health(state="Ready")
-
-
-def rows(role: Role, status: PDClusterStatus | None, fleet: FleetView) -> list[WorkerRow]:
+def rows(role: Role, evidence: Evidence) -> list[WorkerRow]:
     """Lists a pool's workers.
 
     If there is a status, it decides which workers are listed, because coordinators keep listing
     dead workers for a while.
     """
-    views = {view.incarnation: view for view in fleet.workers if view.role == role}
-    if status is None or not status.conditions:
-        found = [_from_view(view) for view in views.values()]
-    else:
+    views = {view.incarnation: view for view in evidence.fleet.workers}
+    if status := evidence.reported:
         found = [
-            _from_worker(role, worker, views.get(worker.incarnation))
+            _from_worker(role, worker, views.get(worker.incarnation), evidence.is_confirmed)
             for worker in status.pool(role).workers
         ]
+    else:
+        found = [_from_view(view) for view in views.values() if view.role == role]
     return sorted(found, key=lambda row: (len(row.name), row.name))
+
+
+def models(
+    spec: PDClusterSpec | None, status: PDClusterStatus | None
+) -> tuple[str | None, str | None]:
+    """The model that serves, and the spec's if that is another. Before any serves, it is the spec's."""
+    wanted, serving = spec.model.name if spec else None, []
+    for pool in map(status.pool, ROLES) if status else ():
+        stable = Blueprint.loads(pool.stable_blueprint)
+        if stable and any(w.served and w.revision == stable.revision for w in pool.workers):
+            serving.append(stable.model.name)
+    model = next((name for name in serving if name != wanted), wanted)
+    return model, None if model == wanted else wanted
 
 
 def _from_view(view: WorkerView) -> WorkerRow:
@@ -110,27 +93,69 @@ def _from_view(view: WorkerView) -> WorkerRow:
         role=view.role,
         state=view.state,
         revision=view.revision,
-        note=_loss(view),
+        stage=_reported_stage(view),
+        note=_loss(view) or _rejoin(view),
         kernels=view.kernels or None,
+        facts=_facts(view),
         warnings=tuple(view.warnings),
         view=view,
     )
 
 
-def _from_worker(role: Role, worker: Worker, view: WorkerView | None) -> WorkerRow:
-    view_is_newer = view is not None and worker.ready and view.state in ("Lost", "Draining")
+def _from_worker(role: Role, worker: Worker, view: WorkerView | None, confirmed: bool) -> WorkerRow:
+    state, note = str(worker.state), _note(worker, view)
+    if worker.ready:
+        state = view.state if view else "Lost" if confirmed else "Unknown"
+        if state == "Lost" and not view:
+            note = Note(kind="Lost", text="no coordinator knows it, though the status lists it")
     return WorkerRow(
         name=worker.name,
         incarnation=worker.incarnation,
         role=role,
-        state=view.state if view and view_is_newer else worker.state,
+        state=state,
         revision=worker.revision,
-        since=None if view_is_newer else worker.since,
-        note=_note(worker, view),
+        since=worker.since if state == worker.state else None,
+        stage=_stage(worker, view),
+        note=note,
         kernels=(view.kernels if view else None) or worker.kernels,
+        facts=_facts(view) if view else (),
         warnings=tuple(warnings.accumulate(worker, view)),
         view=view,
     )
+
+
+def _reported_stage(view: WorkerView) -> Stage | None:
+    if view.state != "Starting":
+        return None
+    text = _STAGES.get(view.stage or "Loading", view.stage or "")
+    return Stage(text=text, progress=view.progress)
+
+
+def _stage(worker: Worker, view: WorkerView | None) -> Stage | None:
+    if worker.state not in _STARTING_STATES:
+        return None
+    if view and view.state != "Lost":
+        return _reported_stage(view) or Stage(text="joining the coordinators")
+    if worker.state is WorkerState.CREATING:
+        return Stage(text="creating its pods")
+    if worker.scheduled_pods < worker.pods:
+        return Stage(text="waiting for a node", progress=worker.scheduled_pods / worker.pods)
+    is_loaded = worker.state is WorkerState.JOINING
+    return Stage(text="joining the coordinators" if is_loaded else "starting its processes")
+
+
+def _facts(view: WorkerView) -> tuple[str, ...]:
+    facts = [
+        view.engine and f"{view.engine} engine",
+        view.weight_format and f"{view.weight_format} weights",
+    ]
+    if speculation := view.speculation:
+        proposed = speculation.accepted_tokens + speculation.rejected_tokens
+        accepted = f"{speculation.accepted_tokens / proposed:.0%} accepted" if proposed else "idle"
+        facts.append(f"{speculation.method} speculation, {accepted}")
+    if view.assignment:
+        facts.append(f"switched roles {_times(view.assignment)}")
+    return tuple(filter(None, facts))
 
 
 def _note(worker: Worker, view: WorkerView | None) -> Note | None:
@@ -140,8 +165,8 @@ def _note(worker: Worker, view: WorkerView | None) -> Note | None:
     if failure and worker.state is WorkerState.FAILED:
         times = f" ({worker.failures} times in a row)" if worker.failures > 1 else ""
         return Note(kind="Failed", text=_describe(failure) + times)
-    if view and (loss := _loss(view)):
-        return loss
+    if view and (note := _loss(view) or _rejoin(view)):
+        return note
     if failure and worker.state in _STARTING_STATES:
         return Note(kind="Lost", text=f"{_describe(failure)}. This is its replacement.")
     if failure and worker.ready:
@@ -153,6 +178,21 @@ def _loss(view: WorkerView) -> Note | None:
     if view.state != "Lost":
         return None
     return Note(kind="Lost", text=f"{view.lost_seconds or 0:.0f} s ago: {view.lost_reason}")
+
+
+def _rejoin(view: WorkerView) -> Note | None:
+    rejoin = view.rejoined
+    if not rejoin or rejoin.seconds > REJOIN_SHOWN_SECONDS:
+        return None
+    when = f"{rejoin.seconds:.0f} s" if rejoin.seconds < 90 else f"{rejoin.seconds / 60:.0f} min"
+    text = (
+        f"{when} ago, after it was lost: {rejoin.reason}. It has been lost {_times(rejoin.times)}."
+    )
+    return Note(kind="Rejoined", text=text)
+
+
+def _times(count: int) -> str:
+    return "once" if count == 1 else f"{count} times"
 
 
 def _describe(problem: Problem) -> str:

@@ -3,6 +3,7 @@
 import math
 
 import pytest
+from msgspec.structs import replace
 
 from pd_engine.leader.core import Leader
 from pd_engine.leader.shell import AwakeClock
@@ -169,3 +170,33 @@ def test_the_leaders_clock_skips_its_own_pause():
     clock = AwakeClock(100)
     assert clock.read(100.25) == 0.25
     assert clock.read(400) == 0.75
+
+
+def test_a_starting_worker_tells_how_far_its_slowest_rank_has_come():
+    leader, told = unloaded(tensor_parallel=2), []
+    leader.opened(SESSION)
+    for rank, report in [
+        (0, commands.Joined("i", 0, 2, "pod", "node")),
+        (1, commands.Joined("i", 1, 3, "pod", "node")),
+        (0, commands.Progressed(messages.Stage.LOADING, 0.5)),
+        (1, commands.Progressed(messages.Stage.DOWNLOADING, 0.9)),
+        (1, commands.Progressed(messages.Stage.LOADING, 0.7)),
+    ]:
+        leader.reported(rank, report, 0)
+        told += [(s.stage, s.progress) for s in sent_of(leader.advance(0), messages.Status)]
+    assert told == [("Gathering", 0.5), ("Preparing", None), ("Downloading", 0.9), ("Loading", 0.5)]
+
+
+@pytest.mark.parametrize("importing", [False, True])
+def test_while_a_handoff_is_under_way_the_next_step_is_planned_late(importing):
+    leader = loaded(blocks=20)
+    first, _ = tell(leader, messages.Generate(1, data(max_tokens=9))).commands
+    if importing:
+        source = replace(leader.serving.offer.source, incarnation="p")
+        tell(leader, messages.Introduce(source))
+        tell(leader, messages.Reserve(2, data(), "p"))
+    samples = {first.slices[0].sequence: Sample(9)}
+    leader.reported(0, commands.StepEnded(first.number, 0.04, samples), 1)
+    effects = leader.advance(1)
+    assert (len(effects.commands), effects.wake_at) == ((0, 1.03) if importing else (1, None))
+    assert len(leader.advance(1.03).commands) == importing

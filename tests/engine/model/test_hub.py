@@ -208,11 +208,13 @@ def test_what_a_killed_download_left_is_removed_and_a_live_one_is_not(fetch, tmp
 def test_progress_is_a_log_line_every_few_seconds(caplog, monkeypatch):
     now = [0]
     monkeypatch.setattr(downloads, "monotonic", lambda: now[0])
-    bar = downloads._progress_bar("it")(total=8e6, initial=1e6)
+    shares = []
+    bar = downloads._progress_bar("it", shares.append)(total=8e6, initial=1e6)
     with caplog.at_level(logging.INFO), bar:
         for now[0] in range(1, 6):
             bar.update(1e6)
     assert caplog.messages == ["Downloading it: 38% of 8 MB", "Downloading it: 62% of 8 MB"]
+    assert shares == [0.375, 0.625]
 
 
 def test_the_two_bars_of_xet_give_one_figure(caplog, monkeypatch):
@@ -220,7 +222,7 @@ def test_the_two_bars_of_xet_give_one_figure(caplog, monkeypatch):
 
     now = [0]
     monkeypatch.setattr(downloads, "monotonic", lambda: now[0])
-    bar = downloads._progress_bar("it")
+    bar = downloads._progress_bar("it", lambda _: None)
     reporter = XetDownloadProgressReporter(
         reconstruction_desc="it", total=10**7, log_level=logging.INFO, tqdm_class=bar
     )

@@ -12,10 +12,12 @@ from msgspec import inspect
 from pd_engine.link import framing
 from pd_engine.link.session import Frame, FrameKind
 from pd_engine.protocol import messages
+from pd_engine.protocol.sampling import Sample
 
 RELEASED = Path(__file__).with_name("wire-0.1.0.txt").read_text().splitlines()
-ONLY_WHEN_ANNOUNCED = {"Assign", "Unshare"}
-"""Later messages, each sent only to a peer that has said that it understands it."""
+ONLY_WHEN_ANNOUNCED = {"Assign", "Unshare", "TicketOffer"}
+"""Later messages. Two go only to a peer that has said that it understands them, and an older
+coordinator is meant to refuse the third."""
 
 
 def describe(kind, path, is_pinned):
@@ -27,7 +29,7 @@ def describe(kind, path, is_pinned):
             yield f"{path}: {'array' if kind.array_like else 'map'}"
             for index, field in enumerate(kind.fields):
                 inner = f"{path}.{index if kind.array_like else field.encode_name}"
-                if field.required or kind.array_like or is_pinned(inner):
+                if field.required or is_pinned(inner):
                     yield f"{inner}: {presence(field)}"
                     yield from describe(field.type, inner, is_pinned)
         case inspect.UnionType():
@@ -64,6 +66,14 @@ def wire(is_pinned):
 def test_the_messages_differ_from_the_first_releases_only_by_optional_fields():
     paths = {line.partition(":")[0] for line in RELEASED}
     assert set(wire(paths.__contains__)) == set(RELEASED)
+
+
+def test_fields_added_at_the_end_of_an_array_are_read_in_both_directions():
+    fields = ["token", ("logprobs", object, None), ("prompt_logprobs", object, None)]
+    released = msgspec.defstruct("Sample", fields, array_like=True)
+    ours = msgspec.msgpack.encode(Sample(5, accepted=True, rejected=2))
+    assert msgspec.msgpack.decode(ours, type=released) == released(5)
+    assert msgspec.msgpack.decode(msgspec.msgpack.encode(released(5)), type=Sample) == Sample(5)
 
 
 def test_frames_are_laid_out_as_in_the_first_release():

@@ -8,6 +8,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
+from pd_operator.cli.rollout import rollout
 from pd_operator.cli.status import status
 from pd_operator.cli.trace import trace
 from pd_operator.cli.tunnel import Tunnel
@@ -23,6 +24,7 @@ def run(*words):
     app = typer.Typer()
     app.command()(status)
     app.command()(trace)
+    app.command()(rollout)
     return CliRunner().invoke(app, [str(word) for word in words], catch_exceptions=False)
 
 
@@ -77,7 +79,7 @@ def test_names_reach_the_terminal_as_text():
     worker = {"name": "[red]w\x1b[2J", "incarnation": "i", "role": "decode", "state": "Starting"}
     with canned({"/admin/fleet": {"cluster": "[/]", "workers": [worker]}}) as server:
         text = run("status", "--admin-port", server.port).stdout
-    assert text.startswith("[/]  Unavailable")
+    assert text.startswith("[/]  Starting")
     assert "[red]w\\x1b[2J" in text
 
 
@@ -115,7 +117,11 @@ def test_status_shows_the_kernels_and_warnings_that_the_operator_recorded(kubeco
     world.run(1)
     with canned({CHAT: {"status": world.status.to_json()}, PODS: {"items": []}}) as server:
         kubeconfig(server.url)
-        assert_shows_the_warning(run("status", "chat").stdout)
+        lines = run("status", "chat").stdout.splitlines()
+    assert lines[0].startswith("team/chat  Unavailable  CoordinatorSilent")
+    (row,) = (line.split() for line in lines if line.startswith("chat-decode-0 "))
+    assert (row[1], row[-1]) == ("Unknown", "torch")
+    assert lines[-1] == "chat-decode-0: KernelFallback: [red]rotary\\x1b[2J differs"
 
 
 def test_status_shows_the_autoscalers_decisions(kubeconfig):
@@ -136,13 +142,73 @@ def test_status_still_shows_a_local_fleet_whose_dashboard_does_not_answer(closed
     assert f"the dashboard on port {closed_port}" in text and "No workers yet" in text
 
 
-@pytest.mark.parametrize("words", [(), ("",), ("a", "b", "c"), ("a", "b", "--slowest", 1)])
+@pytest.mark.parametrize(
+    "words",
+    [(), ("",), ("a", "b", "c"), ("a", "b", "--slowest", 1), ("--slowest", 1, "--failed", 1)],
+)
 def test_trace_needs_an_id_or_slowest(words, closed_port):
     assert run("trace", *words, "--admin-port", closed_port).exit_code == 2
 
 
 def test_a_namespace_without_a_name_is_refused(closed_port):
-    assert "need a PDCluster's name" in refusal("status", "-n", "team", "--admin-port", closed_port)
+    assert "need a PDCluster's name" in refusal(
+        "trace", "id", "-n", "team", "--admin-port", closed_port
+    )
+
+
+@pytest.mark.parametrize(
+    ("program", "flags"), [("kubectl-pdcluster", ()), ("pdcluster", ("-n", "team"))]
+)
+def test_status_with_no_name_lists_the_pdclusters(program, flags, kubeconfig, monkeypatch):
+    monkeypatch.setattr("sys.argv", [f"/usr/bin/{program}"])
+    world = World().settle()
+    items = [{"metadata": {"namespace": "team", "name": name}} for name in ("chat", "deleted")]
+    answers = {
+        CHAT.removesuffix("/chat"): {"items": items},
+        CHAT: {"spec": world.raw, "status": world.status.to_json()},
+        CHAT.replace("/chat", "/deleted"): (404, {"message": 'pdclusters "deleted" not found'}),
+        PODS: (403, {"message": "may not list pods"}),
+    }
+    with canned(answers) as server:
+        kubeconfig(server.url)
+        heading, row = (line.split() for line in run("status", *flags).stdout.splitlines())
+    assert (heading[:2], row[:2]) == (["NAME", "HEALTH"], ["chat", "Unknown"])
+
+
+@pytest.mark.parametrize(
+    ("change", "flags", "code", "words"),
+    [
+        ({}, (), 0, "chat has rolled out."),
+        ({"model": {"name": "crashes"}}, ("--no-watch",), 0, "RollingOut: 0 of 1 prefill"),
+        ({"model": {"name": "crashes"}}, ("--timeout", 0.01), 1, "had not rolled out after 0.01 s"),
+        (
+            {"model": {"name": "crashes"}, "rollout": {"progressDeadlineSeconds": 5}},
+            (),
+            1,
+            "the rollout has failed (ProgressDeadlineExceeded)",
+        ),
+    ],
+)
+def test_rollout_status_says_how_it_ended(change, flags, code, words, kubeconfig):
+    world = World().settle()
+    world.edit(change)
+    world.run(20)
+    body = {"metadata": {"generation": world.stored.generation}, "status": world.status.to_json()}
+    with canned({CHAT: body}) as server:
+        kubeconfig(server.url)
+        result = run("rollout", "status", "chat", *flags)
+    assert (result.exit_code, words in result.output) == (code, True)
+
+
+@pytest.mark.parametrize(
+    ("action", "change", "cause"),
+    [("undo", {}, "nothing to undo"), ("restart", {"rollout": {"paused": True}}, "are paused")],
+)
+def test_rollout_refuses_what_it_cannot_do(action, change, cause, kubeconfig):
+    world = World(change).settle()
+    with canned({CHAT: {"spec": world.raw, "status": world.status.to_json()}}) as server:
+        kubeconfig(server.url)
+        assert cause in refusal("rollout", action, "chat")
 
 
 @pytest.mark.parametrize(

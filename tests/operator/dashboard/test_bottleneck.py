@@ -21,7 +21,7 @@ def load(utilization=0.0, waiting=0.0, occupancy=0.0):
     ],
 )
 def test_the_pool_that_is_short_is_named_with_its_evidence(prefill, decode, pool, evidence):
-    verdict = find_bottleneck(prefill, decode, can_serve=True)
+    verdict = find_bottleneck(prefill, decode, requests=20)
     assert (verdict.severity, verdict.pool) == ("limited", pool)
     assert evidence in verdict.sentence
     assert verdict.sentence.endswith(f"grow the {pool} pool.")
@@ -29,32 +29,20 @@ def test_the_pool_that_is_short_is_named_with_its_evidence(prefill, decode, pool
 
 @pytest.mark.parametrize("waiting", [0, 10])
 def test_a_decode_pool_full_of_reservations_is_blamed_on_prefill(waiting):
-    verdict = find_bottleneck(load(0.97, 0, 8 + waiting), load(1.0, waiting, 0.2), can_serve=True)
+    verdict = find_bottleneck(load(0.97, 0, 8 + waiting), load(1.0, waiting, 0.2), requests=20)
     assert (verdict.severity, verdict.pool) == ("limited", "prefill")
 
 
-@pytest.mark.parametrize(("before", "after", "pool"), [(0.1, 0.9, "decode"), (0.9, 0.1, "prefill")])
-def test_with_room_in_both_pools_it_names_where_the_time_goes(before, after, pool):
-    verdict = find_bottleneck(load(0.5, 0.1, before), load(0.5, 0.1, after), can_serve=True)
-    assert (verdict.severity, verdict.pool) == ("ok", pool)
-    assert f"90% of their time in {pool}" in verdict.sentence
-
-
-def test_an_idle_fleet_has_no_pool_to_grow():
-    verdict = find_bottleneck(load(), load(), can_serve=True)
-    assert (verdict.severity, verdict.pool) == ("ok", None)
-
-
 @pytest.mark.parametrize(
-    ("prefill", "decode", "pool", "cause"),
+    ("prefill", "decode", "requests"),
     [
-        (0, 2, "prefill", "no prefill worker is ready"),
-        (2, 0, "decode", "no decode worker is ready"),
-        (0, 0, None, "no worker is ready"),
-        (1, 1, None, "can pair"),
+        (load(), load(), 0),
+        (load(0.5, 0.1, 0.9), load(0.5, 0.1, 0.1), 20),
+        (load(1.0, 0, 3.1), load(0.1), 1),
+        (load(), load(0.99, 0, 1), 1),
     ],
+    ids=["idle", "room in both", "one long prompt", "one long answer"],
 )
-def test_a_fleet_that_cannot_serve_says_what_is_missing(prefill, decode, pool, cause):
-    verdict = find_bottleneck(PoolLoad(prefill, waiting=9), PoolLoad(decode), can_serve=False)
-    assert (verdict.severity, verdict.pool) == ("down", pool)
-    assert cause in verdict.sentence
+def test_there_is_no_advice_while_another_worker_would_not_help(prefill, decode, requests):
+    verdict = find_bottleneck(prefill, decode, requests)
+    assert (verdict.severity, verdict.pool, "grow" in verdict.sentence) == ("ok", None, False)

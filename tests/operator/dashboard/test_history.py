@@ -1,6 +1,11 @@
+import math
+
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 
+from pd_engine.coordinator.histogram import BOUNDS, COARSE_BOUNDS, LatencyHistogram
 from pd_operator.dashboard.exposition import Series, parse
 from pd_operator.dashboard.history import SPAN_SECONDS, History, Scrape, quantile
 
@@ -98,7 +103,8 @@ def test_errors_are_kept_by_code_and_a_client_that_leaves_is_not_one():
     history = History()
     history.record(0, {})
     history.record(10, {"a": Scrape(5, {Series("requests_total", c): n for c, n in codes.items()})})
-    assert (history.points[-1].requests, history.points[-1].errors) == (6, {"worker_lost": 3})
+    point = history.points[-1]
+    assert (point.requests, point.answered, point.errors) == (6, 1, {"worker_lost": 3})
 
 
 def test_a_burst_is_smoothed_over_the_window_and_then_forgotten():
@@ -113,6 +119,27 @@ def test_only_the_last_15_minutes_are_kept():
     assert history.points[-1].at - history.points[0].at == SPAN_SECONDS
 
 
-@pytest.mark.parametrize(("share", "value"), [(0.25, 0.5), (0.5, 1), (0.7, 6), (0.99, 10)])
-def test_quantiles_interpolate_and_stop_at_the_last_bound(share, value):
-    assert quantile(share, {"10.0": 90, "1.0": 50, "2.0": 50, "+Inf": 100}) == pytest.approx(value)
+@given(st.lists(st.floats(0.0011, 600), min_size=1), st.sampled_from([0.5, 0.95]))
+def test_a_percentile_is_within_a_tenth_and_never_above_the_maximum(seconds, share):
+    histogram = LatencyHistogram("pdcluster_handoff_seconds", "h")
+    for each in seconds:
+        histogram.observe(each)
+    buckets = {series.label: n for series, n in parse(generate_latest(histogram).decode()).items()}
+    exact = sorted(seconds)[math.ceil(share * len(seconds)) - 1]
+    assert exact / 1.1 < quantile(share, buckets) <= exact
+
+
+def test_the_narrow_buckets_keep_every_bound_of_the_wide_ones():
+    assert set(COARSE_BOUNDS) < set(BOUNDS) and sorted(set(BOUNDS)) == BOUNDS
+
+
+def test_during_an_upgrade_a_percentile_comes_from_the_bounds_that_all_coordinators_have():
+    registry = CollectorRegistry()
+    old = Histogram("pdcluster_handoff_seconds", "h", buckets=COARSE_BOUNDS, registry=registry)
+    new, history = LatencyHistogram("pdcluster_handoff_seconds", "h"), History()
+    for histogram in old, new:
+        histogram.observe(0.3)
+    history.record(0, {})
+    pages = {"old": generate_latest(registry), "new": generate_latest(new)}
+    history.record(10, {name: Scrape(5, parse(page.decode())) for name, page in pages.items()})
+    assert history.points[-1].handoff_p95 == 0.25

@@ -33,7 +33,7 @@ def fetch(registry, path, method="GET"):
             async with session.request(method, url) as response:
                 text = await response.text()
                 # However slow the machine, the first round over the coordinators ends.
-                while any(c.coordinators and not c.fleets for c in registry.clusters.values()):
+                while any(c.coordinators and not c.gathered_at for c in registry.clusters.values()):
                     await asyncio.sleep(0.005)
                 return response.status, response.headers, text
 
@@ -68,6 +68,7 @@ def test_the_page_may_load_nothing_from_elsewhere():
         ("GET", "/static/absent.js", 404),
         ("GET", f"/api/cluster?{CHAT}&since=yesterday", 400),
         ("POST", f"/api/cluster?{CHAT}", 405),
+        ("GET", "/api/local?name=chat", 404),
         ("GET", "/metrics", 200),
         ("GET", "/healthz", 200),
     ],
@@ -109,7 +110,7 @@ def test_a_coordinator_that_answers_nonsense_is_shown_as_silent():
         fetch(registry, "/healthz")
         cluster = document(registry, f"/api/cluster?{CHAT}")["cluster"]
     assert [bool(each["answer"]) for each in cluster["coordinators"]] == [True, False]
-    assert cluster["bottleneck"]["sentence"] == "Nothing can be served: no worker is ready."
+    assert cluster["health"]["headline"] == "Nothing can be served: no worker is ready."
 
 
 def test_a_request_is_found_on_whichever_coordinator_has_it_and_its_id_is_only_an_id():

@@ -85,3 +85,24 @@ def test_a_pod_that_a_scheduling_gate_holds_names_the_gate():
     spec = {"schedulingGates": [{"name": "kueue.x-k8s.io/admission"}]}
     waiting = worker_pod({"metadata": metadata, "spec": spec, "status": {}}, THEN).waiting
     assert waiting.reason == "SchedulingGated" and "kueue.x-k8s.io/admission" in waiting.message
+
+
+@pytest.mark.parametrize(
+    ("adapter", "vllm", "cause"),
+    [
+        (
+            None,
+            {
+                "exitCode": 1,
+                "message": "WARNING 01-01 may cause OSError: 24\nValueError: no room\n",
+            },
+            "1: ValueError: no room",
+        ),
+        ({"exitCode": 1, "message": "RankLost: frozen"}, {"exitCode": 137}, "RankLost: frozen"),
+        ({"exitCode": 1}, {"exitCode": 137, "reason": "OOMKilled"}, "vLLM exited with 137"),
+    ],
+)
+def test_vllms_end_is_the_cause_unless_its_adapter_ended_it(adapter, vllm, cause):
+    status = engine(terminated=adapter) if adapter else engine(running={"startedAt": BOUND})
+    status["containerStatuses"].append({"name": "vllm", "state": {"terminated": vllm}})
+    assert cause in read(status).exit.message

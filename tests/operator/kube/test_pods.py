@@ -331,6 +331,7 @@ def test_vllm_runs_beside_the_adapter_with_the_gpus_and_without_the_fleets_secre
         and "limits" not in adapter["resources"]
     )
     assert "PDCLUSTER_SECRET" not in {variable["name"] for variable in vllm["env"]}
+    assert vllm["securityContext"] == adapter["securityContext"]
     assert vllm["securityContext"]["runAsUser"] and vllm["volumeMounts"] == adapter["volumeMounts"]
     own = [
         "--host=127.0.0.1",

@@ -2,7 +2,7 @@
 
 from pd_engine.main import parser
 from pd_operator.kube.build.coordinator import coordinator_revision
-from pd_operator.presentation.overview import health, health_without_status
+from pd_operator.presentation.health import Evidence, health
 from tests.operator.kube.test_api_port import built, spec_of
 from tests.support.world import World
 
@@ -29,8 +29,8 @@ def test_a_broken_file_is_one_event_and_degrades_a_cluster_that_stays_ready():
     (event,) = (event for event in world.events if event.type == "Warning")
     assert event.message.endswith("line 2: key is required")
     assert world.status.holds("Ready")
-    for summary in (health(world.status), health_without_status(world.fleet())):
+    for summary in (world.health(), health(Evidence(answers={"only": world.fleet()}))):
         assert (summary.state, summary.reason) == ("Degraded", event.reason)
     world.fleet = sound
     world.run(1)
-    assert health(world.status).state == "Ready"
+    assert world.health().state == "Ready"

@@ -21,7 +21,7 @@ def test_what_only_kubernetes_can_honour_is_named_and_left_out():
     pool = ["workerTopologyKey", "gpuResourceName", "resources", "template"]
     assert [note.split()[0].removeprefix("spec.") for note in ignored] == [
         *(f"model.{field}" for field in ("tokenSecretRef", "cacheClaimName", "volume")),
-        *("image", "imagePullSecrets"),
+        *("engine.image", "image", "imagePullSecrets"),
         *(f"{role}.{field}" for role in ("prefill", "decode") for field in pool),
         *(
             f"coordinator.{field}"

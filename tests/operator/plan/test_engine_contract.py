@@ -74,6 +74,9 @@ def test_every_field_that_a_coordinator_depends_on_reaches_its_settings():
     assert read_back(CoordinatorSettings, environment) == {
         "cluster": "chat",
         "max_queued_requests": 9,
+        "request_log": True,
+        "otlp_endpoint": "http://collector.monitoring:4318",
+        "restarted_at": "2027-01-01T00:00:00Z",
         "keep_alive_seconds": 90,
         "allowed_origins": "https://chat.example.com,http://[::1]:3000",
         "disaggregation": "Adaptive",

@@ -6,7 +6,7 @@ from pd_operator.dashboard.registry import ClusterRegistry
 from pd_operator.dashboard.responses import summary
 from pd_operator.kube.build.coordinator import coordinator_revision
 from pd_operator.plan.environment import coordinator_environment
-from pd_operator.presentation.overview import health, health_without_status
+from pd_operator.presentation.health import Evidence, health
 from tests.support.up import merged
 from tests.support.world import World
 
@@ -23,11 +23,13 @@ def at_zero(spec):
 
 def test_a_sleeping_fleet_is_available_and_then_waking_but_never_broken():
     world = at_zero(SLEEPS)
+    awake = world.fleet
+    world.fleet = lambda: awake().model_copy(update={"asleep": not awake().can_serve})
     assert (world.pods, world.status.holds("Available")) == ({}, True)
-    assert (world.reason("Available"), health(world.status).state) == ("Asleep", "Asleep")
+    assert (world.reason("Available"), world.health().state) == ("Asleep", "Asleep")
     world.pool_replicas = {"prefill": 1, "decode": 1}
     world.run(2)
-    assert (world.reason("Available"), health(world.status).state) == ("Waking", "Progressing")
+    assert (world.reason("Available"), world.health().state) == ("Waking", "Starting")
     assert world.settle().reason("Available") == "Serving"
 
 
@@ -35,9 +37,9 @@ def test_the_dashboard_does_not_call_a_sleeping_fleet_down():
     world, registry = at_zero(SLEEPS), ClusterRegistry()
     registry.publish("", "chat", spec=world.stored.spec, status=world.status, coordinators={})
     (cluster,) = registry.clusters.values()
-    cluster.fleets = {"coordinator": FleetView(asleep=True, workers=[])}
-    shown = summary(cluster)
-    assert (shown["health"]["state"], shown["bottleneck"]["severity"]) == ("Asleep", "ok")
+    cluster.gathered = Evidence(answers={"coordinator": FleetView(asleep=True, workers=[])})
+    shown = summary(cluster, now=0)
+    assert (shown["health"]["state"], shown["bottleneck"]) == ("Asleep", None)
 
 
 def test_a_fleet_that_fails_to_wake_says_why():
@@ -46,7 +48,10 @@ def test_a_fleet_that_fails_to_wake_says_why():
     world.pool_replicas = {"prefill": 1, "decode": 1}
     world.run(10)
     assert world.reason("Available") == "CreateFailed"
-    assert health(world.status).state == "Unavailable"
+    assert (
+        health(Evidence(world.status, {"only": FleetView(asleep=True, workers=[])})).state
+        == "Unavailable"
+    )
 
 
 def test_a_pool_that_is_pinned_at_zero_is_not_asleep():
@@ -56,9 +61,9 @@ def test_a_pool_that_is_pinned_at_zero_is_not_asleep():
 
 def test_a_local_fleet_is_shown_as_asleep_until_a_request_waits():
     fleet = FleetView(asleep=True, workers=[])
-    assert health_without_status(fleet).state == "Asleep"
+    assert health(Evidence(answers={"only": fleet})).state == "Asleep"
     waking = fleet.model_copy(update={"requests": RequestCounts(queued=1)})
-    assert health_without_status(waking).reason == "Waking"
+    assert health(Evidence(answers={"only": waking})).reason == "Waking"
 
 
 def test_only_a_fleet_that_may_sleep_has_coordinators_that_depend_on_its_names():

@@ -3,7 +3,6 @@
 import json
 
 from pd_operator.plan.warnings import WORKERS_WITH_MESSAGES
-from pd_operator.presentation.overview import health
 from tests.support.world import World
 
 FALLBACK = {"reason": "KernelFallback", "message": "attention differs from torch"}
@@ -62,7 +61,7 @@ def test_a_warning_holds_up_no_rollout_and_ends_with_its_worker():
     world = warned()
     world.edit({"decode": {"maxBatchTokens": 64}})
     world.run(1)
-    assert (health(world.status).state, health(world.status).reason) == (
+    assert (world.health().state, world.health().reason) == (
         "Progressing",
         "RollingOut",
     )
@@ -75,7 +74,7 @@ def test_a_failure_is_reported_before_a_warning():
     world = warned()
     world.crash(world.pods_of("prefill")[0])
     world.run(1)
-    assert world.reason("Degraded") == health(world.status).reason == "Crashed"
+    assert world.reason("Degraded") == world.health().reason == "Crashed"
     assert world.settle().reason("Degraded") == "KernelFallback"
 
 
@@ -84,7 +83,7 @@ def test_a_warning_is_not_shown_as_the_cause_of_an_outage():
     world.evict(world.pods_of("prefill")[0])
     world.run(1)
     assert world.reason("Degraded") == "KernelFallback"
-    assert (health(world.status).state, health(world.status).reason) == ("Unavailable", "Scaling")
+    assert (world.health().state, world.health().reason) == ("Unavailable", "Scaling")
 
 
 def test_a_reason_that_is_not_one_word_does_not_become_a_conditions_reason():

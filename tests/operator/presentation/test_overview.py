@@ -1,10 +1,7 @@
-import pytest
-
 from pd_admin.fleet import FleetView, WorkerView
-from pd_admin.timeline import TimelineView
 from pd_operator.api.status import Condition, PDClusterStatus, PoolStatus, Problem, Worker
-from pd_operator.presentation.overview import health, rows
-from pd_operator.presentation.timeline import steps_of
+from pd_operator.presentation import overview
+from pd_operator.presentation.health import Evidence
 
 CRASH = Problem(reason="RankLost", message="rank 0 died")
 
@@ -34,18 +31,8 @@ def fleet(**states):
     )
 
 
-@pytest.mark.parametrize(
-    ("holding", "state", "reason"),
-    [
-        (("Available", "Ready"), "Ready", ""),
-        (("Available", "Progressing"), "Progressing", "OfProgressing"),
-        (("Available", "Progressing", "Degraded"), "Degraded", "OfDegraded"),
-        (("Progressing", "Degraded"), "Unavailable", "OfDegraded"),
-    ],
-)
-def test_health_is_the_worst_condition_with_its_cause(holding, state, reason):
-    found = health(status(holding=holding))
-    assert (found.state, found.reason) == (state, reason)
+def rows(role, status, fleet):
+    return overview.rows(role, Evidence(status, {"only": fleet}))
 
 
 def test_a_killed_worker_is_lost_and_then_replaced():
@@ -76,24 +63,31 @@ def test_without_a_status_the_coordinators_list_is_shown():
     assert rows("prefill", None, fleet(a="Lost")) == []
 
 
-def test_a_step_lasts_until_the_next_event_of_its_own_choice():
-    events = [
-        (0, 0, "queued"),
-        (0, 1, "queued"),
-        (1, 0, "started"),
-        (3, 1, "started"),
-        (4, 0, "finished"),
-    ]
-    timeline = TimelineView(
-        id="r",
-        started_at=0,
-        seconds=9,
-        events=[{"seconds": at, "choice": choice, "event": event} for at, choice, event in events],
+def test_a_worker_is_never_ready_on_the_word_of_the_status_alone():
+    known = status(worker("Ready"))
+    assert [rows("decode", known, seen)[0].state for seen in (fleet(), None)] == ["Lost", "Unknown"]
+
+
+def test_a_starting_worker_says_how_far_it_has_come():
+    view = (
+        fleet(new="Starting")
+        .workers[0]
+        .model_copy(update={"stage": "Downloading", "progress": 0.4})
     )
-    assert [(step.choice, step.phase, step.lasted) for step in steps_of(timeline)] == [
-        (0, "queue", 1),
-        (0, "prefill", 3),
-        (0, None, 0),
-        (1, "queue", 3),
-        (1, "prefill", 6),
+    stages = [
+        rows("decode", status(known), seen)[0].stage
+        for known, seen in [
+            (worker("Creating"), fleet()),
+            (worker("Starting", pods=2, scheduled_pods=1), fleet()),
+            (worker("Starting", scheduled_pods=1), fleet()),
+            (worker("Starting", scheduled_pods=1), FleetView(workers=[view])),
+            (worker("Joining"), fleet(new="Ready")),
+        ]
+    ]
+    assert [(stage.text, stage.progress) for stage in stages] == [
+        ("creating its pods", None),
+        ("waiting for a node", 0.5),
+        ("starting its processes", None),
+        ("downloading the model", 0.4),
+        ("joining the coordinators", None),
     ]

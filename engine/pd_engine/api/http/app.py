@@ -18,10 +18,15 @@ from pd_engine.protocol.tenant import ANYONE, Tenant
 
 Identify = Callable[[Scope], Tenant]
 """Sees each request before it is routed, and refuses it by raising `RequestError`."""
+Refused = Callable[[Scope, Tenant | None, Code], None]
+"""Is told of a request that was refused before it was routed."""
 
 
 def new_app(
-    stop: asyncio.Event, error_encoder: ErrorEncoders, identify: Identify = lambda _: ANYONE
+    stop: asyncio.Event,
+    error_encoder: ErrorEncoders,
+    identify: Identify = lambda _: ANYONE,
+    refused: Refused = lambda *_: None,
 ) -> FastAPI:
     async def no_route(http: Request, error: Exception) -> Response:
         assert isinstance(error, HTTPException)
@@ -32,19 +37,27 @@ def new_app(
         return response
 
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    app.add_middleware(_Middleware, stop=stop, error_encoder=error_encoder, identify=identify)
+    app.add_middleware(
+        _Middleware, stop=stop, error_encoder=error_encoder, identify=identify, refused=refused
+    )
     app.add_exception_handler(HTTPException, no_route)
     return app
 
 
 class _Middleware:
     def __init__(
-        self, app: ASGIApp, stop: asyncio.Event, error_encoder: ErrorEncoders, identify: Identify
+        self,
+        app: ASGIApp,
+        stop: asyncio.Event,
+        error_encoder: ErrorEncoders,
+        identify: Identify,
+        refused: Refused,
     ) -> None:
         self._app = app
         self._stop = stop
         self._error_encoder = error_encoder
         self._identify = identify
+        self._refused = refused
         self._intake = Intake()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -61,15 +74,19 @@ class _Middleware:
                     message["headers"].append((b"connection", b"close"))
             await send(message)
 
+        tenant, is_routed = None, False
         try:
             tenant = self._identify(scope)
             if is_crowded and self._intake.open.has_its_share(tenant):
                 raise RequestError(Code.OVERLOADED, "too many requests are open; try again later")
             with self._intake.ticket(tenant):
+                is_routed = True
                 await self._app(scope, receive, send_with_headers)
         except ClientDisconnect:
             pass
         except Exception as error:
-            encode = self._error_encoder(scope["path"])
-            response = error_response(failure_of(error, request_id), encode)
+            failure = failure_of(error, request_id)
+            if not is_routed:
+                self._refused(scope, tenant, failure.code)
+            response = error_response(failure, self._error_encoder(scope["path"]))
             await response(scope, receive, send_with_headers)

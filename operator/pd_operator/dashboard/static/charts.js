@@ -1,4 +1,4 @@
-// Defines the charts, and the cursor that they share. The pointer or the arrow keys move it.
+// Defines the charts, and the cursor that they share. A pointer, a finger or a key moves it.
 
 import { html, patch } from "./dom.js";
 import { age, byteRate, clock, count, duration, percent, rate } from "./format.js";
@@ -19,8 +19,17 @@ const scaling = (label, color, key, style) => ({
   read: (point) => point.autoscaling?.[key],
 });
 
+const failureRate = ({ errors }) => Object.values(errors).reduce((sum, each) => sum + each, 0);
+
 const CHARTS = [
-  { title: "Requests", format: rate, series: () => [series("answered", "neutral", "requests")] },
+  {
+    title: "Requests",
+    format: rate,
+    series: () => [
+      series("answered", "neutral", "answered", "stack"),
+      { label: "failed", color: "bad", style: "stack", read: failureRate },
+    ],
+  },
   {
     title: "Tokens",
     format: rate,
@@ -132,10 +141,14 @@ export class Charts {
   );
 
   constructor() {
-    this.#grid.addEventListener("pointermove", (event) => this.#follow(event));
+    for (const type of ["pointerdown", "pointermove"])
+      this.#grid.addEventListener(type, (event) => this.#follow(event));
     this.#grid.addEventListener("keydown", (event) => this.#step(event));
-    for (const type of ["pointerleave", "blur"])
-      this.#grid.addEventListener(type, () => this.#move(null));
+    // A finger leaves whenever it lifts, and its reading stays until it touches something else.
+    this.#grid.addEventListener("pointerleave", (event) => {
+      if (event.pointerType !== "touch") this.#move(null);
+    });
+    this.#grid.addEventListener("blur", () => this.#move(null));
     let width;
     new ResizeObserver(([{ contentRect }]) => {
       if (contentRect.width !== width) requestAnimationFrame(() => this.#render());

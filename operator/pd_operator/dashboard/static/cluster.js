@@ -1,15 +1,16 @@
-// One cluster's page: its health and bottleneck, its workers, charts, events and requests.
+// One cluster's page: its health, its workers, charts, tenants, events and requests.
 
 import { autoscaling } from "./autoscaling.js";
 import { Charts, SPAN_SECONDS } from "./charts.js";
-import { badge, html, patch, toneOf } from "./dom.js";
+import { html, patch } from "./dom.js";
 import { clock } from "./format.js";
+import { head } from "./head.js";
 import { Requests } from "./requests.js";
 import { ask } from "./routes.js";
+import { tenants } from "./tenants.js";
 import { topology } from "./topology.js";
 
 const STALE_SECONDS = 7;
-const SEVERITY_TONES = { ok: "good", limited: "busy", down: "bad" };
 
 export class ClusterView {
   #key;
@@ -17,6 +18,7 @@ export class ClusterView {
   #head = html("div.head");
   #topology = html("section.topology", { "aria-label": "Topology" });
   #autoscaling = html("section.panel.autoscaling", { hidden: true });
+  #tenants = html("section.panel.tenants", { hidden: true });
   #charts = new Charts();
   #events = html("section.panel.events");
   #requests;
@@ -31,6 +33,7 @@ export class ClusterView {
       this.#topology,
       this.#autoscaling,
       this.#charts.node,
+      this.#tenants,
       html("div.pair", {}, this.#events, this.#requests.node),
     );
     this.node = html("div.view", {}, this.#head, this.#body);
@@ -59,6 +62,8 @@ export class ClusterView {
     this.#autoscaling.hidden = !cluster.autoscaling;
     patch(this.#autoscaling, cluster.autoscaling && autoscaling(cluster.autoscaling));
     this.#charts.draw(this.#points, now);
+    this.#tenants.hidden = !cluster.tenants.length;
+    patch(this.#tenants, tenants(cluster.tenants));
     patch(this.#events, events(cluster.events));
     this.#requests.refresh();
     return staleness(cluster, now);
@@ -69,42 +74,6 @@ function staleness({ heardAt, coordinators }, now) {
   const answering = coordinators.some((coordinator) => coordinator.answer);
   if (!heardAt || answering || now - heardAt < STALE_SECONDS) return null;
   return `No coordinator has answered since ${clock(heardAt)}, so the charts end there.`;
-}
-
-function head({ name, namespace, model, endpoint, transport, health, bottleneck }) {
-  const facts = [
-    ["Namespace", namespace],
-    ["Model", model],
-    ["Endpoint", endpoint],
-    ["KV transport", transport],
-  ];
-  return [
-    html(
-      "div.title",
-      {},
-      html("h1", {}, name),
-      badge(health.state),
-      html(
-        "dl.facts",
-        {},
-        facts.map(
-          ([term, fact]) => fact && html("div", {}, html("dt", {}, term), html("dd", {}, fact)),
-        ),
-      ),
-    ),
-    html(
-      "div.callout",
-      { "data-tone": SEVERITY_TONES[bottleneck?.severity] ?? "quiet" },
-      html("p.sentence", {}, bottleneck?.sentence ?? "Waiting for a coordinator's figures."),
-      health.message &&
-        html(
-          "p.cause",
-          { "data-tone": toneOf(health.state) },
-          health.reason && [html("strong", {}, health.reason), " · "],
-          health.message,
-        ),
-    ),
-  ];
 }
 
 function events(list) {

@@ -50,7 +50,7 @@ function update(present, next) {
 const TONES = {
   good: ["Ready", "ok", "Replaced"],
   bad: ["Lost", "Failed", "Degraded", "Unavailable", "Silent"],
-  quiet: ["Unknown", "Asleep", "cancelled"],
+  quiet: ["Unknown", "Asleep", "Away", "cancelled"],
 };
 
 export function toneOf(state) {
@@ -59,6 +59,23 @@ export function toneOf(state) {
 
 export function badge(state, tone = toneOf(state)) {
   return html("span.badge", { "data-tone": tone }, state);
+}
+
+// Takes back what the page says is well, once nothing confirms it. The next `patch` undoes this.
+export function doubt(root) {
+  for (const node of root.querySelectorAll('.badge[data-tone="good"], .badge.verdict')) {
+    if (node.closest(".requests")) continue;
+    node.dataset.tone = "quiet";
+    node.textContent = "Unknown";
+  }
+  for (const node of root.querySelectorAll(".callout")) node.dataset.tone = "quiet";
+  for (const node of root.querySelectorAll(".sentence, .summary"))
+    node.textContent = "Nothing shows whether it serves.";
+  for (const node of root.querySelectorAll(".advice, .evidence")) node.remove();
+}
+
+export function verdict({ state }) {
+  return html("span.badge.verdict", { "data-tone": toneOf(state) }, state);
 }
 
 // Draws a bar from [class, start, length] parts, where start and length are fractions of its width.

@@ -1,10 +1,14 @@
 // Lists the clusters, one on each line, with the unhealthy ones first.
 
-import { badge, html, patch } from "./dom.js";
+import { headline } from "./head.js";
+import { html, patch, verdict } from "./dom.js";
 import { rate } from "./format.js";
 import { ask, link } from "./routes.js";
 
-const URGENCY = ["Unavailable", "Degraded", "Unknown", "Progressing", "Ready", "Asleep"];
+const URGENCY = [
+  ...["Unavailable", "Degraded", "Unknown", "Draining"],
+  ...["Starting", "Progressing", "Ready", "Asleep"],
+];
 
 export class ListView {
   node = html("div.view");
@@ -26,9 +30,9 @@ export class ListView {
 }
 
 function line(cluster) {
-  const { health, pools, bottleneck, requestRate } = cluster;
+  const { health, pools, requestRate } = cluster;
   const figure = (name, value) => html("div.figure", {}, html("span.quiet", {}, name), value);
-  const ready = (pool) => `${pool.readyReplicas} of ${pool.desiredReplicas}`;
+  const ready = (pool) => `${pool.readyReplicas ?? "?"} of ${pool.desiredReplicas}`;
   return html(
     "li",
     {},
@@ -38,10 +42,10 @@ function line(cluster) {
       html("a", { href: link(cluster) }, cluster.name),
       html("div.quiet", {}, [cluster.namespace, cluster.model].filter(Boolean).join(" · ")),
     ),
-    html("div", {}, badge(health.state)),
+    html("div", {}, verdict(health)),
     figure("Prefill", ready(pools.prefill)),
     figure("Decode", ready(pools.decode)),
     figure("Requests", requestRate == null ? "–" : rate(requestRate)),
-    html("div.summary", {}, health.message || bottleneck?.sentence),
+    html("div.summary", {}, headline(cluster), health.message && ` ${health.message}`),
   );
 }

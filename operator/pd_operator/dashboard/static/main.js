@@ -4,7 +4,7 @@
 // stale, if it is.
 
 import { ClusterView } from "./cluster.js";
-import { patch } from "./dom.js";
+import { doubt, patch } from "./dom.js";
 import { clock } from "./format.js";
 import { ListView } from "./list.js";
 import { ask, currentRoute, link } from "./routes.js";
@@ -40,6 +40,7 @@ async function refresh() {
   answeredAt = answer?.now ?? answeredAt;
   const since = answeredAt ? ` What you see is from ${clock(answeredAt)}.` : "";
   const stale = answer ? view.draw(answer) : `The operator does not answer.${since}`;
+  if (!answer) doubt(main);
   banner.hidden = !stale;
   patch(banner, stale);
   freshness.textContent = stale ? "Stale" : "Live";
@@ -51,5 +52,9 @@ if (!location.hash) {
   if (clusters.length === 1) history.replaceState(null, "", link(clusters[0]));
 }
 addEventListener("hashchange", navigate);
-document.addEventListener("visibilitychange", () => document.hidden || refresh());
+document.addEventListener("visibilitychange", () => {
+  if (document.hidden) return;
+  doubt(main);
+  refresh();
+});
 navigate();

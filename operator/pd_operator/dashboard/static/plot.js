@@ -30,6 +30,12 @@ export function plot({ title, lines, points, range: [from, to], cursor, width, f
   const line = ({ color, style }, index) => {
     const runs = bands[index];
     const outline = (run) => `M${edge(run, "high")}L${edge([...run].reverse(), "low")}Z`;
+    // A stacked band gets no edge, which would outline the one beneath wherever it is itself zero.
+    if (style === "stack") {
+      const sliver = ([{ at, low, high }]) => `M${x(at)} ${y(high)}h-2V${y(low)}h2Z`;
+      const d = runs.map((run) => (run.length > 1 ? outline : sliver)(run)).join("");
+      return svg("g", { class: `${color} stack` }, svg("path", { class: "fill", d }));
+    }
     return svg(
       "g",
       { class: `${color} ${style}` },

@@ -22,23 +22,23 @@ export function topology(cluster, now) {
   ];
 }
 
-function coordinator({ name, answer }) {
-  if (!answer) return html("li", {}, html("strong", {}, name), badge("Silent"));
+function coordinator({ name, state, answer }) {
+  if (!answer) return html("li", {}, html("strong", {}, name), badge(state));
   const { active, queued } = answer.requests;
   return html(
     "li",
     {},
     html("strong", {}, name),
-    badge(answer.draining ? "Draining" : "Ready"),
+    badge(state),
     html("span.quiet", {}, `${active} active · ${queued} queued · up ${age(answer.uptimeSeconds)}`),
   );
 }
 
 function pool(role, { pools, bottleneck, paused }, now) {
   const { readyReplicas, desiredReplicas, device, waiting, workers, revision } = pools[role];
-  const limiting = bottleneck?.pool === role && bottleneck.severity !== "ok";
+  const limiting = bottleneck?.pool === role;
   const facts = [
-    `${readyReplicas} of ${desiredReplicas} ready`,
+    `${readyReplicas ?? "?"} of ${desiredReplicas} ready`,
     device === "Cuda" ? "GPU" : device?.toUpperCase(),
     waiting > 0 && `${plural(waiting, "request")} waiting`,
   ];
@@ -50,7 +50,7 @@ function pool(role, { pools, bottleneck, paused }, now) {
       {},
       html("h2", {}, role === "prefill" ? "Prefill" : "Decode"),
       html("span.quiet", {}, facts.filter(Boolean).join(" · ")),
-      limiting && badge("Bottleneck", bottleneck.severity === "down" ? "bad" : "busy"),
+      limiting && badge("Bottleneck"),
     ),
     rollout(pools[role], paused),
     workers.length
@@ -79,14 +79,15 @@ const tone = ({ state, note }) => (note && toneOf(note.kind) === "bad" ? "bad" :
 
 // If a pool has too many workers to show without scrolling, the unhealthy ones come first.
 function inOrder(workers) {
-  const urgency = (row) => ["bad", "busy", "good"].indexOf(tone(row));
+  const urgency = (row) => ["bad", "quiet", "busy", "good"].indexOf(tone(row));
   return workers.length > VISIBLE_WORKERS
     ? [...workers].sort((a, b) => urgency(a) - urgency(b))
     : workers;
 }
 
 function worker(row, newest, now) {
-  const { name, incarnation, state, revision, since, note, kernels, warnings, view } = row;
+  const { name, incarnation, state, revision, since, stage, note, kernels, facts, warnings, view } = row;
+  const parts = [kernels && `${kernels} kernels`, ...facts].filter(Boolean);
   const live = view?.blocks.total > 0 && toneOf(state) !== "bad";
   const lifetime = since && `${state.toLowerCase()} for ${age(now - since)}`;
   return html(
@@ -109,14 +110,16 @@ function worker(row, newest, now) {
           `${percent(view.busyRatio)} busy · ${plural(view.routes, "request")}`,
         ),
     ),
+    stage && starting(stage),
     live && memory("KV", view.blocks),
     live && view.hostBlocks.total > 0 && memory("Host", view.hostBlocks),
     html(
       "div.line.small",
       {},
       view && ranks(view),
-      html("span.quiet", {}, details(view, kernels, lifetime)),
+      html("span.quiet", {}, details(view, lifetime)),
     ),
+    parts.length > 0 && html("p.parts.small.quiet", {}, parts.join(" · ")),
     note &&
       html(
         "p.note",
@@ -129,6 +132,11 @@ function worker(row, newest, now) {
       html("p.warning", { "data-tone": "busy" }, html("strong", {}, reason), " · ", message),
     ),
   );
+}
+
+function starting({ text, progress }) {
+  const said = progress == null ? text : `${text}, ${percent(progress)}`;
+  return html("div.starting", {}, said, progress != null && bar(said, [["progress", 0, progress]]));
 }
 
 function memory(title, blocks) {
@@ -180,8 +188,8 @@ function ranks({ tensorParallel, pipelineParallel, rankPids }) {
   );
 }
 
-function details(view, kernels, lifetime) {
+function details(view, lifetime) {
   const nodes = new Set(view?.pods.map((pod) => pod.node).filter(Boolean));
   const where = nodes.size > 0 && `on ${[...nodes].join(", ")}`;
-  return [kernels && `${kernels} kernels`, where, lifetime].filter(Boolean).join(" · ");
+  return [where, lifetime].filter(Boolean).join(" · ");
 }

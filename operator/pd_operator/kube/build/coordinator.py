@@ -38,6 +38,7 @@ def coordinator_revision(spec: PDClusterSpec, key_id: str) -> str:
             "image": True,
             "image_pull_secrets": True,
             "routing": True,
+            "rollout": {"restarted_at"},
             "coordinator": {
                 "api_key_secret_ref",
                 "tls_secret_ref",
@@ -45,6 +46,8 @@ def coordinator_revision(spec: PDClusterSpec, key_id: str) -> str:
                 "keep_alive_seconds",
                 "allowed_origins",
                 "max_queued_requests",
+                "request_log",
+                "otlp_endpoint",
                 "resources",
                 "template",
             },
@@ -149,6 +152,8 @@ def _pod(owner: Owner, spec: PDClusterSpec, pinned_image: str | None) -> Object:
         "model.toolFormat": spec.model.tool_format != "Auto",
         "coordinator.tenantsSecretRef": coordinator.tenants_secret_ref,
         "coordinator.tlsSecretRef": coordinator.tls_secret_ref,
+        "coordinator.requestLog": coordinator.request_log,
+        "coordinator.otlpEndpoint": coordinator.otlp_endpoint,
     }
     if flags := [f"--needs-{field}" for field, is_set in needed.items() if is_set]:
         # An engine that is too old for these fields exits at the flag, and does not ignore them.

@@ -46,5 +46,7 @@ def beside(built: Object, vllm: Vllm, user: int | None) -> Object:
         # It would otherwise get SIGTERM together with the adapter, and cut the streams short.
         "lifecycle": {"preStop": {"httpGet": {"path": "/drained", "port": READY_PORT}}},
     }
-    built = pod.extend(built, {"env": pod.literals(vllm.adapter_environment)})
+    # The adapter can see vLLM's processes only if both have the same user and group.
+    adapter = {"env": pod.literals(vllm.adapter_environment), "securityContext": identity}
+    built = pod.extend(built, adapter)
     return pod.extend(built, container)
