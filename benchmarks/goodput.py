@@ -26,6 +26,7 @@ GAP_MULTIPLES = {"tight": 3, "loose": 20}
 """Of an idle worker's step for one stream."""
 _RUNG = 1.1
 """The ratio of one rate that is tried to the next."""
+_LOWEST_RUNG = -15
 _CHUNKS = 4, 8, 32, 96
 _PREFILL_CHUNK = 32
 _SKIPPED = 600
@@ -58,7 +59,9 @@ class _Ladder:
         if not self._meets(server, rung, objective):
             if to_beat is not None:
                 return to_beat
-            lower = (n for n in range(rung - 2, rung - 8, -2) if self._meets(server, n, objective))
+            lower = (
+                n for n in range(rung - 2, _LOWEST_RUNG, -2) if self._meets(server, n, objective)
+            )
             if (found := next(lower, None)) is None:
                 return None
             rung = found

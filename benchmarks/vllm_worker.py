@@ -73,29 +73,42 @@ def _routed(ours: fleet.Fleet) -> Iterator[Server]:
 
 
 def _under_fault(ours: fleet.Fleet, role: str, fault: signal.Signals) -> Figure:
-    """Requests through both front ends are in flight when the signal reaches vLLM's processes."""
-    [victim] = [worker for worker in ours.workers() if worker.role == role]
-
-    async def endings(server: Server) -> list[Answer]:
-        async with Client(server.url, patience_seconds=_PATIENCE_SECONDS) as client:
-            await client.choose_model(server.model)
-            return await asyncio.gather(*map(client.stream, _IN_FLIGHT[role].bodies(server.name)))
-
-    async def both(router: Server) -> tuple[float, list[list[Answer]]]:
-        running = asyncio.gather(endings(ours), endings(router))
-        await asyncio.sleep(1 if role == "prefill" else 3)
-        for pid in victim.rank_pids:
-            with suppress(ProcessLookupError):
-                os.kill(pid, fault)
-        return time.monotonic(), list(await running)
-
+    own, own_codes = _until_the_last_ending(ours, ours, role, fault)
     with _routed(ours) as router:
-        at, sides = asyncio.run(both(router))
+        other, other_codes = _until_the_last_ending(ours, router, role, fault)
+    title = f"{fault.name} to {role}: until the last ending ({own_codes})"
+    return Figure(title, "s", [own], f"{_ROUTER}: {other_codes}", [other])
+
+
+def _until_the_last_ending(
+    ours: fleet.Fleet, front: Server, role: str, fault: signal.Signals
+) -> tuple[float, str]:
+    """The seconds from a signal to one worker's vLLM, and the codes of the endings."""
+    workers = ours.workers()
+    [victim] = [worker for worker in workers if worker.role == role]
+    engines = {pid for worker in workers for pid in worker.rank_pids}
+    # The adapter kills a frozen vLLM, which would end the router's requests for it.
+    watchers = [p for p in ours.processes() if p.pid not in engines and front is not ours]
+
+    async def endings() -> tuple[float, list[Answer]]:
+        async with Client(front.url, patience_seconds=_PATIENCE_SECONDS) as client:
+            await client.choose_model(front.model)
+            running = asyncio.gather(*map(client.stream, _IN_FLIGHT[role].bodies(front.name)))
+            await asyncio.sleep(1 if role == "prefill" else 3)
+            for pid in victim.rank_pids:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, fault)
+            return time.monotonic(), await running
+
+    for process in watchers:
+        process.suspend()
+    at, answers = asyncio.run(endings())
+    for process in reversed(watchers):
+        with suppress(psutil.NoSuchProcess):
+            process.resume()
     while victim.incarnation in [worker.incarnation for worker in ours.workers()]:
         time.sleep(0.1)
     ours.wait_for_workers(2)
     ours.wait_for_first_answer()
-    own, other = ([max(answer.ended_at for answer in side) - at] for side in sides)
-    codes = [", ".join(sorted({answer.code for answer in side})) for side in sides]
-    title = f"{fault.name} to {role}: until the last ending ({codes[0]})"
-    return Figure(title, "s", own, f"{_ROUTER}: {codes[1]}", other)
+    codes = ", ".join(sorted({answer.code for answer in answers}))
+    return max(answer.ended_at for answer in answers) - at, codes

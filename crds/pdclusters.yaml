@@ -98,7 +98,7 @@ spec:
                       pattern: ^[^,]+$
                     maxItems: 64
                   dtype:
-                    description: The data type of the weights and of the KV cache.
+                    description: The data type of the weights, and of the KV cache unless `kvCache.dtype` says otherwise.
                     enum:
                     - auto
                     - bfloat16
@@ -221,9 +221,9 @@ spec:
                     maxItems: 64
                 x-kubernetes-validations:
                 - rule: '!has(self.args) || self.args.all(a, a.startsWith(''--'') ? !'' --host --port --uds --config --api-key
-                    --root-path --ssl-keyfile --ssl-certfile --headless --enable-scale-out --model --revision --dtype --max-model-len
-                    --hf-overrides --served-model-name --generation-config --tokenizer --skip-tokenizer-init --chat-template
-                    --default-chat-template-kwargs --max-logprobs --reasoning-parser --tool-call-parser --enable-auto-tool-choice
+                    --root-path --ssl-keyfile --ssl-certfile --headless --enable-scale-out --model --revision --dtype --quantization
+                    --max-model-len --hf-overrides --served-model-name --generation-config --tokenizer --skip-tokenizer-init
+                    --chat-template --default-chat-template-kwargs --max-logprobs --reasoning-parser --tool-call-parser --enable-auto-tool-choice
                     --structured-outputs-config --tensor-parallel-size --pipeline-parallel-size --data-parallel-size --nnodes
                     --node-rank --master-addr --master-port --max-num-seqs --max-num-batched-tokens --num-gpu-blocks-override
                     --block-size --kv-cache-dtype --enable-prefix-caching --no-enable-prefix-caching --kv-transfer-config
@@ -234,7 +234,8 @@ spec:
                 default: {}
               image:
                 description: The container image of the workers and the coordinators. If it is unset, they keep the engine
-                  image that the Helm chart named when this PDCluster was created.
+                  image that the Helm chart named when this PDCluster was created. With vLLM as the engine, it runs the adapter,
+                  and `engine.image` runs vLLM.
                 type: string
                 maxLength: 1024
                 pattern: ^[^ \t\r\n]+$

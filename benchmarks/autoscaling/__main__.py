@@ -9,8 +9,8 @@ from benchmarks.autoscaling import comparisons, days
 from benchmarks.autoscaling.fleet import ATTAINMENT, Result
 from benchmarks.server import BenchmarkError
 
-MINUTES = {"trace": 40, "budget": 20, "bursts": 20, "long-prompts": 20}
-_NEED_A_TRACE = ("trace", "budget")
+MINUTES = {"trace": 60, "surges": 40, "budget": 20, "bursts": 60, "long-prompts": 60}
+_NEED_A_TRACE = ("trace", "surges", "budget")
 
 
 def main() -> int:
@@ -35,7 +35,9 @@ def main() -> int:
 
 def make_day(name: str, samples: list[days.Sample], seconds: int, seed: int) -> days.Day:
     if name == "trace":
-        return days.swinging(samples, seconds)
+        return days.swinging(days.levelled(samples), seconds, peak_rate=50)
+    if name == "surges":
+        return days.swinging(samples, seconds, peak_rate=25)
     if name == "budget":
         return comparisons.budget_day(samples, seconds)
     return (days.bursts if name == "bursts" else days.long_prompts)(seed, seconds)

@@ -17,7 +17,7 @@ from pd_operator.api.names import ROLES
 BUDGET = 8
 BUDGET_LOAD = 0.8
 """The share of the budget that the shifting load keeps busy, on average."""
-_SCALE_DOWN_SECONDS = (60, 120, 300, 600)
+_SCALE_DOWN_SECONDS = (30, 60, 120, 300, 600)
 _HEADROOMS = (1, 1.05, 1.1, 1.15, 1.2, 1.3, 1.4, 1.6, 2)
 _HPA_TARGETS = ((0.7, 0.8), (0.6, 0.7), (0.5, 0.6), (0.4, 0.5), (0.3, 0.4))
 _HPA_SCALE_DOWN = ((60, 15), (600, 120))

@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Callable, Iterator
-from itertools import cycle, pairwise
+from itertools import accumulate, cycle, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,8 +11,9 @@ from benchmarks.autoscaling.h100 import CONTEXT_TOKENS, GRAIN
 from benchmarks.server import BenchmarkError
 from pd_operator.loadgen import traces
 
-PEAK_RATE = 25
 RATE_SWING = 5
+_NEIGHBOURS = 150
+"""On each side of a request. Together they span about a minute of the Azure trace."""
 
 
 class Arrival(NamedTuple):
@@ -61,13 +62,26 @@ def seeded_samples(seed: int, prompt: float, answer: float) -> list[Sample]:
     return [Sample(draw.expovariate(1), length(prompt), length(answer)) for _ in range(40_000)]
 
 
-def swinging(samples: list[Sample], seconds: int) -> Day:
+def levelled(samples: list[Sample]) -> list[Sample]:
+    """Takes out the samples' slow changes of rate and of length, and keeps the quick ones."""
+
+    def level(values: tuple[float, ...]) -> Iterator[float]:
+        sums = [0, *accumulate(values)]
+        for number, value in enumerate(values):
+            start, end = max(number - _NEIGHBOURS, 0), min(number + _NEIGHBOURS + 1, len(values))
+            nearby = (sums[end] - sums[start]) / (end - start)
+            yield value * sums[-1] / len(values) / nearby if nearby else value
+
+    return list(map(Sample, *map(level, zip(*samples, strict=True))))
+
+
+def swinging(samples: list[Sample], seconds: int, peak_rate: float) -> Day:
     """In each half the rate rises fivefold and falls again, and the mix swings fourfold."""
 
     def shape(direction: int) -> Shape:
         def at(time: float) -> tuple[float, float, float]:
             angle = 2 * math.pi * time / seconds
-            return _swell(angle, PEAK_RATE), *_mix(direction * math.sin(angle))
+            return _swell(angle, peak_rate), *_mix(direction * math.sin(angle))
 
         return at
 

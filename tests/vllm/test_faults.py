@@ -1,6 +1,7 @@
 """Real vLLM workers that are killed, frozen, or held up past an export's lease."""
 
 import signal
+import subprocess
 import time
 
 import httpx
@@ -9,6 +10,7 @@ import pytest
 from tests.support.checkpoints import tiny_llama
 from tests.support.fleet_waiting import until
 from tests.support.reference import assert_greedy, random_prompt
+from tests.support.up import PDCLUSTER
 from tests.support.vllm import VICTIMS, VllmUp, frozen, send_signal, vllm_url
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(600)]
@@ -47,6 +49,15 @@ class TestOnePair:
         print(f"\n{role}, {fault.name} to {victim}: {codes} after {seconds:.2f} s")
         assert "worker_lost" in codes and codes <= {"ok", "worker_lost", "kv_transfer_failed"}
         assert seconds < LIMITS[fault]
+
+    def test_the_drill_passes(self, up):
+        up.wait_for_pair()
+        ports = [f"--port={httpx.URL(up.url).port}", f"--admin-port={httpx.URL(up.admin_url).port}"]
+        command = [PDCLUSTER, "drill", *ports, "--role=decode", "--tolerance=0.01"]
+        done = subprocess.run(command, capture_output=True, text=True)
+        print(done.stdout)
+        assert done.returncode == 0, done.stdout + done.stderr
+        assert "worker_lost" in done.stdout
 
     @pytest.mark.parametrize(
         ("role", "fault"), [("decode", signal.SIGKILL), ("prefill", signal.SIGSTOP)]

@@ -21,7 +21,7 @@ class RequestObserver:
         self._metrics = metrics
         self._usage = usage
         self._timeline = timeline
-        self._arrived = self._started = now
+        self._arrived, self._started = timeline.started, now
         self._prefilled: tuple[str, float] | None = None
         self._last_token: float | None = None
 

@@ -12,7 +12,7 @@ from pd_operator.api.schema import Rule, RuleError, Section
 
 _OWN_NAMES = """
 host port uds config api-key root-path ssl-keyfile ssl-certfile headless enable-scale-out
-model revision dtype max-model-len hf-overrides served-model-name generation-config
+model revision dtype quantization max-model-len hf-overrides served-model-name generation-config
 tokenizer skip-tokenizer-init chat-template default-chat-template-kwargs max-logprobs
 reasoning-parser tool-call-parser enable-auto-tool-choice structured-outputs-config
 tensor-parallel-size pipeline-parallel-size data-parallel-size nnodes node-rank master-addr master-port

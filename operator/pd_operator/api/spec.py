@@ -112,7 +112,7 @@ class Model(Section):
     """The model names that clients may use in API requests. If the list is empty, they are
     `model.name` and the PDCluster's name."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    """The data type of the weights and of the KV cache."""
+    """The data type of the weights, and of the KV cache unless `kvCache.dtype` says otherwise."""
     max_context_tokens: Count | None = None
     """The maximum context length, which counts the prompt and the completion (`max_model_len` in
     vLLM). If it is unset, the model's own limit applies."""
@@ -447,7 +447,8 @@ class PDClusterSpec(Section):
     """The engine that the workers compute with."""
     image: Word | None = None
     """The container image of the workers and the coordinators. If it is unset, they keep the engine
-    image that the Helm chart named when this PDCluster was created."""
+    image that the Helm chart named when this PDCluster was created. With vLLM as the engine, it runs
+    the adapter, and `engine.image` runs vLLM."""
     image_pull_secrets: list[Reference] = []
     """The Secrets that are used to pull the image from a private registry."""
     prefill: Pool = Field(default_factory=Pool)

@@ -8,7 +8,7 @@ from pd_operator.api.names import ROLES, Role, pool_name
 from pd_operator.api.spec import Autoscaling, PDClusterSpec
 from pd_operator.api.status import AutoscalingStatus, PoolDecision, WorkerState
 from pd_operator.autoscale.forecast import Forecast, Sizes
-from pd_operator.autoscale.memory import RecentNeeds, ScaleWatch, StartupTimes
+from pd_operator.autoscale.memory import RecentNeeds, ScaleWatch, StartupTimes, TrafficHistory
 from pd_operator.autoscale.sizing import Sizing, decision
 from pd_operator.plan import planner
 from pd_operator.plan.actions import Event, Plan, ScalePool
@@ -81,6 +81,7 @@ class _Run:
         self._reported_at = self._rebalanced_at = float("-inf")
         self._needs = {role: RecentNeeds() for role in ROLES}
         self._scales = {role: ScaleWatch() for role in ROLES}
+        self._traffic = TrafficHistory()
         self._startups: dict[Role, StartupTimes] = {}
         before = observed.status.autoscaling
         for role in ROLES:
@@ -95,9 +96,11 @@ class _Run:
         self, spec: PDClusterSpec, targets: Autoscaling, observed: Observed, now: float
     ) -> AutoscalingStatus:
         self.planned_at = now
-        fleet, missing = combine(observed.coordinators.answers), _missing(observed)
+        answers = observed.coordinators.answers
+        fleet, missing = combine(answers), _missing(observed)
         fixed = dict(self._set_by_people(spec, targets, observed, now))
-        forecast = Forecast.of(spec, targets, fleet.load, self._startup_seconds())
+        load = self._traffic.extend(answers, fleet.load, now) if fleet.load else None
+        forecast = Forecast.of(spec, targets, load, self._startup_seconds())
         asleep = spec.may_sleep and self._sleeps(targets, observed, fleet, missing, now)
         if asleep:
             decisions = {role: fixed.get(role) or _asleep(targets, role) for role in ROLES}

@@ -3,8 +3,11 @@
 Prefill is a queue: a prompt is late if it waits longer than the target leaves after its own
 computation. Decode is a batch: a request is slow, or must wait, if more sequences are running than
 the workers can step within the target.
+
+Each pool has a formula for the misses that noise causes, and replays the bursts that have recurred.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import ceil, exp, sqrt
 from statistics import NormalDist
@@ -13,7 +16,7 @@ from pd_admin.load import PoolLoad
 from pd_operator.autoscale.demand import Demand
 from pd_operator.autoscale.step_model import StepModel, fit
 
-USABLE = 0.9
+USABLE = 0.95
 """The share of a worker that is counted on. The rest covers uneven routing and errors of the fit."""
 ADAPTIVE_SHORT_TOKENS = 32
 """With `Adaptive`, the coordinator has decode compute a prompt of up to this many tokens."""
@@ -30,6 +33,8 @@ class Prediction:
     """The start of a reason."""
     unreachable: str | None = None
     """Why no size meets the target, if none does."""
+    bursts: Sequence[tuple[float, float]] = ()
+    """As in `Rate`, with multiples of `busy_workers`."""
 
     def misses(self, workers: float) -> float:
         """The share of requests that miss the target only because the pool is not larger."""
@@ -56,7 +61,14 @@ class PrefillPrediction(Prediction):
         utilization = self.busy_workers / usable
         waits: float = utilization ** (sqrt(2 * (workers + 1)) - 1)
         decay = 2 * self.busy_workers * (usable - self.busy_workers) / self.variance
-        return waits * sum(share * exp(-decay * slack) for slack, share in self.slacks)
+        by_chance = waits * sum(share * exp(-decay * slack) for slack, share in self.slacks)
+
+        most = usable * sum(slack * share for slack, share in self.slacks)
+        backlog = in_bursts = 0.0
+        for share, multiple in self.bursts:
+            backlog = max(backlog + multiple * self.busy_workers - usable, 0)
+            in_bursts += share * (backlog > most)
+        return max(by_chance, in_bursts)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,13 +76,26 @@ class DecodePrediction(Prediction):
     batch: float
     """The most sequences that one worker can run within the target."""
     dispersion: float
+    seconds: float
+    """How long a request decodes for."""
+    may_wait: float
+    """How many requests can wait for a place in a batch, and still meet their targets."""
 
     def misses(self, workers: float) -> float:
         running = self.busy_workers * self.batch
         if not running:
             return 0
-        spread = sqrt(running * self.dispersion)
-        return 1 - NormalDist(running, spread).cdf(workers * USABLE * self.batch)
+        places = workers * USABLE * self.batch
+        if places <= running:
+            return 1
+        most = places + self.may_wait
+        by_chance = 1 - NormalDist(running, sqrt(running * self.dispersion)).cdf(most)
+
+        present, in_bursts = running, 0.0
+        for share, multiple in self.bursts:
+            present += (multiple * running - present) / max(self.seconds, 1)
+            in_bursts += share * (present > most)
+        return max(by_chance, in_bursts)
 
 
 def predict_prefill(
@@ -110,11 +135,14 @@ def predict_prefill(
         left_to_decode=rate.mean * short_work / mean_tokens,
         variance=rate.mean * rate.dispersion * per_token**2,
         slacks=slacks,
+        bursts=rate.bursts,
     )
 
 
-def predict_decode(demand: Demand, pool: PoolLoad, stages: int, target: float) -> Prediction | None:
-    """It is None if no decode step has been timed."""
+def predict_decode(
+    demand: Demand, pool: PoolLoad, stages: int, target: float, patience: float
+) -> Prediction | None:
+    """`patience` is how long a request may wait for a place. It is None if no step has been timed."""
     decoded = demand.answer_tokens - 1  # Prefill makes the first token.
     if decoded <= 0:
         return Prediction(figures="no answer has more than one token")
@@ -131,8 +159,9 @@ def predict_decode(demand: Demand, pool: PoolLoad, stages: int, target: float) -
     # A pipeline divides the batch among its stages, and a token passes through every stage.
     fixed, each = stages * model.fixed, model.seconds(1, context, steps=0)
     batch = min(pool.max_sequences, pool.kv_cache_tokens / context)
-    if alone < target and each:
-        batch = min(batch, (target - fixed) / each)
+    if alone < target < fixed + each * batch:
+        # A worker would admit more than this, so nobody waits, and all of them become too slow.
+        batch, patience = (target - fixed) / each, 0
     batch = max(batch, 1)
     tokens = demand.requests.mean * decoded
     busy_workers = tokens * (fixed + each * batch) / batch
@@ -144,4 +173,7 @@ def predict_decode(demand: Demand, pool: PoolLoad, stages: int, target: float) -
         unreachable=unreachable if alone >= target else None,
         batch=batch,
         dispersion=demand.requests.dispersion,
+        seconds=decoded * (fixed + each * batch),
+        may_wait=demand.requests.mean * patience,
+        bursts=demand.requests.bursts,
     )

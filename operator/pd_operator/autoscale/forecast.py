@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from pd_admin.load import LoadView
+from pd_admin.load import WINDOW_SECONDS, LoadView
 from pd_operator.api.names import ROLES, Role
 from pd_operator.api.spec import MAX_REPLICAS, Autoscaling, PDClusterSpec
 from pd_operator.autoscale import capacity, demand
@@ -12,6 +12,8 @@ from pd_operator.autoscale.capacity import Prediction, PrefillPrediction
 
 Sizes = dict[Role, int]
 
+WAIT_FOR_DECODE = 0.5
+"""The share of the time to its first token that a request may spend waiting for a place to decode."""
 BETTER_ATTAINMENT = 0.02
 BETTER_THROUGHPUT = 1.1
 """A worker is given to the other pool only for a gain of one of these two sizes."""
@@ -32,7 +34,8 @@ class Forecast:
         allowed, adaptive = 1 - targets.attainment, spec.routing.disaggregation == "Adaptive"
         asked = demand.measure(load, targets.scale_down_seconds, startup) if load else None
         if load is None or asked is None:
-            idle = load is not None and load.idle_seconds > 0 and not any(load.traffic.requests)
+            lately = load.traffic.requests[-WINDOW_SECONDS:] if load else []
+            idle = load is not None and load.idle_seconds > 0 and not any(lately)
             return cls(dict.fromkeys(ROLES, Prediction() if idle else None), allowed, adaptive)
         # With `Adaptive` there may be no prefill worker, and then decode's steps time the prompts.
         on_decode = adaptive and not any(step.prompts for step in load.prefill.steps)
@@ -45,17 +48,21 @@ class Forecast:
             adaptive,
         )
         decode = capacity.predict_decode(
-            asked, load.decode, spec.decode.pipeline_parallel, targets.inter_token_seconds
+            asked,
+            load.decode,
+            spec.decode.pipeline_parallel,
+            targets.inter_token_seconds,
+            patience=targets.time_to_first_token_seconds * WAIT_FOR_DECODE,
         )
         return cls({"prefill": prefill, "decode": decode}, allowed, adaptive)
 
-    def needed(self, role: Role, most_prefill: int) -> int:
-        """The fewest workers with which the pool causes at most half of the allowed misses."""
+    def needed(self, role: Role, most_prefill: int, share: float = 0.5) -> int:
+        """The fewest workers with which the pool causes at most `share` of the allowed misses."""
         pool = self.pools[role] or Prediction()
         lent = self.lent_by_decode(most_prefill) if role == "decode" else 0
 
         def is_enough(workers: int) -> bool:
-            return workers >= lent and pool.misses(workers - lent) <= self.allowed / 2
+            return workers >= lent and pool.misses(workers - lent) <= self.allowed * share
 
         return bisect_left(range(MAX_REPLICAS), True, lo=1, key=is_enough)
 

@@ -1,11 +1,39 @@
-"""What the autoscaler remembers of one pool. A restart of the operator loses only this."""
+"""What the autoscaler remembers. A restart of the operator loses only this."""
 
 from collections import deque
+from collections.abc import Sequence
 from statistics import median
 
+from pd_admin.fleet import FleetView
+from pd_admin.load import WINDOW_SECONDS, LoadView, Traffic
 from pd_operator.api.status import PoolStatus, WorkerState
 
 REMEMBERED_STARTS = 5
+REMEMBERED_SECONDS = 900
+
+
+class TrafficHistory:
+    """Joins the coordinators' overlapping windows into a longer one."""
+
+    def __init__(self) -> None:
+        self._series: dict[str, list[int]] = {name: [] for name in Traffic.model_fields}
+        self._seen_at = 0
+        self._answers: Sequence[FleetView | None] = ()
+
+    def extend(self, answers: Sequence[FleetView | None], load: LoadView, now: float) -> LoadView:
+        """Returns the answers' combined `load` with all the traffic that is remembered.
+
+        An event may bring a new plan before there are new answers, and the old ones add nothing.
+        """
+        if list(map(id, answers)) != list(map(id, self._answers)):
+            elapsed = int(now) - self._seen_at
+            self._seen_at, self._answers = int(now), list(answers)
+            for name, window in load.traffic:
+                series = self._series[name]
+                overlap = len(series) if elapsed > WINDOW_SECONDS else len(window) - elapsed
+                series[max(len(series) - overlap, 0) :] = window
+                del series[:-REMEMBERED_SECONDS]
+        return load.model_copy(update={"traffic": Traffic(**self._series)})
 
 
 class RecentNeeds:

@@ -10,7 +10,7 @@ Invariants:
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil
 
 from pd_operator.api.names import ROLES, Role, other_role
@@ -18,6 +18,10 @@ from pd_operator.api.spec import Autoscaling, PDClusterSpec
 from pd_operator.api.status import DecisionCause, PDClusterStatus, PoolDecision, WorkerState
 from pd_operator.autoscale.forecast import Forecast, Sizes
 from pd_operator.autoscale.memory import RecentNeeds
+
+SHARE_TO_SHRINK = 0.1
+"""A worker counts as spare only if the pool would cause this small a share of the allowed misses
+without it. Otherwise a load at the edge of a size would make the pool flap."""
 
 
 def decision(size: int, cause: DecisionCause, reason: str) -> PoolDecision:
@@ -75,7 +79,10 @@ class Sizing:
             if role == "prefill"
             else f"{targets.inter_token_seconds:g} s between tokens"
         )
-        return f"{pool.figures}{prompts}; {target} needs {self._needed(role)}"
+        calm = replace(self.forecast, pools={**self.forecast.pools, role: replace(pool, bursts=())})
+        needed, without = self._needed(role), calm.needed(role, self._range("prefill")[-1])
+        bursts = f", or {without} but for the bursts that recur" if without < needed else ""
+        return f"{pool.figures}{prompts}; {target} needs {needed}{bursts}"
 
     def _alone(self, role: Role) -> PoolDecision:
         """The size that the pool would have if there were no other."""
@@ -88,12 +95,16 @@ class Sizing:
             return decision(present, "NoFigures", f"{why}, so the pool stays at {present}")
         if pool.unreachable:
             wanted = min(wanted, present)
-        self.needs[role].add(wanted, self.now)
+        safe = self.forecast.needed(role, self._range("prefill")[-1], SHARE_TO_SHRINK)
+        kept = max(wanted, min(safe, present, wanted + 1))
+        self.needs[role].add(kept, self.now)
         delay = self.targets.scale_down_seconds
         size = max(wanted, min(present, self.needs[role].peak(since=self.now - delay)))
         if pool.unreachable:
             reason = f"no size meets the target, so the pool does not grow: {pool.unreachable}"
             return decision(size, "TargetUnreachable", reason)
+        if size == kept > wanted:
+            return decision(size, "Load", f"{figures}, but so narrowly that it keeps {size}")
         if size > wanted:
             reason = f"{figures}, but it keeps {size} until a worker has been spare for {delay:g} s"
             return decision(size, "ScaleDownDelay", reason)

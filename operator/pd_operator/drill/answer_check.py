@@ -4,6 +4,8 @@ An answer cannot be compared with that of an earlier run. In bfloat16, a differe
 differently, which can flip a near tie and change every later token. Instead, the fleet scores the
 prompt and the answer together as one prompt, on one worker, with no handoff and no cached prefix.
 Each token of a right answer is then the most likely one at its position, apart from rounding.
+
+An engine that scores no prompt generates the answer again, and is asked about each difference.
 """
 
 import random
@@ -11,7 +13,10 @@ import secrets
 from collections.abc import Iterator
 
 from pd_operator.loadgen.client import Answer, Client
+from pd_operator.loadgen.errors import BadRequestError
 from pd_operator.loadgen.workload import ORDINARY_TOKENS, Body
+
+_GREATEST_BIAS = 100
 
 
 def probes(seed: object) -> Iterator[Body]:
@@ -43,6 +48,15 @@ async def why_wrong(client: Client, answer: Answer, tolerance: float) -> str | N
         return f"it has {len(tokens)} tokens, not {wanted}"
     if not tokens:
         return None
+    try:
+        return await _by_scoring(client, prompt, tokens, tolerance)
+    except BadRequestError:
+        return await _by_generating(client, prompt, tokens, tolerance)
+
+
+async def _by_scoring(
+    client: Client, prompt: list[int], tokens: list[int], tolerance: float
+) -> str | None:
     question = {
         "model": client.model,
         "prompt": prompt + tokens,
@@ -59,4 +73,30 @@ async def why_wrong(client: Client, answer: Answer, tolerance: float) -> str | N
         )
         if not shortfall <= tolerance:
             return f"token {index + 1} is {shortfall:.2f} nats less likely than the model's choice"
+    return None
+
+
+async def _by_generating(
+    client: Client, prompt: list[int], tokens: list[int], tolerance: float
+) -> str | None:
+    """A token is within the tolerance exactly if a bias of that much makes it the model's choice."""
+    common = {"model": client.model, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
+
+    async def after(known: int, count: int, **more: object) -> list[int]:
+        question = {"prompt": prompt + tokens[:known], "max_tokens": count, **common, **more}
+        reply = await client.call(
+            "/v1/completions", question | {"cache_salt": secrets.token_hex(8)}
+        )
+        return list(reply["choices"][0]["token_ids"])
+
+    known = 0
+    while known < len(tokens):
+        again = await after(known, len(tokens) - known)
+        while again and again.pop(0) == tokens[known]:
+            known += 1
+        if known < len(tokens):
+            bias = {str(tokens[known]): min(tolerance, _GREATEST_BIAS)}
+            if await after(known, 1, logit_bias=bias) != [tokens[known]]:
+                return f"token {known + 1} is over {tolerance:g} nats less likely than another"
+            known += 1
     return None

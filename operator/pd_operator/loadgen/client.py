@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 
 import aiohttp
 
-from pd_operator.loadgen.errors import RunError
+from pd_operator.loadgen.errors import BadRequestError, RunError
 from pd_operator.loadgen.workload import Body
 
 OK = "ok"
@@ -128,7 +128,8 @@ class Client:
                     _, message = await _error_of_reply(reply)
                     if reply.status == 401:
                         message = "give a valid key with --api-key or in PDCLUSTER_API_KEY"
-                    raise RunError(f"{url} answered {reply.status}: {message}")
+                    kind = BadRequestError if reply.status == 400 else RunError
+                    raise kind(f"{url} answered {reply.status}: {message}")
                 return await reply.json(content_type=None)
         except (aiohttp.ClientError, TimeoutError) as error:
             raise RunError(f"no answer from {url}: {error}") from None

@@ -44,13 +44,13 @@ def test_a_decision_gives_its_figures_in_status_and_in_an_event():
 def test_a_tighter_target_needs_more_workers():
     world = LoadedWorld({"timeToFirstTokenSeconds": 0.12, "interTokenSeconds": 0.018})
     world.offer(25, 240)
-    assert world.sizes == (6, 7)
+    assert world.sizes == (6, 6)
 
 
 def test_refused_requests_count_as_load_and_as_misses():
     world = LoadedWorld()
     world.offer(45, 240, refused_share=0.8)
-    assert world.sizes == (6, 6)
+    assert world.sizes == (5, 5)
     assert world.status.autoscaling.attainment == 0.2
 
 
@@ -120,7 +120,7 @@ def test_without_role_switching_a_budgets_next_gpu_moves_only_when_the_last_one_
     world = LoadedWorld({"maxRanks": 6})
     world.offer(40, 200)
     world.load_seconds = 300
-    assert world.offer(20, 250, prompt=2200, answer=91) == [(3, 3), (4, 2)]
+    assert world.offer(20, 250, prompt=2200, answer=96) == [(3, 3), (4, 2)]
 
 
 def test_a_budget_counts_ranks_and_pinned_pools():
@@ -157,7 +157,7 @@ def test_it_scales_through_a_rollout():
     world.offer(35, 30)
     assert world.reason("Progressing") == "RollingOut" and min(world.sizes) >= 4
     world.offer(35, 400)
-    assert world.status.holds("Ready") and world.sizes == (4, 5)
+    assert world.status.holds("Ready") and world.sizes == (4, 4)
     assert len(world.pairs()) == 1 and world.pairs().pop().startswith("b/")
 
 

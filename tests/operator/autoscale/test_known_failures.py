@@ -1,6 +1,9 @@
 """The ways in which other autoscalers are reported to fail."""
 
 import random
+from itertools import pairwise
+
+import pytest
 
 from pd_operator.api.status import WorkerState
 from tests.support.loaded_world import LoadedWorld
@@ -14,6 +17,25 @@ def test_a_short_burst_is_not_averaged_away():
     assert min(world.sizes) >= 5
 
 
+@pytest.mark.parametrize(("bursts", "is_ready"), [(1, False), (4, True)])
+def test_room_is_kept_for_bursts_that_recur_and_not_for_one_that_came_once(bursts, is_ready):
+    world = LoadedWorld()
+    world.offer(5, 180)
+    for _ in range(bursts):
+        world.offer(30, 10)
+        world.offer(5, 140)
+    assert world.sizes == ((3, 3) if is_ready else (1, 1))
+    assert ("for the bursts that recur" in world.decision("prefill").reason) == is_ready
+    assert world.offer(5, 900)[-1] == (1, 1)
+
+
+def test_a_burst_like_those_before_it_changes_no_size():
+    world = LoadedWorld()
+    world.offer(5, 180)
+    sizes = [world.offer(30, 10) + world.offer(5, 140)[1:] for _ in range(6)]
+    assert len(sizes[0]) > 1 and sizes[-2:] == [[world.sizes]] * 2
+
+
 def test_bursty_traffic_gets_more_room_than_even_traffic_of_the_same_rate():
     seconds = iter(range(10**6))
     even, bursty = LoadedWorld(), LoadedWorld()
@@ -23,15 +45,17 @@ def test_bursty_traffic_gets_more_room_than_even_traffic_of_the_same_rate():
     assert bursty.sizes[0] > 3
 
 
-def test_the_size_does_not_flap_under_a_noisy_load_at_the_edge_of_a_size():
+@pytest.mark.parametrize("clients", [255, 265, 275])
+def test_the_size_does_not_flap_under_a_noisy_load_at_the_edge_of_a_size(clients):
     noise = random.Random(1)
 
     def poisson():
-        return sum(noise.random() < 0.1 for _ in range(255))
+        return sum(noise.random() < 0.1 for _ in range(clients))
 
     world = LoadedWorld({"scaleDownSeconds": 300})
-    world.offer(poisson, 420)
-    assert len(world.offer(poisson, 900)) <= 2
+    world.offer(poisson, 780)
+    for sizes in zip(*world.offer(poisson, 900), strict=True):
+        assert sum(before != after for before, after in pairwise(sizes)) <= 1
 
 
 def test_the_size_does_not_follow_a_load_that_swings_faster_than_the_delay():
@@ -52,7 +76,7 @@ def test_workers_that_are_still_loading_count_so_it_does_not_overshoot():
         world.load_seconds = load_seconds
         world.offer(35, 600)
     assert [len(slow.serving(role)) for role in ("prefill", "decode")] == [1, 1]
-    assert slow.sizes == quick.sizes == (4, 5)
+    assert slow.sizes == quick.sizes == (4, 4)
     assert len(slow.created) <= len(quick.created)
 
 
@@ -123,9 +147,35 @@ def test_a_size_that_a_person_gave_a_pdpool_is_kept_for_the_delay_even_across_a_
     world = LoadedWorld({"scaleDownSeconds": 300})
     world.offer(45, 420)
     world.pool_replicas["decode"] = 2
-    assert world.offer(45, 100)[1:] == [(6, 2)]
+    assert world.offer(45, 100)[1:] == [(5, 2)]
     world.restart_operator()
-    assert world.offer(45, 280) == [(6, 2)]
+    assert world.offer(45, 280) == [(5, 2)]
     (warning,) = world.said("ScaledByHand")
     assert "set spec.decode.replicas to keep it" in warning
-    assert world.offer(45, 60)[-1] == (6, 6)
+    assert world.offer(45, 60)[-1] == (5, 5)
+
+
+def test_a_spike_that_came_once_neither_hides_a_later_step_nor_enlarges_old_bursts():
+    world = LoadedWorld({role: {"maxReplicas": 50} for role in ("prefill", "decode")})
+    world.offer(2, 180)
+    for rate in (12, 12, 12, 300):
+        world.offer(rate, 5)
+        world.offer(2, 100)
+    world.offer(2, 100)
+    assert world.offer(20, 10)[-1] == (3, 3)
+    assert world.offer(20, 300)[-1] == (3, 3)
+
+
+def test_batches_on_an_idle_fleet_are_not_taken_for_noise():
+    world = LoadedWorld({role: {"maxReplicas": 50} for role in ("prefill", "decode")})
+    for _ in range(3):
+        world.offer(20, 10)
+        world.offer(0, 190)
+    assert world.offer(60, 30)[-1] == (7, 7)
+
+
+def test_a_worker_that_is_only_just_spare_is_kept_and_no_shrinking_is_promised():
+    world = LoadedWorld()
+    world.offer(45, 200)
+    assert world.offer(18, 600)[-1] == (3, 3)
+    assert world.decision("prefill").reason.endswith("needs 2, but so narrowly that it keeps 3.")

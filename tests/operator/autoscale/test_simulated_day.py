@@ -21,3 +21,12 @@ def test_a_file_that_is_no_trace_is_refused_with_the_columns_that_are_needed(tmp
     (path := tmp_path / "trace.csv").write_text("time,tokens\n1,2\n")
     with pytest.raises(BenchmarkError, match="TIMESTAMP, ContextTokens, GeneratedTokens"):
         days.read_trace(path)
+
+
+def test_a_levelled_trace_loses_its_slow_swing_and_keeps_its_means_and_its_quick_changes():
+    slow = [1] * 2000 + [3] * 2000
+    samples = [days.Sample(1, level * (100, 300)[n % 2], 50) for n, level in enumerate(slow)]
+    levelled = days.levelled(samples)
+    for start in (1000, 3000):
+        assert levelled[start] == pytest.approx((1, 200, 50), rel=0.01)
+        assert levelled[start + 1] == pytest.approx((1, 600, 50), rel=0.01)

@@ -39,13 +39,18 @@ def run(*arguments):
     return CliRunner().invoke(app, arguments, catch_exceptions=False)
 
 
-def drill_through(up, *options, stream=None, fleet=None):
-    """`stream` rewrites each streamed answer, and `fleet` edits each `/admin/fleet`."""
+def drill_through(up, *options, stream=None, fleet=None, scores=True):
+    """`stream` rewrites each streamed answer, and `fleet` edits each `/admin/fleet`.
+
+    Without `scores` it refuses the prompt's logprobs, as vLLM workers do.
+    """
     served = []
 
     async def proxy(request):
         url = (up.admin_url if request.path.startswith("/admin") else up.url) + request.path
         body = await request.json() if request.can_read_body else None
+        if body and body.get("echo") and not scores:
+            return web.json_response({"error": {"message": "no echo"}}, status=400)
         async with aiohttp.request(request.method, url, json=body) as reply:
             data = await reply.read()
         if body and body.get("stream"):
@@ -62,18 +67,30 @@ def drill_through(up, *options, stream=None, fleet=None):
         return run(*ports(url, url), *(options or ["--fault", "none"]))
 
 
-def test_an_honest_proxy_changes_nothing(up):
-    result = drill_through(up)
+async def swap_the_last_token(data):
+    *_, last = re.finditer(rb'"token_ids": ?\[(\d+)\]', data)
+    return data[: last.start(1)] + str(int(last[1]) ^ 1).encode() + data[last.end(1) :]
+
+
+@pytest.mark.parametrize("scores", [True, False])
+def test_an_honest_proxy_changes_nothing(up, scores):
+    result = drill_through(up, scores=scores)
     assert result.exit_code == 0, result.output
 
 
-def test_one_wrong_token_fails_the_drill_before_any_harm(up):
-    async def swap_the_last_token(data):
-        *_, last = re.finditer(rb'"token_ids": ?\[(\d+)\]', data)
-        return data[: last.start(1)] + str(int(last[1]) ^ 1).encode() + data[last.end(1) :]
+@pytest.mark.parametrize("scores", [True, False])
+def test_another_token_within_the_tolerance_is_not_wrong(up, scores):
+    options = "--fault", "none", "--tolerance", "90"
+    result = drill_through(up, *options, stream=swap_the_last_token, scores=scores)
+    assert result.exit_code == 0, result.output
 
+
+@pytest.mark.parametrize("scores", [True, False])
+def test_one_wrong_token_fails_the_drill_before_any_harm(up, scores):
     before = up.workers()
-    result = drill_through(up, "--fault", "kill", "--tolerance", "1e-3", stream=swap_the_last_token)
+    result = drill_through(
+        up, "--fault", "kill", "--tolerance", "1e-3", stream=swap_the_last_token, scores=scores
+    )
     assert result.exit_code == 1
     assert re.search(r"a wrong answer: .*token 48 is .* nats less likely", result.stderr)
     assert [worker["pid"] for worker in up.workers()] == [worker["pid"] for worker in before]
