@@ -89,7 +89,9 @@ def evict_the_second_pod(fleet):
 
 
 PROVOKED_BY = {
-    **dict.fromkeys([c.Load, c.Loaded, c.Allocate, c.Warned, c.Allocated], only_start),
+    **dict.fromkeys(
+        [c.Load, c.Progressed, c.Loaded, c.Allocate, c.Warned, c.Allocated], only_start
+    ),
     **dict.fromkeys([c.AddSource, c.Read, c.ReadEnded, c.Step, c.StepEnded], ask),
     **dict.fromkeys([c.Copy, c.CopyEnded], push_blocks_to_the_host),
     **dict.fromkeys([c.Compile, c.CompileEnded], ask_with_a_grammar),

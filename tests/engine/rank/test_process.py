@@ -47,7 +47,7 @@ def test_an_unsupported_architecture(fleet, tmp_path):
     (model / "config.json").write_text(json.dumps({"model_type": "mamba"}))
     assert last_words(fleet, model=model) == (
         'ModelLoadFailed: config.json: model_type = "mamba" is an unsupported architecture; '
-        f"the engine runs {', '.join(FAMILIES)}"
+        f"set spec.engine.name to Vllm, or use one of {', '.join(FAMILIES)}"
     )
 
 
