@@ -10,7 +10,7 @@ from itertools import count
 
 from benchmarks.autoscaling import h100
 from benchmarks.autoscaling.days import Arrival
-from pd_admin.fleet import FleetView, RequestCounts
+from pd_admin.fleet import FleetView, RequestCounts, WaitingCounts
 from pd_engine.coordinator import effects, fleet
 from pd_engine.coordinator.core import Coordinator
 from pd_engine.leader.core import Leader
@@ -86,6 +86,7 @@ class Engine:
             uptime_seconds=now - self._started,
             can_serve=core.can_serve(now),
             requests=RequestCounts(queued=queued, active=len(core.requests.live) - queued),
+            waiting=WaitingCounts.model_validate(fleet.waiting(core.membership)),
             load=core.load.view(core.membership.workers.values(), now) if with_load else None,
             workers=[fleet.worker_view(worker, now) for worker in fleet.listed(core.membership)],
         )

@@ -8,7 +8,7 @@ requests/s with answers of 201 tokens fill one decode worker.
 import dataclasses
 from collections import Counter, deque
 
-from pd_admin.fleet import RequestCounts
+from pd_admin.fleet import RequestCounts, WaitingCounts
 from pd_admin.load import WINDOW_SECONDS, LoadView, PoolLoad, StepTime, Traffic, bound
 from pd_operator.api.names import ROLES
 from pd_operator.autoscale.autoscaler import Autoscaler
@@ -41,6 +41,7 @@ class LoadedWorld(World):
         self.rate, self.prompt, self.answer = 0, 1000, 201
         self.refused_share = 0
         self.queued = 0
+        self.waiting = WaitingCounts()
         self.timed = True
         """Whether the workers report step times, which those of release 0.1.0 do not."""
         self.others = []
@@ -79,7 +80,7 @@ class LoadedWorld(World):
 
     def fleet(self):
         figures = {"load": self._load(), "requests": RequestCounts(queued=self.queued)}
-        return super().fleet().model_copy(update=figures)
+        return super().fleet().model_copy(update=figures | {"waiting": self.waiting})
 
     def observe(self, stored=None, pods=None):
         observed = super().observe(stored, pods)

@@ -100,7 +100,8 @@ class _Run:
         fleet, missing = combine(answers), _missing(observed)
         fixed = dict(self._set_by_people(spec, targets, observed, now))
         load = self._traffic.extend(answers, fleet.load, now) if fleet.load else None
-        forecast = Forecast.of(spec, targets, load, self._startup_seconds())
+        remembered = fleet.model_copy(update={"load": load})
+        forecast = Forecast.of(spec, targets, remembered, self._startup_seconds())
         asleep = spec.may_sleep and self._sleeps(targets, observed, fleet, missing, now)
         if asleep:
             decisions = {role: fixed.get(role) or _asleep(targets, role) for role in ROLES}

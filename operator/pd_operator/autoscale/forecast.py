@@ -2,9 +2,10 @@
 
 from bisect import bisect_left
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from pd_admin.load import WINDOW_SECONDS, LoadView
+from pd_admin.fleet import FleetView
+from pd_admin.load import WINDOW_SECONDS
 from pd_operator.api.names import ROLES, Role
 from pd_operator.api.spec import MAX_REPLICAS, Autoscaling, PDClusterSpec
 from pd_operator.autoscale import capacity, demand
@@ -17,6 +18,8 @@ WAIT_FOR_DECODE = 0.5
 BETTER_ATTAINMENT = 0.02
 BETTER_THROUGHPUT = 1.1
 """A worker is given to the other pool only for a gain of one of these two sizes."""
+CATCH_UP_SECONDS, MAX_CATCH_UP = 30, 0.5
+"""A pool gets the workers that would clear its queue in this time, up to this share of its load."""
 
 
 @dataclass(frozen=True)
@@ -26,11 +29,14 @@ class Forecast:
     allowed: float
     """The share of requests that may miss a target."""
     adaptive: bool
+    catching_up: Mapping[Role, float] = field(default_factory=dict)
+    """The workers that a pool needs for its queue, on top of those for its load."""
 
     @classmethod
     def of(
-        cls, spec: PDClusterSpec, targets: Autoscaling, load: LoadView | None, startup: float
+        cls, spec: PDClusterSpec, targets: Autoscaling, fleet: FleetView, startup: float
     ) -> "Forecast":
+        load = fleet.load
         allowed, adaptive = 1 - targets.attainment, spec.routing.disaggregation == "Adaptive"
         asked = demand.measure(load, targets.scale_down_seconds, startup) if load else None
         if load is None or asked is None:
@@ -54,15 +60,22 @@ class Forecast:
             targets.inter_token_seconds,
             patience=targets.time_to_first_token_seconds * WAIT_FOR_DECODE,
         )
-        return cls({"prefill": prefill, "decode": decode}, allowed, adaptive)
+        pools: dict[Role, Prediction | None] = {"prefill": prefill, "decode": decode}
+        catching_up = {
+            role: _catching_up(fleet, role, pool.busy_workers, asked.requests.mean, targets)
+            for role, pool in pools.items()
+            if pool and pool.busy_workers and asked.requests.mean
+        }
+        return cls(pools, allowed, adaptive, catching_up)
 
     def needed(self, role: Role, most_prefill: int, share: float = 0.5) -> int:
         """The fewest workers with which the pool causes at most `share` of the allowed misses."""
         pool = self.pools[role] or Prediction()
         lent = self.lent_by_decode(most_prefill) if role == "decode" else 0
+        taken = lent + self.catching_up.get(role, 0)
 
         def is_enough(workers: int) -> bool:
-            return workers >= lent and pool.misses(workers - lent) <= self.allowed * share
+            return workers >= taken and pool.misses(workers - taken) <= self.allowed * share
 
         return bisect_left(range(MAX_REPLICAS), True, lo=1, key=is_enough)
 
@@ -96,3 +109,18 @@ class Forecast:
                 attainment *= 1 - pool.misses(workers[role])
                 served = min(served, workers[role] / pool.busy_workers)
         return round(attainment, 2), served
+
+
+def _catching_up(
+    fleet: FleetView, role: Role, busy_workers: float, rate: float, targets: Autoscaling
+) -> float:
+    """A pool that just carries its load never clears a queue, and meanwhile every request is late.
+
+    While too few workers are ready, the queue says only that, and more workers would overshoot.
+    """
+    ready = [worker for worker in fleet.workers if worker.role == role and worker.state == "Ready"]
+    if len(ready) < busy_workers:
+        return 0
+    queued: int = getattr(fleet.waiting, role) + sum(worker.waiting for worker in ready)
+    late_seconds = max(queued / rate - targets.time_to_first_token_seconds, 0)
+    return busy_workers * min(late_seconds / CATCH_UP_SECONDS, MAX_CATCH_UP)

@@ -3,8 +3,8 @@
 Invariants:
 - A pool grows at once. It shrinks only to the most that it has needed in `scaleDownSeconds`, unless
   the other pool needs its GPUs sooner.
-- A size follows from the offered load alone, never from the workers that are ready or from their
-  latency. So workers that are still starting, or cannot start, do not make it overshoot.
+- A size follows from the offered load, never from latency, and a queue counts only once the ready
+  workers carry that load. So workers that are starting, or cannot start, do not make it overshoot.
 - With figures missing, a pool does not shrink.
 - A size that a person set is never changed.
 """
@@ -74,6 +74,8 @@ class Sizing:
             return pool.figures
         lent = self.forecast.lent_by_decode(self._range("prefill")[-1]) if role == "decode" else 0
         prompts = f", and prompts take {lent:.1f} more" if lent >= 0.05 else ""
+        behind = self.forecast.catching_up.get(role, 0)
+        queue = f", and its queue takes {behind:.1f} more" if behind >= 0.05 else ""
         target = (
             f"a first token within {targets.time_to_first_token_seconds:g} s"
             if role == "prefill"
@@ -82,7 +84,7 @@ class Sizing:
         calm = replace(self.forecast, pools={**self.forecast.pools, role: replace(pool, bursts=())})
         needed, without = self._needed(role), calm.needed(role, self._range("prefill")[-1])
         bursts = f", or {without} but for the bursts that recur" if without < needed else ""
-        return f"{pool.figures}{prompts}; {target} needs {needed}{bursts}"
+        return f"{pool.figures}{prompts}{queue}; {target} needs {needed}{bursts}"
 
     def _alone(self, role: Role) -> PoolDecision:
         """The size that the pool would have if there were no other."""

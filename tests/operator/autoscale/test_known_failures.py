@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import pytest
 
+from pd_admin.fleet import WaitingCounts
 from pd_operator.api.status import WorkerState
 from tests.support.loaded_world import LoadedWorld
 
@@ -179,3 +180,29 @@ def test_a_worker_that_is_only_just_spare_is_kept_and_no_shrinking_is_promised()
     world.offer(45, 200)
     assert world.offer(18, 600)[-1] == (3, 3)
     assert world.decision("prefill").reason.endswith("needs 2, but so narrowly that it keeps 3.")
+
+
+@pytest.mark.parametrize(
+    ("waiting", "sizes"),
+    [
+        ({"decode": 80}, (5, 5)),
+        ({"decode": 360}, (5, 6)),
+        ({"prefill": 360}, (6, 5)),
+        ({"decode": 100_000}, (5, 7)),
+    ],
+)
+def test_a_standing_queue_gets_a_bounded_number_of_workers_until_it_has_cleared(waiting, sizes):
+    world = LoadedWorld()
+    world.offer(42, 420)
+    assert world.offer(42, 300, waiting=WaitingCounts(**waiting))[-1] == sizes
+    reasons = world.decision("prefill").reason + world.decision("decode").reason
+    assert ("its queue takes" in reasons) == (sizes != (5, 5))
+    assert world.offer(42, 100, waiting=WaitingCounts())[-1] == (5, 5)
+
+
+def test_a_queue_behind_workers_that_are_still_loading_adds_none():
+    world = LoadedWorld()
+    world.offer(5, 60)
+    world.load_seconds = 10_000
+    world.offer(35, 600, waiting=WaitingCounts(prefill=2000, decode=2000))
+    assert world.sizes == (4, 4)
