@@ -185,7 +185,7 @@ def test_it_fits_a_phone_and_follows_the_colour_scheme(page):
 def test_the_arrow_keys_read_the_charts_past(up, page):
     first = until(lambda: points(up), every=0.2)[0]
     page.reload()
-    expect(chart(page, "Requests").locator(".key b")).not_to_have_text("–")
+    expect(chart(page, "Requests").locator(".key b").first).not_to_have_text("–")
     page.get_by_role("group", name="Charts").press("Home")
     expect(page.locator(".caption")).to_contain_text(
         time.strftime("At %H:%M:%S", time.localtime(first["at"]))
