@@ -72,6 +72,7 @@ class World:
         self.images = IMAGES
         self.latest_commit = "commit-1"
         self.load_seconds = LOAD_SECONDS
+        self.probes_pass = True
         self.answering = True
         self.refusal = None
         self.refusals = {}
@@ -248,7 +249,7 @@ class World:
             ):
                 engine.loaded = True
                 for peer in peers:
-                    self._change(peer, ready=True)
+                    self._change(peer, ready=self.probes_pass)
 
     def _create(self, action):
         assert action.incarnation not in self.engines, "an incarnation was reused"

@@ -137,7 +137,7 @@ def _is_at_size(pool: PoolPlan) -> bool:
 
 
 def _finished(pool: PoolPlan) -> int:
-    return sum(w.ready and all(pod.ready for pod in pool.pods(w)) for w in pool.new)
+    return sum(map(pool.is_settled, pool.new))
 
 
 def _problems(observed: Observed, pools: Sequence[PoolPlan]) -> Iterator[Problem]:

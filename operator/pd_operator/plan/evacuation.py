@@ -4,7 +4,8 @@ The pool's PodDisruptionBudget refuses the eviction meanwhile. A larger pool nee
 because its other workers serve while an evicted one is replaced.
 
 Invariants:
-- The worker is retired only once a replacement of the same revision and fingerprint is ready.
+- The worker is retired only once a replacement of the same revision and fingerprint is ready, and
+  its pods are too, so that the pool's disruption budget never counts none.
 - A rollout that is under way is left to replace the worker itself.
 """
 
@@ -58,7 +59,11 @@ def evacuate(pool: PoolPlan, spec: PDClusterSpec, views: CoordinatorViews) -> bo
         message = f"Replacing {worker.name} before it is evicted: its node is cordoned"
         pool.events.append(Event("Normal", "NodeCordoned", message))
         pool.add(blueprint)
-    elif others[0].ready and others[0].fingerprint == worker.fingerprint and views.answered:
+    elif (
+        pool.is_settled(others[0])
+        and others[0].fingerprint == worker.fingerprint
+        and views.answered
+    ):
         pool.retire(worker, "its node is cordoned, and its replacement is ready")
         return False
     return True

@@ -113,6 +113,10 @@ class PoolPlan:
     def pods(self, worker: Worker) -> list[Pod]:
         return self._pods.get(worker.incarnation, [])
 
+    def is_settled(self, worker: Worker) -> bool:
+        """Whether Kubernetes, whose probes lag behind the coordinators, counts it as ready too."""
+        return worker.ready and all(pod.ready for pod in self.pods(worker))
+
     def blueprint(self, revision: str) -> Blueprint | None:
         """Returns the blueprint of the target or stable revision, or None for an abandoned one."""
         return next((b for b in (self.target, self.stable) if b and b.revision == revision), None)

@@ -1,5 +1,7 @@
 """A healthy worker is given up only when that can help, and a drained node stalls no request."""
 
+from dataclasses import replace
+
 import pytest
 
 from tests.support.world import World
@@ -73,6 +75,17 @@ def test_the_only_worker_leaves_a_cordoned_node_once_its_replacement_serves(pods
     assert all(serving) and not old & set(world.pods)
     assert [pod.revision for pod in world.pods_of("decode")] == [revision] * pods
     assert len(world.created) == 3
+
+
+def test_the_only_worker_stays_until_its_replacement_has_passed_its_probe():
+    world = World().settle()
+    world.probes_pass = False
+    (old,) = cordon_decode(world)
+    world.run(30)
+    assert len(world.serving("decode")) == 2
+    world.pods = {name: replace(pod, ready=True) for name, pod in world.pods.items()}
+    world.run(30)
+    assert old not in world.pods
 
 
 @pytest.mark.parametrize("outcome", ["uncordoned", "evicted"])
