@@ -80,6 +80,9 @@ class NativeKernels(TorchSampling):
         return self._multiply(x, weight, None, gelu)
 
     def pack_vocabulary(self, weight: Weight) -> Panels:
+        if isinstance(weight, Quantized):
+            # With 8 bits, this one layer would make a fifth of an Int8 model's whole error.
+            return self._pack_quantized(weight, activation_bits=16)
         return self.pack(weight)
 
     def look_up(self, tokens: Tensor, vocabulary: Panels, dtype: torch.dtype) -> Tensor:
@@ -237,9 +240,9 @@ class NativeKernels(TorchSampling):
         )
         return Panels(data, outputs, inputs, up is not None, self._layout)
 
-    def _pack_quantized(self, *weights: Quantized) -> Panels:
-        exact = self._dtype is torch.float32
-        data = pack_quantized(weights, self._panel_rows, self._weight_memory, exact)
+    def _pack_quantized(self, *weights: Quantized, activation_bits: int = 8) -> Panels:
+        bits = 0 if self._dtype is torch.float32 else activation_bits
+        data = pack_quantized(weights, self._panel_rows, self._weight_memory, bits)
         return Panels(data, *weights[0].shape, len(weights) == 2, self._layout, quantized=True)
 
     def _multiply(

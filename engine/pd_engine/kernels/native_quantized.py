@@ -21,12 +21,12 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 def pack_quantized(
-    weights: Sequence[Quantized], panel_rows: int, memory: HugePages, exact: bool
+    weights: Sequence[Quantized], panel_rows: int, memory: HugePages, activation_bits: int
 ) -> Tensor:
     """Returns a `struct quantized`, followed by all that it points to.
 
-    Each panel is divided evenly among `weights`, which are one matrix, or a gate and its up. Unless
-    the activations must stay `exact`, integer codes in whole blocks are multiplied as integers.
+    Each panel is divided evenly among `weights`, which are one matrix, or a gate and its up. Integer
+    codes in whole blocks multiply activations that are rounded to `activation_bits`, unless it is 0.
     """
     first = weights[0]
     for weight in weights:
@@ -51,7 +51,7 @@ def pack_quantized(
         first.code,
         SCALE_DTYPES.index(str(first.scales.dtype).removeprefix("torch.")),
         depth,
-        first.code.is_integer and in_blocks and not exact,
+        activation_bits if first.code.is_integer and in_blocks else 0,
         0 if first.zeros is None else zeros_at,
         0 if first.factors is None else factors_at,
         codes_at,

@@ -55,9 +55,12 @@ def test_a_tokens_bits_do_not_depend_on_its_batch(kernels, dtype, scheme):
 
 
 @pytest.mark.parametrize("instructions", instruction_sets())
-@pytest.mark.parametrize(("name", "top"), [("int4", 127), ("AWQ", 127), ("int8", 32767)])
-def test_integer_codes_multiply_activations_that_are_rounded_by_block(instructions, name, top):
+@pytest.mark.parametrize("name", ["int4", "AWQ", "int8"])
+@pytest.mark.parametrize("pack", [NativeKernels.pack, NativeKernels.pack_vocabulary])
+def test_integer_codes_multiply_activations_that_are_rounded_by_block(instructions, name, pack):
     kernels = NativeKernels(instructions, torch.bfloat16, threads=2)
+    in_bytes = instructions.endswith(("-vnni", "-bf16")) and pack is NativeKernels.pack
+    top = 32767 if name == "int8" and not in_bytes else 127
     torch.manual_seed(0)
     weight, x = random_quantized(SCHEMES[name], 40, 256), (torch.randn(9, 256) ** 3).bfloat16()
     weight.codes[0], weight.codes[1], x[0], x[1] = 2**weight.code.bits - 1, 0, 1, -1  # no overflow
@@ -66,7 +69,7 @@ def test_integer_codes_multiply_activations_that_are_rounded_by_block(instructio
     peaks = blocks.abs().amax(2, keepdim=True).clamp(min=1e-30)
     rounded = ((blocks * (top / peaks).float()).round() * peaks / top).flatten(1)
     expected = (rounded @ weight.float().double().T).float()
-    logits = kernels.logits(x, kernels.pack_vocabulary(weight))
+    logits = kernels.logits(x, pack(kernels, weight))
     torch.testing.assert_close(logits, expected, rtol=1e-5, atol=2e-5)
 
 

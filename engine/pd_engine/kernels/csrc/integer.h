@@ -1,9 +1,7 @@
 // Multiplies by a panel of integer codes without widening them to floats.
 //
-// Each *block* of 32 activations is rounded to integers that share a scale. They have 8 bits beside
-// 4-bit weights, whose own error is far larger. Beside 8-bit weights they have 16, since 8 would
-// double the error. A block's sum is exact, and blocks are added in order, so a token's result has
-// the same bits in any batch.
+// Each *block* of 32 activations is rounded to integers that share a scale. A block's sum is exact,
+// and blocks are added in order, so a token's result has the same bits in any batch.
 #pragma once
 
 #include "quantized.h"
@@ -17,13 +15,19 @@ struct block {
     uint32_t words[];
 };
 
-INLINE long block_bytes(enum code code) {
-    return sizeof(struct block) + BLOCK * (code == INT8 ? 2 : 1);
+// The bits of a weight's codes, by those of the activations.
+enum widths { W4A8, W8A8, W8A16 };
+
+INLINE enum widths widths_of(const struct quantized *weight) {
+    if (weight->code == INT4) return W4A8;
+    return weight->activation_bits == 8 && LARGEST_DOT_CODE == 255 ? W8A8 : W8A16;
 }
 
+INLINE long block_bytes(bool wide) { return sizeof(struct block) + BLOCK * (wide ? 2 : 1); }
+
 // A block that holds a NaN or an infinity gets an `offset` of NaN, which reaches every result.
-INLINE void round_block(const element *from, struct block *to, const enum code code) {
-    const float top = code == INT8 ? 32767 : 127, rounder = 0x1.8p23f;
+INLINE void round_block(const element *from, struct block *to, const bool wide) {
+    const float top = wide ? 32767 : 127, rounder = 0x1.8p23f;
     const words lanes = __builtin_convertvector(LANE_NUMBERS, words);
     floats x[BLOCK / LANES], peaks = splat(0x1p-100f), sums = splat(0);
     UNROLLED_FOR (int i = 0; i < BLOCK / LANES; i++) {
@@ -32,23 +36,23 @@ INLINE void round_block(const element *from, struct block *to, const enum code c
     }
     float peak = lane_max(peaks);
     UNROLLED_FOR (int i = 0; i < BLOCK / LANES; i++) {
-        if (code == INT8) x[i] = permute(x[i], lanes ^ ((lanes ^ lanes >> 1) & 1) * 3);
+        if (wide) x[i] = permute(x[i], lanes ^ ((lanes ^ lanes >> 1) & 1) * 3);
         floats biased = multiply_add(x[i], splat(top / peak), splat(rounder));
         integers rounded = (integers)biased - (integers)splat(rounder);
         sums += biased - rounder;
-        halves wide = to_halves(rounded);
-        bytes narrow = to_bytes(rounded);
-        if (code == INT8) memcpy((char *)to->words + i * sizeof wide, &wide, sizeof wide);
-        else memcpy((char *)to->words + i * sizeof narrow, &narrow, sizeof narrow);
+        halves in_16 = to_halves(rounded);
+        bytes in_8 = to_bytes(rounded);
+        if (wide) memcpy((char *)to->words + i * sizeof in_16, &in_16, sizeof in_16);
+        else memcpy((char *)to->words + i * sizeof in_8, &in_8, sizeof in_8);
     }
     to->scale = peak * (1 / top);
     to->offset = -lane_sum(sums);
 }
 
-static void round_row(const element *from, char *to, long inputs, enum code code) {
-    for (long at = 0; at < inputs; at += BLOCK, to += block_bytes(code)) {
-        if (code == INT8) round_block(from + at, (struct block *)to, INT8);
-        else round_block(from + at, (struct block *)to, INT4);
+static void round_row(const element *from, char *to, long inputs, bool wide) {
+    for (long at = 0; at < inputs; at += BLOCK, to += block_bytes(wide)) {
+        if (wide) round_block(from + at, (struct block *)to, true);
+        else round_block(from + at, (struct block *)to, false);
     }
 }
 
@@ -64,34 +68,39 @@ struct integer_product {
     long ahead_step;
 };
 
-// Each word of codes goes with two words of activations.
-INLINE words codes_of(words word, int part, const enum code code) {
-    if (code == INT4) return (part ? word >> 4 : word) & 0x0f0f0f0f;
+// The codes of a word that go with one word of activations.
+INLINE words codes_of(words word, int part, const enum widths widths) {
+    if (widths == W8A8) return word;
+    if (widths == W4A8) return (part ? word >> 4 : word) & 0x0f0f0f0f;
     return part ? (words)((word_halves)word >> 8) : word & 0x00ff00ff;
 }
 
-INLINE void multiply_blocks(const struct integer_product *p, const int rows, const enum code code) {
+INLINE void multiply_blocks(const struct integer_product *p, const int rows,
+                            const enum widths widths) {
     const struct quantized weight = *p->weight;
-    const int slices = BLOCK / codes_per_word(code);
+    const enum code code = widths == W4A8 ? INT4 : INT8;
+    const bool wide = widths == W8A16;
+    const int slices = BLOCK / codes_per_word(code), parts = widths == W8A8 ? 1 : 2;
     const slice *codes = (const slice *)(p->panel + weight.codes_at);
     const char *x = p->x, *ahead = p->ahead;
     const long stride = p->x_stride;
     floats sums[2 * INTEGER_TILE] = {0};
 
-    for (long at = 0, group = 0; at < weight.depth; at += slices, x += block_bytes(code)) {
+    for (long at = 0, group = 0; at < weight.depth; at += slices, x += block_bytes(wide)) {
         for (long line = 0; line < p->ahead_step; line += 64) prefetch(ahead + line);
         ahead += p->ahead_step;
 
         dots totals[2 * INTEGER_TILE] = {0};
-        UNROLLED_FOR (int i = 0; i < 2 * slices; i++) {
-            slice word = codes[at + i / 2];
-            words right[2] = {codes_of(word.low, i % 2, code), codes_of(word.high, i % 2, code)};
+        UNROLLED_FOR (int i = 0; i < parts * slices; i++) {
+            slice word = codes[at + i / parts];
+            words right[2] = {codes_of(word.low, i % parts, widths),
+                              codes_of(word.high, i % parts, widths)};
             UNROLLED_FOR (int row = 0; row < rows; row++) {
                 words left = splat_word(((const struct block *)(x + row * stride))->words + i);
                 UNROLLED_FOR (int half = 0; half < 2; half++) {
                     dots *total = &totals[2 * row + half];
-                    *total = code == INT8 ? dot_halves(*total, right[half], left)
-                                          : dot_bytes(*total, right[half], left);
+                    *total = wide ? dot_halves(*total, right[half], left)
+                                  : dot_bytes(*total, right[half], left);
                 }
             }
         }
@@ -102,8 +111,7 @@ INLINE void multiply_blocks(const struct integer_product *p, const int rows, con
             UNROLLED_FOR (int row = 0; row < rows; row++) {
                 const struct block *block = (const struct block *)(x + row * stride);
                 const int i = 2 * row + half;
-                integers total =
-                    code == INT8 ? total_of_halves(totals[i]) : total_of_bytes(totals[i]);
+                integers total = wide ? total_of_halves(totals[i]) : total_of_bytes(totals[i]);
                 floats centered =
                     multiply_add(g.zeros, splat(block->offset), to_floats((words)total));
                 sums[i] = multiply_add(centered, g.scales * block->scale, sums[i]);
@@ -113,13 +121,11 @@ INLINE void multiply_blocks(const struct integer_product *p, const int rows, con
     UNROLLED_FOR (int i = 0; i < 2 * rows; i++) p->sums[i] = sums[i];
 }
 
-static __attribute__((noinline)) void multiply_integers(const struct integer_product *p,
-                                                        long rows) {
-#define ROWS(n)                                                                      \
-    case n:                                                                          \
-        if (n > INTEGER_TILE) break;                                                 \
-        if (p->weight->code == INT8) multiply_blocks(p, min(n, INTEGER_TILE), INT8); \
-        else multiply_blocks(p, min(n, INTEGER_TILE), INT4);                         \
+INLINE void multiply_any_blocks(const struct integer_product *p, long rows,
+                                const enum widths widths) {
+#define ROWS(n)                                                                  \
+    case n:                                                                      \
+        if (n <= INTEGER_TILE) multiply_blocks(p, min(n, INTEGER_TILE), widths); \
         break;
     switch (rows) {
         ROWS(1)
@@ -132,4 +138,13 @@ static __attribute__((noinline)) void multiply_integers(const struct integer_pro
         ROWS(8)
     }
 #undef ROWS
+}
+
+static __attribute__((noinline)) void multiply_integers(const struct integer_product *p,
+                                                        long rows) {
+    switch (widths_of(p->weight)) {
+        case W4A8: return multiply_any_blocks(p, rows, W4A8);
+        case W8A8: return multiply_any_blocks(p, rows, W8A8);
+        case W8A16: return multiply_any_blocks(p, rows, W8A16);
+    }
 }

@@ -56,8 +56,13 @@ typedef struct dots dots;
 // Adds the products of each lane's two signed halves.
 INLINE dots dot_halves(dots sum, words codes, words x);
 INLINE integers total_of_halves(dots sum);
-// Adds the products of each lane's four bytes, at most eight times. `codes` are from 0 to 15, and
-// `x` from -127 to 127.
+#ifdef VNNI
+enum { LARGEST_DOT_CODE = 255 };
+#else
+enum { LARGEST_DOT_CODE = 15 };
+#endif
+// Adds the products of each lane's four bytes, at most eight times. `codes` are from 0 to
+// LARGEST_DOT_CODE, and `x` from -127 to 127.
 INLINE dots dot_bytes(dots sum, words codes, words x);
 INLINE integers total_of_bytes(dots sum);
 

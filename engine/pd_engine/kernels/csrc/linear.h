@@ -64,16 +64,17 @@ INLINE void store_sums(const struct linear_job *job, long token, long output, fl
 
 // Returns the weight if it multiplies rounded activations, or else NULL.
 INLINE const struct quantized *integer_weight(const void *packed, bool quantized) {
-    return quantized && ((const struct quantized *)packed)->in_integers ? packed : NULL;
+    return quantized && ((const struct quantized *)packed)->activation_bits ? packed : NULL;
 }
 
 // A token's inputs are *prepared* once for all panels: rounded to blocks, or made into operands.
 INLINE long prepared_bytes(const struct quantized *integer, long inputs) {
-    return integer ? inputs / BLOCK * block_bytes(integer->code) : inputs * (long)sizeof(operand);
+    if (integer) return inputs / BLOCK * block_bytes(widths_of(integer) == W8A16);
+    return inputs * sizeof(operand);
 }
 
 INLINE void prepare(const struct quantized *integer, const element *from, char *to, long inputs) {
-    if (integer) round_row(from, to, inputs, integer->code);
+    if (integer) round_row(from, to, inputs, widths_of(integer) == W8A16);
     else to_operands(from, (operand *)to, inputs);
 }
 

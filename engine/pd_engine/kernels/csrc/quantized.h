@@ -17,8 +17,9 @@ enum scale_type { SCALE_FLOAT32, SCALE_FLOAT16, SCALE_BFLOAT16, SCALE_FP8, SCALE
 
 struct quantized {
     long code, scale_type;
-    long depth;        // slices in a panel
-    long in_integers;  // integer.h multiplies by it
+    long depth;  // slices in a panel
+    // The fewest that integer.h may round activations to, or 0 if it does not multiply this weight.
+    long activation_bits;
     // In bytes, within a panel. The scales come first, so 0 means that there is no such part.
     long zeros_at, factors_at, codes_at, panel_bytes;
     const char *panels;
