@@ -56,6 +56,8 @@ class Vllm:
         return {
             "VLLM_NIXL_SIDE_CHANNEL_PORT": str(self.side_channel_port),
             "VLLM_NO_USAGE_STATS": "1",
+            # Or vLLM's process titles would overwrite the environment by which a drill knows them.
+            "SPT_NOENV": "1",
         }
 
     host_variables = "VLLM_HOST_IP", "VLLM_NIXL_SIDE_CHANNEL_HOST"
