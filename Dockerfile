@@ -1,6 +1,6 @@
-# docker build --target operator -t pdcluster-operator:0.1.0 .
-# docker build --target engine   -t pdcluster-engine:0.1.0-cpu .
-# docker build --target engine   -t pdcluster-engine:0.1.0-cuda --build-arg DEVICE=cuda .
+# docker build --target operator -t pdcluster-operator:0.2.0 .
+# docker build --target engine   -t pdcluster-engine:0.2.0-cpu .
+# docker build --target engine   -t pdcluster-engine:0.2.0-cuda --build-arg DEVICE=cuda .
 #
 # Dependencies have layers of their own, which only a change of their bounds rebuilds. The CUDA
 # libraries come as wheels with torch, so both devices share a base; the node supplies the driver.

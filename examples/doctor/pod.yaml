@@ -17,7 +17,7 @@ spec:
     seccompProfile: {type: RuntimeDefault}
   containers:
     - name: doctor
-      image: pdcluster-engine:0.1.0-cuda
+      image: pdcluster-engine:0.2.0-cuda
       args: [doctor, --device, cuda]
       # To check RDMA too, add the resources and capabilities that the workers will have.
       resources:

@@ -1,12 +1,13 @@
 """Coordinators and leaders of different releases meet in every upgrade, so their messages are pinned.
 
-`wire-0.1.0.txt` lists every tag, field, type and default of that release. A class or a field may be
+`wire-VERSION.txt` lists every tag, field, type and default of that release. A class or a field may be
 renamed in Python, and a field with a default may be added, since an older peer ignores it.
 """
 
 from pathlib import Path
 
 import msgspec
+import pytest
 from msgspec import inspect
 
 from pd_engine.link import framing
@@ -14,18 +15,17 @@ from pd_engine.link.session import Frame, FrameKind
 from pd_engine.protocol import messages
 from pd_engine.protocol.sampling import Sample
 
-RELEASED = Path(__file__).with_name("wire-0.1.0.txt").read_text().splitlines()
 ONLY_WHEN_ANNOUNCED = {"Assign", "Unshare", "TicketOffer"}
-"""Later messages. Two go only to a peer that has said that it understands them, and an older
+"""Messages that 0.1.0 lacks. Two go only to a peer that has said that it understands them, and an older
 coordinator is meant to refuse the third."""
 
 
 def describe(kind, path, is_pinned):
     match kind:
-        case inspect.StructType() if kind.tag in ONLY_WHEN_ANNOUNCED:
-            pass
         case inspect.StructType():
             path = f"{path} {kind.tag_field}={kind.tag} " if kind.tag else path
+            if kind.tag in ONLY_WHEN_ANNOUNCED and not is_pinned(path):
+                return
             yield f"{path}: {'array' if kind.array_like else 'map'}"
             for index, field in enumerate(kind.fields):
                 inner = f"{path}.{index if kind.array_like else field.encode_name}"
@@ -63,9 +63,11 @@ def wire(is_pinned):
         yield from describe(inspect.type_info(getattr(messages, name)), name, is_pinned)
 
 
-def test_the_messages_differ_from_the_first_releases_only_by_optional_fields():
-    paths = {line.partition(":")[0] for line in RELEASED}
-    assert set(wire(paths.__contains__)) == set(RELEASED)
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+def test_the_messages_differ_from_a_releases_only_by_optional_fields(release):
+    released = Path(__file__).with_name(f"wire-{release}.txt").read_text().splitlines()
+    paths = {line.partition(":")[0] for line in released}
+    assert set(wire(paths.__contains__)) == set(released)
 
 
 def test_fields_added_at_the_end_of_an_array_are_read_in_both_directions():
