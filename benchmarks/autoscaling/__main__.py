@@ -9,7 +9,7 @@ from benchmarks.autoscaling import comparisons, days
 from benchmarks.autoscaling.fleet import ATTAINMENT, Result
 from benchmarks.server import BenchmarkError
 
-MINUTES = {"trace": 60, "surges": 40, "budget": 20, "bursts": 60, "long-prompts": 60}
+MINUTES = {"trace": 180, "surges": 40, "budget": 20, "bursts": 60, "long-prompts": 60}
 _NEED_A_TRACE = ("trace", "surges", "budget")
 
 
