@@ -119,7 +119,8 @@ def test_a_kernel_that_takes_the_wrong_one_of_stacked_experts_is_caught():
 
 
 def test_a_wrong_replay_is_caught():
-    with pytest.raises(KernelError, match=r"the replay of the native-\w+ kernels is wrong"):
+    name = tuned_kernels(CPU, torch.bfloat16).name
+    with pytest.raises(KernelError, match=f"the replay of the {name} kernels is wrong"):
         check(("record", replay_that_skips_the_cache))
 
 
