@@ -11,6 +11,7 @@ from pd_engine.protocol.errors import Code
 from pd_engine.protocol.messages import Chunk
 from pd_engine.protocol.sampling import Sampling
 from pd_engine.vllm.serving import VllmServing
+from pd_operator.api.names import ROLES
 from tests.sim import faults, model
 from tests.sim.coordinator import Client
 from tests.sim.fleet import Fleet, spec
@@ -160,6 +161,41 @@ def test_the_invariants_hold():
 def test_they_hold_on_many_seeds():
     for seed in range(200, 5000):
         Run(seed, HARMLESS + HARMFUL).play()
+
+
+@pytest.mark.parametrize("seconds", [0, 0.05])
+def test_a_ticket_that_a_paused_coordinator_held_spoils_no_other_request(seconds):
+    """Another coordinator brings the same prompt, before decode can learn that it read too late."""
+    world, prompt = World(1), list(range(1, 14))
+    patient = {"peerSeconds": 20, "stallSeconds": 20, "queueSeconds": 25}
+    fleet = Fleet(world, spec(engine={"name": "Vllm"}, timeouts=patient), 2).start()
+    (paused, other), [prefill], [decode] = fleet.coordinators, *map(fleet.role, ROLES)
+    late, timely = (Client(name, prompt, Sampling(max_tokens=4)) for name in ("late", "timely"))
+
+    def pause(seconds):
+        paused.freeze()
+        world.after(seconds, world.outside, paused.thaw)
+
+    def when(condition, action):
+        action() if condition() else world.after(0.001, world.outside, when, condition, action)
+
+    def hold_the_ticket():
+        pause(PAST_THE_LEASE)
+        world.after(PAST_THE_LEASE + seconds, world.outside, other.submit, timely)
+        when(lambda: decode.core.serving._reading, lambda: pause(0.2))
+
+    other.submit(first := Client("first", [3, 2], Sampling(max_tokens=2)))
+    settle(fleet, [first])
+    paused.submit(late)
+    when(lambda: prefill.core.serving.jobs, hold_the_ticket)
+    world.run_until(lambda: late.ending and timely.ending, 12)
+    assert world.reached["late read"] and timely.ending == "length"
+
+
+def test_a_worker_offers_no_more_places_than_vllm_runs():
+    pool = {"maxBatchTokens": 4, "maxBatchRequests": 8}
+    fleet = Fleet(World(1), spec(pool, pool, engine={"name": "Vllm"}), 1).start()
+    assert {worker.core.serving.offer.max_sequences for worker in fleet.workers} == {4}
 
 
 def no_lease(real, self, job, chunk, now):

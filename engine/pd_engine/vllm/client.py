@@ -7,6 +7,7 @@ from typing import Any
 
 import aiohttp
 import msgspec
+from aiohttp.http_exceptions import HttpProcessingError
 
 from pd_engine.protocol.errors import Code, Failure
 from pd_engine.protocol.sampling import Sample
@@ -71,7 +72,7 @@ class Client:
                 return None, None
         except UNREACHABLE as error:
             return None, Failure(Code.WORKER_LOST, f"vLLM hung up: {type(error).__name__}")
-        except (msgspec.DecodeError, ValueError) as error:
+        except (msgspec.DecodeError, ValueError, HttpProcessingError) as error:
             return None, await self._failure(wire.Error(f"its answer cannot be read: {error}"))
 
     def _post(self, path: str, body: wire.Body) -> Any:

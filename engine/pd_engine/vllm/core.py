@@ -85,7 +85,7 @@ class Adapter(BaseLeader[VllmServing]):
             block_size=vllm.block_size,
             block_bytes=0,
             batch_tokens=batch_tokens,
-            max_sequences=max_sequences,
+            max_sequences=min(max_sequences, batch_tokens),  # as vLLM requires
             prefix_caching=settings.prefix_caching,
             model_revision=vllm.model.commit,
             transport="Nixl",

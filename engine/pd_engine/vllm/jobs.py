@@ -43,8 +43,8 @@ class Job:
     """When an export may have been freed, or by when an import must have its first token."""
     ticket: bytes = b""
     owes_transfer_ended: bool = False
-    is_unconfirmed: bool = False
-    """vLLM has been given a ticket for it, and prefill has not confirmed that the export was held."""
+    is_private: bool = False
+    """It has a cache salt of its own, so no other request can find what it reads."""
     is_aborted: bool = False
     has_ended: bool = False
     """vLLM's answer is complete."""

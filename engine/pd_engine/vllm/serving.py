@@ -3,7 +3,7 @@
 vLLM frees an export when its lease runs out, and a decode worker that reads it later gets another
 prompt's KV with no error. So decode holds its tokens back until prefill confirms, by its own clock,
 that the lease was still running after the read had ended. vLLM has by then put what it read in its
-prefix cache. If that may be wrong, every later request gets a new cache salt, and so never finds it.
+prefix cache, so a read shares its cache salt only for as long as decode's own clock proves the lease.
 """
 
 import math
@@ -67,6 +67,7 @@ class VllmServing(Intake):
         """The exports that wait to be given to vLLM, and those that it is computing."""
         self._tokens: defaultdict[int, list[tuple[int, Sample]]] = defaultdict(list)
         self._epoch = 0
+        """Part of every cache salt. No value is used again, or is the number of a job."""
         self._canary: int | None = None
         self._worked_at = self._lacked_room_at = -math.inf
 
@@ -134,7 +135,6 @@ class VllmServing(Intake):
         if job in self._reading:
             if failure and failure.code is Code.INVALID_REQUEST:
                 self.calls.append(Notify(wire.COMPLETIONS, wire.release(job.ticket)))
-            job.is_unconfirmed = False  # vLLM caches nothing of a read that failed.
             del self._reading[job]  # `TransferEnded` follows the reply.
             if failure and failure.code is Code.INTERNAL_ERROR:
                 failure = Failure(
@@ -197,10 +197,11 @@ class VllmServing(Intake):
 
     def _post(self, job: Job, ticket: bytes | None) -> None:
         sequence, job.posted_at = job.sequence, self._now
+        epoch = job.number if job.is_private else self._epoch
         if sequence.kind is SequenceKind.EXPORT:
-            body = wire.prefill(job.number, sequence.data, self._epoch)
+            body = wire.prefill(job.number, sequence.data, epoch)
         else:
-            body = wire.generation(job.number, sequence.data, self._epoch, ticket)
+            body = wire.generation(job.number, sequence.data, epoch, ticket)
         self._posted[job.number] = job
         self.calls.append(Post(job.number, body, sequence.sampling.logprobs))
 
@@ -216,7 +217,8 @@ class VllmServing(Intake):
         if room < computed:
             self._lacked_room_at = self._now
         sequence.computed_tokens = min(computed, room)
-        self.block_manager.publish(sequence)
+        if not self.jobs[sequence].is_private:
+            self.block_manager.publish(sequence)
 
     def _summary(self, sequence: Sequence) -> ExportSummary:
         return ExportSummary(self.offer.source.fingerprint, token_hash(sequence.tokens))
@@ -237,7 +239,9 @@ class VllmServing(Intake):
             text = "prefill computed other tokens, or with another model"
             self.sequences.fail(job.sequence, Code.KV_HANDOFF_MISMATCH, text)
             return
-        job.deadline, job.is_unconfirmed = now + chunk.ticket.seconds, True
+        job.deadline = now + chunk.ticket.seconds
+        # The ticket may have been held up on its way, and then has less time than it says.
+        job.is_private = job.deadline > job.submitted_at + self._lease_seconds
         job.ticket, self._reading[job] = chunk.ticket.content, None
         self._post(job, job.ticket)
 
@@ -249,7 +253,7 @@ class VllmServing(Intake):
             job.sequence.move(SequenceState.TRANSFERRED)
 
     def _commit(self, job: Job) -> None:
-        sequence, job.is_unconfirmed = job.sequence, False
+        sequence = job.sequence
         sequence.kind = SequenceKind.LOCAL
         sequence.move(SequenceState.RUNNING)
         self._deliver(job)
@@ -293,20 +297,16 @@ class VllmServing(Intake):
             # If every request were given up in time, a hung engine would never count as stalled.
             self._canary = self._outbox.number()
             self.calls.append(Post(self._canary, wire.canary(self._canary)))
-        landed_at = job.heard_at or self._now
-        if job.is_unconfirmed and landed_at >= job.submitted_at + self._lease_seconds:
-            self._distrust_cache()
 
     def _expire_reads(self, now: float) -> None:
         """It runs before each event, so that after a pause no token passes ahead of it."""
         self._now = now
         overdue = [job for job in self._reading if now >= job.deadline]
         for job in overdue:
-            job.is_unconfirmed = False
             if job.sequence.state is not SequenceState.ENDED:
                 self._give_up(job)
             self._end_transfer(job, complete=False)
-        if overdue:
+        if any(not job.is_private for job in overdue):
             self._distrust_cache()
 
     def _give_up(self, job: Job) -> None:
@@ -319,7 +319,7 @@ class VllmServing(Intake):
 
     def _distrust_cache(self) -> None:
         """Hands back each sequence that may yet find the doubtful blocks under the old salt."""
-        self._epoch += 1
+        self._epoch = self._outbox.number()
         self.block_manager.device.withdraw_all()
         for job in self._posted.values():
             if job.heard_at is None and job.sequence.state is not SequenceState.ENDED:
