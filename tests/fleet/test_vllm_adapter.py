@@ -1,10 +1,12 @@
 """The adapter as real processes, beside a stand-in for vLLM. tests/vllm has the real one."""
 
+import json
 import shutil
 import signal
 
 import pytest
 
+from pd_engine.protocol.errors import FatalError
 from pd_engine.settings import WorkerSettings
 from pd_engine.vllm.files import read_files
 from tests.support.checkpoints import tiny_llama
@@ -82,3 +84,35 @@ def test_folders_that_differ_only_in_their_weights_cannot_pair(tmp_path):
     weights = copy / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-4] + b"else")
     assert digest(copy) != digest(tiny_llama())
+
+
+YARN = {"rope_type": "yarn", "factor": 4}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "refusal"),
+    [
+        ({"rope_scaling": YARN}, 'rope_scaling: .* must also give {"rope_theta": 5000}'),
+        ({"rope_parameters": None}, 'must also give {"rope_theta": 5000}'),
+        ({"rope_theta": 7}, "rope_theta: vLLM ignores it"),
+        ({"quantization_config": {"bits": 8}}, 'must also give {"group_size": 32}'),
+        ({"rope_scaling": YARN | {"rope_theta": 5000}}, None),
+        ({"quantization_config": None, "vision_config": {"a": 2}}, None),
+    ],
+)
+def test_an_override_that_vllm_would_read_otherwise_is_refused(overrides, refusal, tmp_path):
+    config = {
+        "vocab_size": 8,
+        "rope_theta": 5000,
+        "quantization_config": {"bits": 4, "group_size": 32},
+        "vision_config": {"a": 1, "b": 1},
+    }
+    folder = shutil.copytree(tiny_llama(), tmp_path / "model")
+    (folder / "config.json").write_text(json.dumps(config))
+    given = {"model": str(folder), "config_overrides": json.dumps(overrides)}
+    settings = WorkerSettings(role="decode", name="w", incarnation="i", **given)
+    if refusal:
+        with pytest.raises(FatalError, match=refusal):
+            read_files(settings)
+    else:
+        assert read_files(settings).assets.vocab_size == 8

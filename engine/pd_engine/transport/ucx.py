@@ -4,29 +4,16 @@ import ipaddress
 import re
 from typing import NamedTuple
 
+from pd_admin import ucx
 from pd_engine.settings import WorkerSettings
 
 
 def defaults(settings: WorkerSettings, on_gpu: bool) -> dict[str, str]:
     """UCX reads these from the environment. A variable that the user has set takes precedence."""
-    variables = {
-        # A read from a host that has vanished fails in 5 to 6 s, but only with all four of these.
-        "UCX_TCP_USER_TIMEOUT": "5s",
-        "UCX_TCP_KEEPIDLE": "2s",
-        "UCX_TCP_KEEPINTVL": "1s",
-        "UCX_TCP_KEEPCNT": "3",
-        # Otherwise adding an unreachable peer blocks the agent, and so every other peer's reads.
-        "UCX_TCP_CONN_NB": "y",
-    }
+    variables = ucx.variables(on_gpu)
     if ":" in settings.host:
         # UCX would prefer an interface's IPv4 address, which peers may have no route to.
         variables["UCX_TCP_AF_PRIO"] = "inet6,inet"
-    if on_gpu:
-        # Left to itself, UCX reads by CUDA IPC only on GPUs that have NVLink, and otherwise by TCP.
-        variables["UCX_CUDA_IPC_ENABLE_GET_ZCOPY"] = "on"
-        # This cache keeps a peer's whole KV cache mapped until this process exits, so the peer's
-        # GPU memory would stay taken after its death, and its replacement could not start.
-        variables["UCX_CUDA_IPC_CACHE"] = "n"
     if settings.require_rdma:
         variables["UCX_TLS"] = "^tcp"
         # Without TCP, UCX could still emulate a read with messages that are copied through the host.

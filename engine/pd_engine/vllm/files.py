@@ -5,7 +5,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pd_engine.checkpoint.files import locate
 from pd_engine.checkpoint.options import Options, load_failed
@@ -14,6 +14,9 @@ from pd_engine.settings import WorkerSettings
 
 _WEIGHTS = ".safetensors", ".bin", ".pt", ".gguf"
 _HASHING_THREADS = 8
+_OVERRIDES = "spec.model.configOverrides"
+_ROPE_FIELDS = "rope_theta", "partial_rotary_factor"
+_ROPE_OBJECTS = "rope_scaling", "rope_parameters"
 
 
 class ServedFiles(NamedTuple):
@@ -26,7 +29,9 @@ class ServedFiles(NamedTuple):
 
 def read_files(settings: WorkerSettings) -> ServedFiles:
     overrides = json.loads(settings.config_overrides or "{}")
-    files = replace(locate(settings.model, settings.model_revision), overrides=overrides)
+    files = locate(settings.model, settings.model_revision)
+    _check_overrides(files.config(), overrides)
+    files = replace(files, overrides=overrides)
     config, contents = files.config(), files.assets()
     hashes = {name: hashlib.sha256(data).hexdigest() for name, data in contents.items()}
     if not files.commit:
@@ -36,6 +41,25 @@ def read_files(settings: WorkerSettings) -> ServedFiles:
     digest = hashlib.sha256(repr((files.commit, sorted(hashes.items()))).encode()).hexdigest()
     vocabulary = Options(config.get("text_config") or config).positive("vocab_size", int)
     return ServedFiles(Assets(vocabulary, contents), files.commit, digest)
+
+
+def _check_overrides(config: dict[str, Any], overrides: dict[str, Any]) -> None:
+    """vLLM keeps all of RoPE's settings in one object, and an override replaces an object whole."""
+    if loose := [key for key in _ROPE_FIELDS if key in overrides]:
+        raise load_failed(f"{_OVERRIDES}.{loose[0]}: vLLM ignores it; put it in rope_parameters")
+    rope = {key: config[key] for key in _ROPE_FIELDS if key in config}
+    for name in _ROPE_OBJECTS:
+        rope |= config.get(name) or {}
+    for name, value in overrides.items():
+        old = rope if name in _ROPE_OBJECTS else config.get(name)
+        is_merged = name.endswith("_config") and name != "quantization_config"
+        if isinstance(old, dict) and not is_merged and (value is not None or old is rope):
+            given = value if isinstance(value, dict) else {}
+            if lost := {key: old[key] for key in old if key not in given}:
+                raise load_failed(
+                    f"{_OVERRIDES}.{name}: vLLM does not merge it with the file's, so it must "
+                    f"also give {json.dumps(lost)[:300]}"
+                )
 
 
 def _hash(path: Path) -> str:

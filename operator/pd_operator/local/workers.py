@@ -98,10 +98,9 @@ def _vllm_environment(
     device: Device = "Cuda" if cuda or blueprint.pool.device == "Cuda" else "Cpu"
     model, ports = os.path.expanduser(blueprint.model.name), (free_port(), free_port())  # noqa: PTH111
     vllm = Vllm(blueprint, index, device, model, *ports, LOOPBACK, leader_port, shared_tokens)
-    loopback = {
-        name: os.environ.get(name, "lo") for name in ("UCX_NET_DEVICES", "GLOO_SOCKET_IFNAME")
-    }
-    own = vllm.environment | dict.fromkeys(vllm.host_variables, LOOPBACK) | loopback
+    defaults = vllm.default_environment | {"UCX_NET_DEVICES": "lo", "GLOO_SOCKET_IFNAME": "lo"}
+    unset = {name: value for name, value in defaults.items() if name not in os.environ}
+    own = vllm.environment | dict.fromkeys(vllm.host_variables, LOOPBACK) | unset
     return own | vllm.adapter_environment | variables(vllm_command=json.dumps(vllm.command))
 
 

@@ -4,6 +4,7 @@ import json
 import math
 from dataclasses import dataclass
 
+from pd_admin import ucx
 from pd_operator.api.spec import Device
 from pd_operator.plan.blueprint import Blueprint, digest
 from pd_operator.plan.environment import variables
@@ -59,6 +60,11 @@ class Vllm:
             # Or vLLM's process titles would overwrite the environment by which a drill knows them.
             "SPT_NOENV": "1",
         }
+
+    @property
+    def default_environment(self) -> dict[str, str]:
+        """The user's own values of these take precedence."""
+        return ucx.variables(on_gpu=self.device == "Cuda")
 
     host_variables = "VLLM_HOST_IP", "VLLM_NIXL_SIDE_CHANNEL_HOST"
 

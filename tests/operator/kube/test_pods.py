@@ -360,6 +360,43 @@ def test_vllm_gets_what_the_template_gives_the_engine_and_runs_as_the_same_user(
     assert vllm["securityContext"]["capabilities"] == adapter["securityContext"]["capabilities"]
 
 
+def on_vllm(*containers, **pool):
+    pool |= {"template": {"spec": {"containers": list(containers)}}}
+    (pod,) = pods_of(engine={"name": "Vllm"}, prefill=pool, decode=pool)
+    return pod["spec"]["containers"]
+
+
+def test_the_templates_devices_go_to_vllm_unless_it_has_resources_of_its_own():
+    devices = {"claims": [{"name": "gpu"}], "limits": {"rdma/ib": 1, "memory": "200Gi"}}
+    for more in [], [{"name": "vllm", "workingDir": "/tmp"}]:
+        adapter, vllm = on_vllm({"name": "engine", "resources": devices}, *more)
+        assert devices.items() <= vllm["resources"].items()
+        assert list(adapter["resources"]) == ["requests"]
+    small = {"limits": {"memory": "1Gi"}}
+    adapter, vllm = on_vllm(
+        {"name": "engine", "resources": small}, {"name": "vllm", "resources": devices}
+    )
+    assert adapter["resources"]["limits"] == small["limits"]
+    assert vllm["resources"]["limits"] == devices["limits"]
+
+
+def test_a_change_to_vllms_container_is_left_out_under_the_other_engine():
+    def names_with(**entry):
+        (pod,) = pods_of({"template": {"spec": {"containers": [{"name": "vllm", **entry}]}}})
+        return [container["name"] for container in pod["spec"]["containers"]]
+
+    assert names_with(env=[{"name": "UCX_TLS", "value": "^tcp"}]) == ["engine"]
+    assert names_with(image="a-sidecar") == ["engine", "vllm"]
+
+
+@pytest.mark.parametrize("container", ["engine", "vllm"])
+def test_vllm_gets_ucxs_settings_unless_the_template_sets_them(container):
+    own = {"name": "UCX_TCP_KEEPCNT", "value": "9"}
+    _, vllm = on_vllm({"name": container, "env": [own]}, device="Cuda")
+    assert [each for each in vllm["env"] if each["name"] == own["name"]] == [own]
+    assert {"name": "UCX_CUDA_IPC_CACHE", "value": "n"} in vllm["env"]
+
+
 @pytest.mark.parametrize("device", ["Cpu", "Cuda"])
 def test_vllm_and_its_adapter_agree_on_the_batch_and_no_flag_of_ours_may_be_repeated(device):
     pool = {"device": device, "kvCacheTokens": 100}

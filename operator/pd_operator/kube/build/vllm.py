@@ -1,9 +1,12 @@
 """Puts vLLM in a container beside the engine's, in which the adapter then runs."""
 
+from copy import deepcopy
+
 from pd_operator.api.names import ENGINE_CONTAINER, VLLM_CONTAINER
 from pd_operator.kube.build import pod
 from pd_operator.kube.build.owner import READY_PORT
 from pd_operator.kube.kinds import Object
+from pd_operator.plan.blueprint import Blueprint
 from pd_operator.plan.vllm import Vllm
 
 IMAGES = {"Cuda": "vllm/vllm-openai:v0.32.0", "Cpu": "vllm/vllm-openai-cpu:v0.32.0"}
@@ -30,7 +33,9 @@ def beside(built: Object, vllm: Vllm, user: int | None) -> Object:
     env = [variable for variable in engine.get("env", []) if variable["name"] not in withheld]
     pods_own = wanted["spec"].get("securityContext", {})
     identity = {key: user for key in ("runAsUser", "runAsGroup") if key not in pods_own}
-    env += pod.literals(vllm.environment)
+    given = {variable["name"] for variable in env}
+    unset = {name: value for name, value in vllm.default_environment.items() if name not in given}
+    env += pod.literals(unset | vllm.environment)
     env += [pod.from_field(name, "status.podIP") for name in vllm.host_variables]
     program, *arguments = (word.replace("$", "$$") for word in vllm.command)
     container = {
@@ -50,3 +55,29 @@ def beside(built: Object, vllm: Vllm, user: int | None) -> Object:
     adapter = {"env": pod.literals(vllm.adapter_environment), "securityContext": identity}
     built = pod.extend(built, adapter)
     return pod.extend(built, container)
+
+
+def fitted_template(blueprint: Blueprint) -> Object:
+    """The pool's template, which may have been written for the other engine.
+
+    pdcluster's engine has no use for changes to vLLM's container. vLLM needs the resources that
+    the template gives the engine's, such as a claim on GPUs, unless it is given its own.
+    """
+    template = deepcopy(blueprint.pool.template)
+    match template:
+        case {"spec": {"containers": list(containers)}}:
+            entries = [each for each in containers if isinstance(each, dict)]
+        case _:
+            return template
+    engine, vllm = (
+        next((each for each in entries if each.get("name") == name), {})
+        for name in (ENGINE_CONTAINER, VLLM_CONTAINER)
+    )
+    if blueprint.engine.name == "Native":
+        if vllm and "image" not in vllm:
+            containers.remove(vllm)
+    elif "resources" in engine and "resources" not in vllm:
+        if not vllm:
+            containers.append(vllm := {"name": VLLM_CONTAINER})
+        vllm["resources"] = engine.pop("resources")
+    return template

@@ -104,7 +104,7 @@ def _customized(built: Object, blueprint: Blueprint, default_requests: bool) -> 
     requests = {"cpu": f"{RANK_MILLICORES * ranks}m", "memory": f"{RANK_GIBIBYTES * ranks}Gi"}
     taint = pool.gpu_resource_name if pool.kubernetes_device == "Cuda" else None
     defaults = requests if default_requests else {}
-    customizing = built, pool.template, _resources(pool), path, defaults, taint
+    customizing = built, vllm.fitted_template(blueprint), _resources(pool), path, defaults, taint
     if blueprint.engine.name == "Native":
         return pod.customize(*customizing)
     built = pod.customize(*customizing, computing=names.VLLM_CONTAINER)
