@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -25,7 +26,7 @@ from pd_engine.kernels.interface import (
 )
 from pd_engine.kernels.portable import TorchKernels
 from pd_engine.kernels.portable_experts import ExpertList
-from pd_engine.kernels.quantized import Weight
+from pd_engine.kernels.quantized import ACTIVATION_BLOCK, Quantized, Weight
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2.5e-2, FP8: 0}
 """As a share of the largest number in a token's result. Rounding alone stays well below it."""
@@ -57,6 +58,7 @@ class _ComparedWeight(NamedTuple):
     rows: Tensor
     exact: Tensor
     """Those rows in float32."""
+    has_integers: bool
 
 
 class _ComparedExperts(NamedTuple):
@@ -74,14 +76,17 @@ class ComparedKernels:
 
     def pack(self, weight: Weight) -> _ComparedWeight:
         rows = _compared_rows(weight)
-        return _ComparedWeight(self._tuned.pack(weight), rows, weight[rows].float())
+        return _ComparedWeight(
+            self._tuned.pack(weight), rows, weight[rows].float(), _has_integers(weight)
+        )
 
     def pack_gated(self, gate: Weight, up: Weight) -> _ComparedWeight:
         rows = _compared_rows(gate)
         exact = torch.cat([gate[rows].float(), up[rows].float()])
-        return _ComparedWeight(self._tuned.pack_gated(gate, up), rows, exact)
+        return _ComparedWeight(self._tuned.pack_gated(gate, up), rows, exact, _has_integers(gate))
 
     def linear(self, x: Tensor, weight: _ComparedWeight, bias: Tensor | None = None) -> Tensor:
+        x = _in_8_bits(x) if weight.has_integers else x
         exact_bias = None if bias is None else bias[weight.rows].float()
         expected = _TORCH.linear(x.float(), weight.exact, exact_bias)
         out = self._tuned.linear(x, weight.packed, bias)
@@ -89,6 +94,7 @@ class ComparedKernels:
         return out
 
     def gated_linear(self, x: Tensor, weight: _ComparedWeight, gelu: bool = False) -> Tensor:
+        x = _in_8_bits(x) if weight.has_integers else x
         expected = _TORCH.gated_linear(x.float(), weight.exact, gelu)
         out = self._tuned.gated_linear(x, weight.packed, gelu)
         self._compare("gated_linear", x, out[:, weight.rows], expected)
@@ -96,7 +102,9 @@ class ComparedKernels:
 
     def pack_vocabulary(self, weight: Weight) -> _ComparedWeight:
         rows = _compared_rows(weight)
-        return _ComparedWeight(self._tuned.pack_vocabulary(weight), rows, weight[rows].float())
+        return _ComparedWeight(
+            self._tuned.pack_vocabulary(weight), rows, weight[rows].float(), _has_integers(weight)
+        )
 
     def look_up(self, tokens: Tensor, vocabulary: _ComparedWeight, dtype: torch.dtype) -> Tensor:
         """It compares the rows that it has, whichever are asked for."""
@@ -201,6 +209,8 @@ class ComparedKernels:
         def exact(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
             return _TORCH.linear(x, weight.float(), None if bias is None else bias.float())
 
+        if any(_has_integers(expert.gate_up) for expert in weights.given.experts):
+            x = _in_8_bits(x)
         expected = portable_experts.mix(x.float(), choices, weights.given, exact)
         out = self._tuned.experts(x, choices, weights.packed)
         return self._compare("experts", x, out, expected)
@@ -250,6 +260,19 @@ def _compared_rows(weight: Weight) -> Tensor:
         return rows
     # An odd stride reaches every place in a kernel's tiles, whose sides are powers of two.
     return torch.cat([rows[:: len(rows) // _COMPARED_OUTPUTS + 1 | 1], rows[-64:]])
+
+
+def _has_integers(weight: Weight) -> bool:
+    return isinstance(weight, Quantized) and weight.code.is_integer
+
+
+def _in_8_bits(x: Tensor) -> Tensor:
+    """A kernel for integers may round its input so, which alone can use up the tolerance."""
+    padded = F.pad(x.float(), (0, -x.shape[-1] % ACTIVATION_BLOCK))
+    blocks = padded.unflatten(-1, (-1, ACTIVATION_BLOCK))
+    step = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+    rounded: Tensor = ((blocks / step).round() * step).flatten(-2)
+    return rounded[..., : x.shape[-1]].to(x.dtype).contiguous()
 
 
 def _at_least(x: Tensor, like: Tensor) -> Tensor:

@@ -9,14 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pd_engine.kernels.huge_pages import HugePages
-from pd_engine.kernels.quantized import Quantized, row_chunks
+from pd_engine.kernels.quantized import ACTIVATION_BLOCK, Quantized, row_chunks
 from pd_engine.kernels.scheme import SCALE_DTYPES
 
 _HEADER = struct.Struct("8l 3P")
 """`struct quantized`"""
 _ALIGNMENT = 64
-_BLOCK = 32
-"""`BLOCK` of `csrc/integer.h`"""
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
@@ -34,7 +32,7 @@ def pack_quantized(
     (outputs, inputs), groups = first.shape, first.scales.shape[1]
     per_word = 32 // first.code.bits
     group_ends, columns = _arrange(first.groups, groups, per_word)
-    in_blocks = columns is None and not (group_ends * per_word % _BLOCK).any()
+    in_blocks = columns is None and not (group_ends * per_word % ACTIVATION_BLOCK).any()
     depth, rows = int(group_ends[-1]), panel_rows // len(weights)
     panels = -(-outputs // rows)
 

@@ -12,6 +12,8 @@ from pd_engine.kernels.scheme import Code
 
 ELEMENTS_AT_ONCE = 2**16
 """Work that widens a matrix takes this much of it at a time, to keep the peak of memory low."""
+ACTIVATION_BLOCK = 32
+"""`BLOCK` of `csrc/integer.h`: how many activations share a scale when they are rounded."""
 _MOST_CHUNKS = 32
 """A large matrix is taken in larger parts, since on a GPU each of them costs several launches."""
 

@@ -6,10 +6,13 @@ import pytest
 import torch
 
 from pd_engine.checkpoint.files import locate
+from pd_engine.kernels.comparison import ComparedKernels
 from pd_engine.kernels.interface import KernelError
 from pd_engine.kernels.portable import TorchKernels
+from pd_engine.kernels.quantized_cases import random_quantized
 from pd_engine.kernels.select import tuned_kernels
 from pd_engine.kernels.timing import recorder
+from pd_engine.layers.formats.rounded import SCHEMES
 from pd_engine.models.config import parse_config, partition_of
 from pd_engine.protocol.topology import Shape
 from pd_engine.rank.graphs import StepGraphs
@@ -154,3 +157,18 @@ def test_a_kernel_that_crashes_leaves_torch_to_serve(monkeypatch):
     assert isinstance(startup.model.kernels, TorchKernels)
     [samples] = generate(startup.runner(poisoned_cache(startup), None).step, [ask(prompt)])
     reference.assert_greedy(tiny_llama(), prompt, tokens_of(samples))
+
+
+@pytest.mark.parametrize("quantize", ["Int8", "Int4"])
+@pytest.mark.parametrize("seed", range(10))
+def test_rounded_activations_pass_and_a_small_fault_beside_them_does_not(quantize, seed):
+    torch.manual_seed(seed)
+    kernels = tuned_kernels(CPU, torch.bfloat16)
+    compared, scheme = ComparedKernels(kernels), SCHEMES[quantize]
+    gate, up = (random_quantized(scheme, 64, 128, range(128), CPU) for _ in range(2))
+    packed, x = compared.pack_gated(gate, up), torch.randn(300, 128).bfloat16()
+    compared.gated_linear(x, packed)
+    right = kernels.gated_linear
+    kernels.gated_linear = lambda *inputs: right(*inputs) * 0.95
+    with pytest.raises(KernelError, match="gated_linear"):
+        compared.gated_linear(x, packed)
