@@ -1097,14 +1097,17 @@ spec:
                     description: The fields of the spec that a rollout applies, as JSON.
                     type: string
                   complete:
-                    description: Whether `current` has rolled out completely.
+                    description: Whether `current` has served, with no pod of an earlier spec left.
                     type: boolean
                   previous:
-                    description: The same of the last spec before it that did, or else of the one just before it.
+                    description: The same of the last spec before it that had, or else of the one just before it.
                     type: string
                   previousComplete:
-                    description: Whether `previous` had rolled out completely.
+                    description: Whether `previous` had.
                     type: boolean
+                  previousModelRevision:
+                    description: The commit of the model that `previous` served. Going back to that spec pins it again.
+                    type: string
                 required:
                 - generation
                 - current

@@ -191,11 +191,13 @@ class SpecHistory(Document):
     current: str
     """The fields of the spec that a rollout applies, as JSON."""
     complete: bool = False
-    """Whether `current` has rolled out completely."""
+    """Whether `current` has served, with no pod of an earlier spec left."""
     previous: str | None = None
-    """The same of the last spec before it that did, or else of the one just before it."""
+    """The same of the last spec before it that had, or else of the one just before it."""
     previous_complete: bool = False
-    """Whether `previous` had rolled out completely."""
+    """Whether `previous` had."""
+    previous_model_revision: str | None = None
+    """The commit of the model that `previous` served. Going back to that spec pins it again."""
 
 
 class PDClusterStatus(Document):

@@ -22,7 +22,8 @@ _NOT_ROLLED_OUT = (
 def record(spec: PDClusterSpec, observed: Observed, is_complete: bool) -> SpecHistory:
     history = observed.status.history
     if history is None or history.generation != observed.generation:
-        history = _with_spec(history, _rolled_out(spec), observed.generation)
+        commit = observed.status.model_revision
+        history = _with_spec(history, _rolled_out(spec), observed.generation, commit)
     if is_complete and not history.complete:
         return history.model_copy(update={"complete": True})
     return history
@@ -40,10 +41,20 @@ def undone(live: dict[str, Any], earlier: str) -> dict[str, Any]:
 
 def earlier_than(spec: PDClusterSpec, history: SpecHistory | None) -> str | None:
     """It is right even if the operator has not yet seen `spec`."""
-    return _with_spec(history, _rolled_out(spec), 0).previous
+    return _with_spec(history, _rolled_out(spec), 0, None).previous
 
 
-def _with_spec(history: SpecHistory | None, current: str, generation: int) -> SpecHistory:
+def earlier_commit(spec: PDClusterSpec, history: SpecHistory | None) -> str | None:
+    """The commit that `spec` served, if it is the one before. The Hub may have a newer one by now."""
+    if history and history.previous == _rolled_out(spec):
+        return history.previous_model_revision
+    return None
+
+
+def _with_spec(
+    history: SpecHistory | None, current: str, generation: int, commit: str | None
+) -> SpecHistory:
+    """`commit` is that of the spec which `current` replaces."""
     if history is None:
         return SpecHistory(generation=generation, current=current)
     if current == history.current:
@@ -57,6 +68,7 @@ def _with_spec(history: SpecHistory | None, current: str, generation: int) -> Sp
         complete=goes_back and history.previous_complete,
         previous=history.current,
         previous_complete=history.complete,
+        previous_model_revision=commit,
     )
 
 

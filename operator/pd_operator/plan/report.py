@@ -37,6 +37,9 @@ def cluster_status(
     first_available_at = before.first_available_at
     if first_available_at is None and values["Available"].holds:
         first_available_at = now
+    # A pool may stay short of workers for reasons that have nothing to do with the spec.
+    has_served = values["Available"].holds and not observed.coordinators.outdated
+    is_complete = values["Ready"].holds or (has_served and all(map(_has_rolled_out, pools)))
     return pins.model_copy(
         update={
             "observed_generation": observed.generation,
@@ -44,11 +47,15 @@ def cluster_status(
             "kv_transport": transports.pop() if len(transports) == 1 else before.kv_transport,
             "changed_at": None if values["Progressing"].reason == "Complete" else changed_at,
             "first_available_at": first_available_at,
-            "history": history.record(spec, observed, values["Ready"].holds),
+            "history": history.record(spec, observed, is_complete),
             "conditions": [conditions.record(*value, observed, now) for value in values.items()],
             **{r.role: _pool_status(r, pairing, views, spec.rollout.paused) for r in pools},
         }
     )
+
+
+def _has_rolled_out(pool: PoolPlan) -> bool:
+    return not pool.rolling and (not pool.desired or any(worker.ready for worker in pool.new))
 
 
 def _pool_status(

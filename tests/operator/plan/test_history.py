@@ -1,6 +1,7 @@
 """What `pdcluster rollout undo` goes back to, and what `restart` replaces."""
 
 from pd_operator.api.manifest import parse_spec
+from pd_operator.api.names import ROLES
 from pd_operator.kube.build.coordinator import coordinator_revision
 from pd_operator.plan import history
 from tests.support.world import World
@@ -50,3 +51,28 @@ def test_an_undo_that_is_interrupted_still_leaves_the_good_spec_to_go_back_to():
         world.edit({"model": {"name": name}})
         world.reconcile()
     assert undone(world) == good
+
+
+def test_undo_goes_back_to_the_commit_that_served_though_the_hub_has_a_newer_one():
+    def commits():
+        return {engine.commit for role in ROLES for engine in world.settle().serving(role)}
+
+    world = World()
+    first = commits()
+    world.latest_commit = "newer"
+    world.edit({"model": {"revision": "newer"}})
+    assert commits() == {"newer"}
+    world.edit({"model": {"revision": undone(world).model.revision}})
+    assert commits() == first != {"newer"}
+
+
+def test_a_change_counts_as_rolled_out_though_one_worker_finds_no_room():
+    world = World({"decode": {"replicas": 2}}, slots=3).settle()
+    world.edit({"decode": {"replicas": 3}})
+    world.edit({"coordinator": {"apiKeySecretRef": {"name": "api", "key": "key"}}})
+    world.run(60)
+    assert world.reason("Ready") == "Unschedulable"
+    guarded = world.stored.spec
+    world.edit({"image": "missing"})
+    world.run(30)
+    assert undone(world) == guarded
