@@ -1,5 +1,7 @@
 """The answers under `GET /admin/requests`: what happened to a recent request, and when."""
 
+from collections.abc import Iterable, Sequence
+from typing import Protocol, TypeVar
 from urllib.parse import quote
 
 from pd_admin.document import Document
@@ -39,6 +41,27 @@ class TimelineView(Document):
     @property
     def ended_at(self) -> float:
         return self.started_at + self.seconds
+
+
+class _Coded(Protocol):
+    @property
+    def code(self) -> str | None: ...
+
+
+_Failure = TypeVar("_Failure", bound=_Coded)
+
+
+def last_failures(newest_first: Sequence[_Failure], count: int) -> list[_Failure]:
+    """The last of each code goes before a second of any, so that refusals hide no rarer failure."""
+    places = range(len(newest_first))
+    last = {newest_first[place].code: place for place in reversed(places)}
+    chosen = sorted(places, key=lambda place: last[newest_first[place].code] != place)[:count]
+    return [newest_first[place] for place in sorted(chosen)]
+
+
+def meant_by(request_id: str, found: Iterable[TimelineView]) -> TimelineView | None:
+    """Our own id, also within an answer's, goes before a caller's, which may have been used again."""
+    return max(found, key=lambda view: (request_id.endswith(view.id), view.ended_at), default=None)
 
 
 def request_path(request_id: str) -> str:

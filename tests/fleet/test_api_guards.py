@@ -178,13 +178,16 @@ def test_many_choices_cost_one_prefill_and_one_handoff(fleet):
 
 def test_a_clients_text_reaches_no_log_header_metric_or_admin_page(fleet):
     marker = 'MARKER"}\r\nx-injected: <script>'
+    traced = {"traceparent": f"00-{'1' * 32}-{'2' * 16}-01", "tracestate": "MARKER=1"}
     with httpx.Client(base_url=fleet.url, timeout=DEADLINE_SECONDS, trust_env=False) as client:
         body = {"prompt": marker, "user": marker, "cache_salt": marker, "stop": marker}
+        refused_by_a_rank = {"structured_outputs": {"grammar": 'start: "MARKER" <nosuch>'}}
         responses = [
-            client.post("/v1/completions", json=body | more)
-            for more in ({}, {"model": marker}, {"n": marker})
+            client.post("/v1/completions", json=body | more, headers=traced)
+            for more in ({}, {"model": marker}, {"n": marker}, refused_by_a_rank | {"stop": None})
         ]
-        assert [response.status_code for response in responses] == [200, 404, 400]
+        assert [response.status_code for response in responses] == [200, 404, 400, 400]
+        assert "MARKER" in responses[-1].text
         ids = [response.headers["x-request-id"] for response in responses]
         pages = ["/metrics", "/admin/fleet", "/admin/requests?slowest=2000"]
         pages += [f"/admin/requests/{request_id}" for request_id in ids]

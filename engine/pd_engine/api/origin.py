@@ -1,5 +1,6 @@
 """What a request's headers say of where it comes from: the caller's own id, and its trace."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,9 @@ from pd_admin.timeline import MAX_CALLER_ID_CHARACTERS
 _MAX_HEADER_BYTES = 4 * MAX_CALLER_ID_CHARACTERS
 _HEADERS = b"x-request-id", b"traceparent", b"tracestate"
 _PROPAGATOR = TraceContextTextMapPropagator()
+
+# It would warn of each malformed `tracestate`, and quote it.
+logging.getLogger("opentelemetry.trace.span").setLevel(logging.ERROR)
 
 
 @dataclass(frozen=True, slots=True)

@@ -98,7 +98,9 @@ class RequestTable:
         self._forget(request)
         if isinstance(ending, Failure):
             ending = request.first_failure or ending
-            self.note(request, Event.FAILED, detail=f"{ending.code}: {ending.message}")
+            may_quote = ending.code is Code.INVALID_REQUEST  # Only its client may read that.
+            message = "the client was told why" if may_quote else ending.message
+            self.note(request, Event.FAILED, detail=f"{ending.code}: {message}")
         elif ending == "superseded":
             self.note(request, Event.REQUEUED, detail="its model was rolled out")
         else:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import NamedTuple
 
-from pd_admin.timeline import TimelineEvent, TimelineView
+from pd_admin.timeline import TimelineEvent, TimelineView, last_failures
 from pd_engine.api.origin import Origin
 from pd_engine.coordinator.effects import Event, Note
 from pd_engine.protocol.request import EngineRequest
@@ -115,7 +115,8 @@ class Timelines:
         return heapq.nlargest(count, timelines, key=lambda timeline: timeline.seconds(now))
 
     def failed(self, count: int) -> list[Timeline]:
-        return heapq.nlargest(count, self._failures(), key=lambda timeline: timeline.ended or 0)
+        newest_first = sorted(self._failures(), key=lambda timeline: -(timeline.ended or 0))
+        return last_failures(newest_first, count)
 
     def _failures(self) -> Iterable[Timeline]:
         return chain.from_iterable(self._failed.values())

@@ -80,8 +80,6 @@ class RemoteCluster:
         self.name, self.namespace = name, namespace
         self.passing: set[str] = set()
         """Of the coordinators that `admin_urls` last gave, those that are starting or ending."""
-        self.is_forbidden = False
-        """Whether the user may not reach the coordinators."""
         self._server = server
         self._objects = client.CustomObjectsApi(server.client)
         self._where = GROUP, VERSION, namespace, "pdclusters", name
@@ -119,6 +117,11 @@ class RemoteCluster:
         for new in pods.keys() - self._admin.keys():
             self._admin[new] = Tunnel(partial(self._forward, new, _ADMIN_PORT))
         return {pod: self._admin[pod].url for pod in sorted(pods)}
+
+    @property
+    def is_out_of_reach(self) -> bool:
+        """Whether the API server forwarded to no coordinator, so that their silence shows nothing."""
+        return bool(self._admin) and all(tunnel.last_error for tunnel in self._admin.values())
 
     def api_url(self) -> str:
         """Returns a URL that spreads connections over the ready coordinators, as the Service does."""
@@ -168,7 +171,6 @@ class RemoteCluster:
             )
         except client.ApiException as error:
             if "403" in str(error.reason):
-                self.is_forbidden = True
                 raise OSError("you may not use pods/portforward in this namespace") from None
             raise OSError(str(error.reason).partition(" -+-+- ")[0]) from None
         far: socket.socket = forward.socket(port)

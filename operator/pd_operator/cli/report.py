@@ -122,7 +122,7 @@ def fetch(target: Target) -> Report:
         answers = target.fleets() | dict.fromkeys(target.silent)
         warning = f"no answer from {', '.join(target.silent)}" if target.silent else None
     except TargetError as error:
-        were_asked = isinstance(error, SilenceError) and not cluster.is_forbidden
+        were_asked = isinstance(error, SilenceError) and not cluster.is_out_of_reach
         answers, warning = dict.fromkeys(target.silent) if were_asked else None, str(error)
     resource = cluster.resource()
     spec, status = _read(resource)

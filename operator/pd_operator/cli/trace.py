@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from typing import Annotated, Any
 
@@ -11,8 +11,16 @@ from pydantic.alias_generators import to_camel
 from rich.console import RenderableType
 from rich.text import Text
 
+from pd_admin.fleet import FleetView
 from pd_admin.phases import Span, spans_of, totals
-from pd_admin.timeline import TimelineView, failed_path, request_path, slowest_path
+from pd_admin.timeline import (
+    TimelineView,
+    failed_path,
+    last_failures,
+    meant_by,
+    request_path,
+    slowest_path,
+)
 from pd_operator.cli.display import Format, Output, duration, open_console, plain, table
 from pd_operator.cli.errors import TargetError
 from pd_operator.cli.target import (
@@ -26,6 +34,7 @@ from pd_operator.cli.target import (
 )
 
 _BAR_CELLS = 20
+_ALL_KEPT = 2000
 _STYLES = {"queue": "bright_black", "prefill": "magenta", "handoff": "yellow", "decode": "cyan"}
 
 
@@ -76,11 +85,13 @@ def trace(
     ) as target:
         # This checks that the port is a coordinator's. Otherwise a 404 from some other server would
         # be reported as an unknown request.
-        target.fleets()
+        fleets = target.fleets().values()
         if request_id:
             timelines = [_one(target, request_id)]
+        elif slowest:
+            timelines = _slowest(target, slowest)
         else:
-            timelines = _slowest(target, slowest) if slowest else _failed(target, failed or 0)
+            timelines = _failed(target, failed or 0, fleets)
         if target.silent and not request_id:
             typer.echo(f"warning: no answer from {', '.join(target.silent)}", err=True)
     if output is Format.JSON:
@@ -101,9 +112,8 @@ def _views(answers: list[Any]) -> list[TimelineView]:
 
 
 def _one(target: Target, request_id: str) -> TimelineView:
-    """A caller may have used its id more than once, and then gets the latest."""
-    if found := _views(target.ask(request_path(request_id))):
-        return found[0]
+    if found := meant_by(request_id, _views(target.ask(request_path(request_id)))):
+        return found
     unasked = f", and {', '.join(target.silent)} did not answer" if target.silent else ""
     raise TargetError(
         f"no request {request_id!r}: a coordinator keeps only its most recent requests{unasked}"
@@ -115,9 +125,12 @@ def _slowest(target: Target, count: int) -> list[TimelineView]:
     return sorted(timelines, key=lambda timeline: -timeline.seconds)[:count]
 
 
-def _failed(target: Target, count: int) -> list[TimelineView]:
-    timelines = _views([each for answer in target.ask(failed_path(count)) for each in answer])
-    return [timeline for timeline in timelines if timeline.has_failed][:count]
+def _failed(target: Target, count: int, fleets: Iterable[FleetView]) -> list[TimelineView]:
+    """A coordinator of release 0.1.0, which reports no load, lists its requests only by duration."""
+    is_old = any(fleet.load is None for fleet in fleets)
+    path = slowest_path(_ALL_KEPT) if is_old else failed_path(count)
+    timelines = _views([each for answer in target.ask(path) for each in answer])
+    return last_failures([timeline for timeline in timelines if timeline.has_failed], count)
 
 
 def _document(timeline: TimelineView) -> dict[str, Any]:

@@ -12,7 +12,14 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import TypeAdapter
 
-from pd_admin.timeline import TimelineView, failed_path, request_path, slowest_path
+from pd_admin.timeline import (
+    TimelineView,
+    failed_path,
+    last_failures,
+    meant_by,
+    request_path,
+    slowest_path,
+)
 from pd_operator.dashboard import responses
 from pd_operator.dashboard.registry import ClusterRecord, ClusterRegistry
 from pd_operator.dashboard.scraper import Scraper
@@ -136,14 +143,16 @@ class _Routes:
 
         if request_id := request.query.get("id"):
             found, silent = await newest_first(request_path(request_id))
-            return _answer(requests=list(map(responses.request, found[:1])), silent=silent)
+            meant = meant_by(request_id, found)
+            return _answer(requests=[responses.request(meant)] if meant else [], silent=silent)
         (slow, silent), (failed, _) = await asyncio.gather(
             newest_first(slowest_path(_LISTED)), newest_first(failed_path(_LISTED))
         )
         slow.sort(key=lambda timeline: -timeline.seconds)
+        failed = last_failures([each for each in failed if each.has_failed], _LISTED)
         return _answer(
             requests=list(map(responses.request, slow[:_LISTED])),
-            failed=[responses.request(each) for each in failed if each.has_failed][:_LISTED],
+            failed=list(map(responses.request, failed)),
             silent=silent,
             asked=len(urls),
         )

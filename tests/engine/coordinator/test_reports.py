@@ -47,6 +47,7 @@ def test_a_failure_outlasts_any_number_of_successes_and_refusals():
     failed = timelines.failed(1000)
     assert [each.code for each in failed] == ["overloaded"] * 100 + ["worker_lost"]
     assert timelines.find("rare") is rare
+    assert timelines.failed(3) == [*failed[:2], rare]
 
 
 def test_a_blocked_log_holds_nothing_up_and_what_it_misses_is_counted(monkeypatch):

@@ -8,6 +8,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
+from pd_admin.timeline import TimelineView, meant_by
 from pd_operator.cli.rollout import rollout
 from pd_operator.cli.status import status
 from pd_operator.cli.trace import trace
@@ -269,6 +270,39 @@ def test_with_no_coordinator_up_status_still_tells_what_the_operator_knows(kubec
         assert "has no coordinator up" in refusal("trace", "chat", "--slowest", 1)
     assert text.startswith("team/chat  Unavailable  Unschedulable: no GPU")
     assert "has no coordinator up" in text
+
+
+def test_a_port_forward_that_is_refused_is_not_taken_for_an_outage(kubeconfig):
+    resource = {"status": World().settle().status.to_json()}
+    running = {"conditions": [{"type": "Ready", "status": "True"}]}
+    pods = {"items": [{"metadata": {"name": "coordinator"}, "status": running}]}
+    forward = f"{PODS}/coordinator/portforward"
+    with canned({CHAT: resource, PODS: pods, forward: (400, "no WebSockets")}) as server:
+        kubeconfig(server.url)
+        text = run("status", "chat").stdout
+    assert text.startswith("team/chat  Unknown") and "400" in text
+
+
+def timeline(name, code, at=0, **more):
+    return {"id": name, "code": code, "startedAt": at, "seconds": 1, **more}
+
+
+def test_trace_finds_a_quick_failure_on_a_coordinator_of_the_first_release():
+    slow = [timeline(f"slow-{number}", "ok") for number in range(10)]
+    answers = {
+        "/admin/fleet": {"cluster": "chat", "workers": []},
+        "/admin/requests": slow,
+        "/admin/requests?slowest=2000": [*slow, timeline("quick", "worker_lost")],
+    }
+    with canned(answers) as server:
+        shown = run("trace", "--failed", 3, "--admin-port", server.port).stdout
+    assert shown.startswith("quick  worker_lost") and "slow" not in shown
+
+
+def test_of_two_coordinators_answers_our_own_id_goes_before_a_callers():
+    ours, theirs = timeline("a", "worker_lost"), timeline("b", "ok", at=5, callerId="a")
+    views = list(map(TimelineView.model_validate, [ours, theirs]))
+    assert [meant_by(name, views).id for name in ("a", "cmpl-a", "other")] == ["a", "a", "b"]
 
 
 def test_a_tunnel_carries_each_connection_and_remembers_why_it_could_not():
