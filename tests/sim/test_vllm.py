@@ -199,13 +199,13 @@ def test_a_worker_offers_no_more_places_than_vllm_runs():
 
 
 def no_lease(real, self, job, chunk, now):
-    real(self, job, replace(chunk, ticket=replace(chunk.ticket, seconds=1e9)), now)
-    for worker_job in self.jobs.values():
-        worker_job.submitted_at = 1e9
+    real(
+        self, job, replace(chunk, ticket=replace(chunk.ticket, seconds=1e9, lease_seconds=2e9)), now
+    )
 
 
-def keeps_its_salt(real, self):
-    real(self)
+def keeps_its_salt(real, self, **how):
+    real(self, **how)
     self._epoch = 0
 
 
@@ -228,7 +228,7 @@ def drops_late_tickets(real, self, worker, message, now):
 )
 def test_the_simulator_catches(monkeypatch, owner, method, bug, kinds, complaint):
     real = getattr(owner, method)
-    monkeypatch.setattr(owner, method, lambda *args: bug(real, *args))
+    monkeypatch.setattr(owner, method, lambda *args, **more: bug(real, *args, **more))
     with pytest.raises(Violation) as caught:
         for seed in range(500):
             Run(seed, kinds).play()

@@ -256,6 +256,8 @@ class Ticket(msgspec.Struct, frozen=True):
     """Only the engine knows its format."""
     seconds: float
     """How long decode may take over it. The export is not held for ever."""
+    lease_seconds: float = 0
+    """The whole of the export's lease. During a rollout, decode's own setting may differ."""
 
 
 class Chunk(SessionMessage, frozen=True):

@@ -41,6 +41,8 @@ class Job:
     """When vLLM last gave a token for it."""
     deadline: float = float("inf")
     """When an export may have been freed, or by when an import must have its first token."""
+    held_until: float = 0
+    """Until when an import's export is sure to be held, by decode's own clock."""
     ticket: bytes = b""
     owes_transfer_ended: bool = False
     is_private: bool = False

@@ -228,7 +228,8 @@ class VllmServing(Intake):
         self._computed(job)
         began = max(job.posted_at or 0, self.alive_at - ANSWER_SECONDS)
         job.deadline = began + self._lease_seconds
-        ticket = Ticket(content, began + READ_SHARE * self._lease_seconds - now)
+        lease = self._lease_seconds
+        ticket = Ticket(content, began + READ_SHARE * lease - now, lease)
         summary, end = self._summary(sequence), len(sequence.tokens)
         chunk = Chunk(sequence.attempt, 0, end, [], summary=summary, ticket=ticket)
         self._outbox.send(sequence.session, chunk)
@@ -241,7 +242,8 @@ class VllmServing(Intake):
             return
         job.deadline = now + chunk.ticket.seconds
         # The ticket may have been held up on its way, and then has less time than it says.
-        job.is_private = job.deadline > job.submitted_at + self._lease_seconds
+        job.held_until = job.submitted_at + chunk.ticket.lease_seconds
+        job.is_private = job.deadline > job.held_until
         job.ticket, self._reading[job] = chunk.ticket.content, None
         self._post(job, job.ticket)
 
@@ -306,8 +308,8 @@ class VllmServing(Intake):
             if job.sequence.state is not SequenceState.ENDED:
                 self._give_up(job)
             self._end_transfer(job, complete=False)
-        if any(not job.is_private for job in overdue):
-            self._distrust_cache()
+        if shared := [job.held_until for job in overdue if not job.is_private]:
+            self._distrust_cache(too_late_to_abort=now + ANSWER_SECONDS >= min(shared))
 
     def _give_up(self, job: Job) -> None:
         """vLLM reserves nothing, so if running streams took the import's blocks, nothing failed."""
@@ -317,10 +319,15 @@ class VllmServing(Intake):
             text = "vLLM had not read the KV when the export's lease neared its end"
             self.sequences.fail(job.sequence, Code.KV_TRANSFER_TIMEOUT, text)
 
-    def _distrust_cache(self) -> None:
-        """Hands back each sequence that may yet find the doubtful blocks under the old salt."""
+    def _distrust_cache(self, too_late_to_abort: bool) -> None:
+        """Hands back each sequence that may yet find the doubtful blocks under the old salt.
+
+        A running one looks them up again if vLLM preempts it. That is a danger only if the read
+        can no longer be aborted within its lease.
+        """
         self._epoch = self._outbox.number()
         self.block_manager.device.withdraw_all()
         for job in self._posted.values():
-            if job.heard_at is None and job.sequence.state is not SequenceState.ENDED:
+            at_risk = not job.is_private and (job.heard_at is None or too_late_to_abort)
+            if at_risk and job.sequence.state is not SequenceState.ENDED:
                 self.sequences.end(job.sequence, ReplyOutcome.DRAINING)

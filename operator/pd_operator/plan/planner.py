@@ -10,16 +10,7 @@ from collections.abc import Iterator, Sequence
 from pd_operator.api.names import ROLES
 from pd_operator.api.spec import PDClusterSpec
 from pd_operator.api.status import ConditionType, PDClusterStatus, WorkerState
-from pd_operator.plan import (
-    capacity,
-    conditions,
-    evacuation,
-    history,
-    report,
-    rollout,
-    scaling,
-    switching,
-)
+from pd_operator.plan import capacity, conditions, evacuation, report, rollout, scaling, switching
 from pd_operator.plan.actions import Event, Plan, ScalePool
 from pd_operator.plan.blueprint import Blueprint, model_source
 from pd_operator.plan.budget import RolloutBudget
@@ -122,8 +113,7 @@ def _roll_and_resize(
 def _pins(spec: PDClusterSpec, observed: Observed, views: CoordinatorViews) -> PDClusterStatus:
     """Pins the images and the model's commit, so that a replacement matches the existing workers."""
     before, source = observed.status, model_source(spec.model)
-    stays = before.model_source == source
-    commits = [before.model_revision if stays else history.earlier_commit(spec, before.history)]
+    commits = [before.model_revision] if before.model_source == source else []
     for role in ROLES:
         stable = Blueprint.loads(before.pool(role).stable_blueprint)
         if stable and model_source(stable.model) == source:
