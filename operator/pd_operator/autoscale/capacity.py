@@ -21,6 +21,7 @@ USABLE = 0.95
 ADAPTIVE_SHORT_TOKENS = 32
 """With `Adaptive`, the coordinator has decode compute a prompt of up to this many tokens."""
 _SMALL_BATCH = 4
+_IDLE = "there are no requests"
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Prediction:
 
     busy_workers: float = 0
     """How many workers the load would keep fully busy."""
-    figures: str = "there are no requests"
+    figures: str = _IDLE
     """The start of a reason."""
     unreachable: str | None = None
     """Why no size meets the target, if none does."""
@@ -100,8 +101,10 @@ class DecodePrediction(Prediction):
 
 def predict_prefill(
     demand: Demand, pool: PoolLoad, stages: int, target: float, allowed: float, adaptive: bool
-) -> PrefillPrediction | None:
+) -> Prediction | None:
     """`allowed` is the share of requests that may miss. It is None if no prompt has been timed."""
+    if not demand.prompts:
+        return Prediction()
     model = fit([step for step in pool.steps if step.prompts])
     if model is None:
         return None
@@ -109,7 +112,7 @@ def predict_prefill(
     slacks, shortest_late = [], ""
     for tokens, share in sorted(demand.prompts):
         steps = ceil(tokens / max(pool.max_batch_tokens, 1))
-        seconds = model.seconds(tokens, tokens**2 / 2, steps)
+        seconds = model.seconds(tokens, tokens * (demand.cached_tokens + tokens / 2), steps)
         # A step's time is that of one stage, and the chunks of a prompt overlap in the pipeline.
         alone = seconds * (steps + stages - 1) / steps
         mean_tokens += tokens * share
@@ -143,9 +146,9 @@ def predict_decode(
     demand: Demand, pool: PoolLoad, stages: int, target: float, patience: float
 ) -> Prediction | None:
     """`patience` is how long a request may wait for a place. It is None if no step has been timed."""
-    decoded = demand.answer_tokens - 1  # Prefill makes the first token.
-    if decoded <= 0:
-        return Prediction(figures="no answer has more than one token")
+    decoded = max(demand.answer_tokens - 1, 0)  # Prefill makes the first token.
+    if not decoded and not demand.running_tokens:
+        return Prediction(figures="no answer has more than one token" if demand.prompts else _IDLE)
     steps = [step for step in pool.steps if not step.prompts]
     model, context = fit(steps), max(demand.context_tokens, 1)
     if model is None:
@@ -163,12 +166,14 @@ def predict_decode(
         # A worker would admit more than this, so nobody waits, and all of them become too slow.
         batch, patience = (target - fixed) / each, 0
     batch = max(batch, 1)
-    tokens = demand.requests.mean * decoded
+    tokens, askers = demand.requests.mean * decoded, f"{demand.requests.mean:.3g} requests/s"
+    if demand.running_tokens > tokens:
+        tokens, askers = demand.running_tokens, "the running answers"
     busy_workers = tokens * (fixed + each * batch) / batch
     unreachable = f"a step for one request alone takes {alone:.3g} s, against {target:g} s"
     return DecodePrediction(
         busy_workers=busy_workers,
-        figures=f"{demand.requests.mean:.3g} requests/s ask for {tokens:,.0f} tokens/s, "
+        figures=f"{askers} ask for {tokens:,.0f} tokens/s, "
         f"which fill {busy_workers:.2f} workers with {batch:.0f} sequences each",
         unreachable=unreachable if alone >= target else None,
         batch=batch,

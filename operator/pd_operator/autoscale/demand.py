@@ -20,7 +20,11 @@ class Demand:
     """Those that no prefix cache holds."""
     prompts: list[tuple[float, float]]
     """Pairs of a number of tokens to compute and the share of the prompts that have that many."""
+    cached_tokens: float
+    """The mean length of the prefix that a prompt finds cached, and attends to."""
     answer_tokens: float
+    running_tokens: float
+    """What the running answers take in a second, if too few have begun lately to account for them."""
     context_tokens: float
     """The mean length of a sequence while it decodes."""
 
@@ -30,13 +34,20 @@ def measure(load: LoadView, scale_down_seconds: float, look_ahead_seconds: float
     traffic, counted = load.traffic, sum(count for _, count in load.prompts)
     window = _last(traffic, WINDOW_SECONDS)
     read = sum(window.requests) - sum(window.unread)
+    recent = _latest(traffic)
+    started, output = sum(recent.started), sum(recent.output_tokens)
+    are_few, latest = started < MIX_REQUESTS, _last(traffic, LEVEL_SECONDS)
+    decoded = max(sum(latest.output_tokens) - sum(latest.started), 0)
+    running_tokens = decoded / LEVEL_SECONDS if are_few else 0
+    context_tokens = sum(recent.context_tokens) / max(output, 1)
+    if output and not any(window.requests):
+        return Demand(Rate(0, 1), Rate(0, 1), [], 0, 0, running_tokens, context_tokens)
     if counted <= 0 or read <= 0 or not sum(window.started_tokens):
         return None
     prompts = [(bound * _WITHIN_BOUND, count / counted) for bound, count in load.prompts]
     mean_square = sum(tokens**2 * share for tokens, share in prompts)
     random_dispersion = mean_square / sum(tokens * share for tokens, share in prompts)
 
-    recent = _latest(traffic)
     computed = 1 - sum(recent.cached_tokens) / max(sum(recent.started_tokens), 1)
     mean_prompt = sum(window.prompt_tokens) / read
     offered_tokens = [
@@ -46,7 +57,7 @@ def measure(load: LoadView, scale_down_seconds: float, look_ahead_seconds: float
     # Each of the two estimates runs low for a while: the first after the load has risen, and the
     # second after answers have grown longer.
     answer_tokens = max(
-        sum(recent.output_tokens) / max(sum(recent.started), 1),
+        0 if are_few else output / started,
         sum(recent.finished_tokens) / max(sum(recent.finished), 1),
     )
     shortest = round(min(max(scale_down_seconds, SURGE_SECONDS[0]), LEVEL_SECONDS))
@@ -54,8 +65,10 @@ def measure(load: LoadView, scale_down_seconds: float, look_ahead_seconds: float
         requests=estimate(traffic.requests, 1, shortest, look_ahead_seconds),
         prompt_tokens=estimate(offered_tokens, random_dispersion, shortest, look_ahead_seconds),
         prompts=prompts,
+        cached_tokens=sum(recent.cached_tokens) / max(started, 1),
         answer_tokens=answer_tokens,
-        context_tokens=sum(recent.context_tokens) / max(sum(recent.output_tokens), 1),
+        running_tokens=running_tokens,
+        context_tokens=context_tokens,
     )
 
 

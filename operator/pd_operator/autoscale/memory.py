@@ -31,7 +31,12 @@ class TrafficHistory:
             for name, window in load.traffic:
                 series = self._series[name]
                 overlap = len(series) if elapsed > WINDOW_SECONDS else len(window) - elapsed
-                series[max(len(series) - overlap, 0) :] = window
+                start, known = max(len(series) - overlap, 0), max(overlap, 0)
+                # A coordinator that has gone takes its counts along, but the load was real.
+                if elapsed <= WINDOW_SECONDS and sum(window[:known]) < sum(series[start:]):
+                    series += window[known:]
+                else:
+                    series[start:] = window
                 del series[:-REMEMBERED_SECONDS]
         return load.model_copy(update={"traffic": Traffic(**self._series)})
 

@@ -24,3 +24,14 @@ def test_traffic_from_before_a_long_silence_is_forgotten():
         answer = answer_at(second)
         load = history.extend([answer], answer.load, second)
     assert load.traffic.requests == answer.load.traffic.requests
+
+
+def test_the_traffic_of_a_coordinator_that_has_gone_is_remembered():
+    def answer(counts):
+        return FleetView(workers=[], load=LoadView(traffic=Traffic(requests=counts)))
+
+    history = TrafficHistory()
+    for second, counts in (200, [10] * 120), (205, [5] * 115 + [10] * 5):
+        answers = [answer(counts)]
+        load = history.extend(answers, answers[0].load, second)
+    assert load.traffic.requests == [10] * 125
