@@ -1106,7 +1106,7 @@ spec:
                     description: Whether `previous` had.
                     type: boolean
                   previousModelRevision:
-                    description: The commit of the model that `previous` served. Going back to that spec pins it again.
+                    description: The commit of the model that `previous` served, which an undo goes back to.
                     type: string
                 required:
                 - generation

@@ -254,7 +254,7 @@ class World:
     def _create(self, action):
         assert action.incarnation not in self.engines, "an incarnation was reused"
         blueprint = action.blueprint
-        commit = blueprint.pinned_model_revision or self.latest_commit
+        commit = blueprint.pinned_model_revision or blueprint.model.revision or self.latest_commit
         parts = blueprint.model.name, commit, blueprint.model.dtype, blueprint.kv_cache.block_size
         self.engines[action.incarnation] = Engine(action, "/".join(map(str, parts)), commit)
         self.created.append(action)

@@ -197,7 +197,7 @@ class SpecHistory(Document):
     previous_complete: bool = False
     """Whether `previous` had."""
     previous_model_revision: str | None = None
-    """The commit of the model that `previous` served. Going back to that spec pins it again."""
+    """The commit of the model that `previous` served, which an undo goes back to."""
 
 
 class PDClusterStatus(Document):

@@ -116,11 +116,15 @@ def _restarted(resource: dict[str, Any]) -> dict[str, Any]:
 
 def _undone(resource: dict[str, Any]) -> dict[str, Any]:
     live = _unpaused(resource)
-    known = PDClusterStatus.model_validate(resource.get("status") or {}).history
+    status = PDClusterStatus.model_validate(resource.get("status") or {})
+    known = status.history
     try:
         earlier = history.earlier_than(parse_spec(live), known)
     except ManifestError:  # The operator never applied this one.
         earlier = known.current if known else None
     if earlier is None:
         raise TargetError("the operator has recorded no earlier spec, so there is nothing to undo")
-    return history.undone(live, earlier)
+    spec = history.undone(live, earlier)
+    if commit := history.forgotten_commit(earlier, status):
+        spec["model"]["revision"] = commit
+    return spec

@@ -4,8 +4,9 @@ import json
 from typing import Any
 
 from pd_operator.api.names import ROLES
-from pd_operator.api.spec import PDClusterSpec
-from pd_operator.api.status import SpecHistory
+from pd_operator.api.spec import Model, PDClusterSpec
+from pd_operator.api.status import PDClusterStatus, SpecHistory
+from pd_operator.plan.blueprint import Blueprint, model_source
 from pd_operator.plan.observed import Observed
 
 _NOT_ROLLED_OUT = (
@@ -44,11 +45,17 @@ def earlier_than(spec: PDClusterSpec, history: SpecHistory | None) -> str | None
     return _with_spec(history, _rolled_out(spec), 0, None).previous
 
 
-def earlier_commit(spec: PDClusterSpec, history: SpecHistory | None) -> str | None:
-    """The commit that `spec` served, if it is the one before. The Hub may have a newer one by now."""
-    if history and history.previous == _rolled_out(spec):
-        return history.previous_model_revision
-    return None
+def forgotten_commit(earlier: str, status: PDClusterStatus) -> str | None:
+    """The commit that an earlier spec served, unless the status would still pin it to that.
+
+    Without it, going back would load whatever the Hub has now.
+    """
+    if status.history is None or earlier != status.history.previous:
+        return None
+    stable = (Blueprint.loads(status.pool(role).stable_blueprint) for role in ROLES)
+    pinned = {status.model_source, *(model_source(each.model) for each in stable if each)}
+    is_pinned = model_source(Model.model_validate(json.loads(earlier)["model"])) in pinned
+    return None if is_pinned else status.history.previous_model_revision
 
 
 def _with_spec(

@@ -2,15 +2,13 @@
 
 from pd_operator.api.manifest import parse_spec
 from pd_operator.api.names import ROLES
+from pd_operator.cli.rollout import _undone
 from pd_operator.kube.build.coordinator import coordinator_revision
-from pd_operator.plan import history
 from tests.support.world import World
 
 
 def undone(world):
-    return parse_spec(
-        history.undone(world.raw, history.earlier_than(world.stored.spec, world.status.history))
-    )
+    return parse_spec(_undone({"spec": world.raw, "status": world.status.to_json()}))
 
 
 def test_undo_skips_specs_that_never_rolled_out_and_keeps_the_sizes():
@@ -64,6 +62,8 @@ def test_undo_goes_back_to_the_commit_that_served_though_the_hub_has_a_newer_one
     assert commits() == {"newer"}
     world.edit({"model": {"revision": undone(world).model.revision}})
     assert commits() == first != {"newer"}
+    world.edit({"model": {"revision": None}})
+    assert commits() == {"newer"}
 
 
 def test_a_change_counts_as_rolled_out_though_one_worker_finds_no_room():
