@@ -293,9 +293,11 @@ class VllmServing(Intake):
         self._exporting.pop(job, None)
         if job.owes_transfer_ended:
             self._end_transfer(job, complete=False)
+        is_unanswered = job.posted_at is not None and self._worked_at < job.posted_at
         if self._posted.pop(job.number, None):
             self.calls.append(HangUp(job.number))
-        if job.posted_at is not None and self._worked_at < job.posted_at and self._canary is None:
+            is_unanswered |= self._now - self._worked_at >= ANSWER_SECONDS
+        if is_unanswered and self._canary is None:
             # If every request were given up in time, a hung engine would never count as stalled.
             self._canary = self._outbox.number()
             self.calls.append(Post(self._canary, wire.canary(self._canary)))

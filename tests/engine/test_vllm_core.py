@@ -1,4 +1,4 @@
-"""Which requests can find what a decode worker's vLLM may have read after the lease."""
+"""What the adapter's core does about reads that may be late, and about an engine that is silent."""
 
 import pytest
 
@@ -58,3 +58,13 @@ def test_a_running_stream_moves_only_if_an_overdue_read_cannot_be_aborted(notice
     decode.serving.follow_up(SESSION, messages.Commit(1, -1), 0.4)
     decode.serving.advance(noticed_at)
     assert list(decode.serving.sequences.live) == [(SESSION, 1)] * goes_on
+
+
+@pytest.mark.parametrize(("silent_seconds", "is_probed"), [(0.1, False), (1.5, True)])
+def test_an_engine_that_fell_silent_in_a_stream_is_probed_when_that_ends(silent_seconds, is_probed):
+    decode = adapter("decode", 6)
+    submit(decode, messages.Generate(1, DATA), 0)
+    decode.serving.produced(posted(decode).number, [Sample(5)], 1)
+    decode.serving.follow_up(SESSION, messages.Abort(1), 1 + silent_seconds)
+    decode.serving.advance(1 + silent_seconds)
+    assert decode.serving.is_busy == is_probed
