@@ -138,7 +138,7 @@ def test_a_trace_names_its_phases_with_totals_and_is_found_by_the_callers_id(
 
 
 def test_a_failed_request_is_listed_with_its_trace_and_not_counted_as_answered(up, page):
-    call, (decode,) = stream(up), up.workers("decode")
+    (decode,), call = up.workers("decode"), stream(up)
     send_signal([decode["pid"]], signal.SIGKILL)
     request_id = call.result().request_id
     entry = page.locator(".failed li")

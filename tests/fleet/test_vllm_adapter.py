@@ -12,7 +12,7 @@ from pd_engine.vllm.files import read_files
 from tests.support.checkpoints import tiny_llama
 from tests.support.fleet_waiting import until
 from tests.support.reference import assert_greedy, random_prompt
-from tests.support.vllm import VllmUp, frozen, send_signal
+from tests.support.vllm import VllmUp, send_signal
 from tests.support.vllm_stand_in import answer
 
 PROMPT = random_prompt(70)
@@ -45,16 +45,18 @@ def test_a_parameter_that_vllm_cannot_honour_is_a_400(up):
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_a_stream_outlives_its_vllm(up, fault):
     up.wait_for_pair()
-    call, [decode] = up.send(PROMPT, 400).wait_for_tokens(5), up.workers("decode")
-    send_signal(decode["rankPids"], fault)
+    [decode] = up.workers("decode")
+    with up.unfinished_streams():
+        call = up.send(PROMPT, 400).wait_for_tokens(5)
+        send_signal(decode["rankPids"], fault)
     assert (call.result().code, call.answer.tokens) == ("ok", answer(PROMPT, 400))
     assert "retried" in up.events(call.answer)
 
 
 def test_a_change_of_engine_is_a_rollout_that_cuts_no_stream(tmp_path):
     with VllmUp(tmp_path, {"timeouts": {"peerSeconds": 60}}, real=False) as up:
-        call, [old] = up.send(PROMPT, 50).wait_for_tokens(1), up.workers("decode")
-        with frozen(old["rankPids"]):
+        with up.unfinished_streams():
+            call = up.send(PROMPT, 50).wait_for_tokens(2)
             up.apply({"engine": {"name": "Native"}}, wait=False)
             up.wait_until(lambda: up.workers("decode", "Draining"), "the old worker to drain")
         assert (call.result().code, call.answer.tokens) == ("ok", answer(PROMPT, 50))

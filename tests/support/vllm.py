@@ -21,6 +21,7 @@ class VllmUp(Up):
     def __init__(self, folder, spec=None, *, real=True, **options):
         programs = Path(folder) / "bin"
         programs.mkdir(exist_ok=True)
+        self._hold = programs / vllm_stand_in.HOLD
         if real:
             assert (VENV / "bin/vllm").exists(), "`make test-vllm` installs vLLM"
             (programs / "vllm").symlink_to(VENV / "bin/vllm")
@@ -55,6 +56,15 @@ class VllmUp(Up):
         body |= {"temperature": 0, "ignore_eos": True, "return_token_ids": True}
         body |= {"stream_options": {"include_usage": True}}
         return Call(httpx.URL(self.url).port, body | parameters)
+
+    @contextlib.contextmanager
+    def unfinished_streams(self):
+        """The stand-in ends no stream in this block, however long the block takes."""
+        self._hold.touch()
+        try:
+            yield
+        finally:
+            self._hold.unlink()
 
     def complete(self, prompt, max_tokens, **parameters):
         answer = self.send(prompt, max_tokens, **parameters).result()

@@ -11,11 +11,14 @@ import itertools
 import json
 import os
 import signal
+from pathlib import Path
 
 import aiohttp
 from aiohttp import web
 
 STEP_SECONDS = 0.005
+HOLD = "hold"
+"""While a file of this name lies beside the program, no stream gets its last token."""
 FLAGS = """dtype max-model-len revision hf-overrides quantization kv-cache-dtype kv-cache-memory-bytes
 served-model-name generation-config structured-outputs-config kv-transfer-config max-num-batched-tokens
 max-num-seqs tensor-parallel-size nnodes node-rank master-addr master-port host max-logprobs"""
@@ -110,6 +113,8 @@ class Server:
             events = [{"choices": [choice_of(token, sampling.get("logprobs"))]} for token in tokens]
         for event in events:
             await asyncio.sleep(STEP_SECONDS)
+            while event is events[-1] and Path(__file__).with_name(HOLD).exists():
+                await asyncio.sleep(STEP_SECONDS)
             self.steps += 1
             await response.write(f"data: {json.dumps(event)}\n\n".encode())
         await response.write(b"data: [DONE]\n\n")
