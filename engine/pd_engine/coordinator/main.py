@@ -9,6 +9,7 @@ from contextlib import suppress
 import msgspec
 import psutil
 
+from pd_engine.api.heap import share_one_heap
 from pd_engine.api.server import serve
 from pd_engine.coordinator.garbage import collect_between_bursts
 from pd_engine.coordinator.shell import CoordinatorShell
@@ -19,6 +20,7 @@ from pd_engine.settings import CoordinatorSettings
 
 
 async def run(settings: CoordinatorSettings) -> None:
+    share_one_heap()
     if settings.listen_host == "0.0.0.0" and ":" in settings.host:
         # The operator means every address, and cannot know that the pod will get one of IPv6.
         settings = msgspec.structs.replace(settings, listen_host="::")

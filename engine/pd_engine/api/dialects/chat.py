@@ -1,9 +1,9 @@
 """OpenAI's `/v1/chat/completions`."""
 
 import secrets
-from typing import Annotated, Literal, cast
+from typing import Annotated, Literal
 
-from msgspec import Raw, Struct, json
+from msgspec import Struct
 from pydantic import Field, PlainValidator
 
 from pd_engine.api.dialects import openai
@@ -11,6 +11,7 @@ from pd_engine.api.dialects.body import Body
 from pd_engine.api.dialects.chat_messages import ConversationBody, FunctionName, to_conversation
 from pd_engine.api.dialects.conversation import tool_use
 from pd_engine.api.dialects.interface import Dialect
+from pd_engine.api.dialects.long_arrays import long_array
 from pd_engine.api.dialects.openai import Finish, GenerationBody, OpenAiEncoder, Usage, finite
 from pd_engine.api.errors import invalid
 from pd_engine.api.events import (
@@ -260,11 +261,10 @@ class _ChatEncoder(OpenAiEncoder):
 
         def row(token: int, logprobs: Logprobs) -> ChosenLogprob:
             others = [TokenLogprob(*entry(*other)) for other in logprobs.top]
-            chosen = ChosenLogprob(*entry(token, logprobs.chosen), others)
-            # Encoded at once, since the million objects of a large answer would pause every stream.
-            return cast(ChosenLogprob, Raw(json.encode(chosen)))
+            return ChosenLogprob(*entry(token, logprobs.chosen), others)
 
-        return ChatLogprobs([row(each.token, each.logprobs) for each in tokens if each.logprobs])
+        rows = (row(each.token, each.logprobs) for each in tokens if each.logprobs)
+        return ChatLogprobs(long_array(rows))
 
 
 def _prompt(events: list[Event]) -> list[int] | None:

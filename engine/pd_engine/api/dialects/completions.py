@@ -1,5 +1,6 @@
 """OpenAI's `/v1/completions`."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 from msgspec import Struct
@@ -7,6 +8,7 @@ from pydantic import Field, PlainValidator
 
 from pd_engine.api.dialects import openai
 from pd_engine.api.dialects.interface import Dialect
+from pd_engine.api.dialects.long_arrays import long_array
 from pd_engine.api.dialects.openai import Finish, GenerationBody, OpenAiEncoder, Usage, finite
 from pd_engine.api.errors import invalid
 from pd_engine.api.events import EndEvent, Event, StartEvent, TextEvent, TokenEvent, UsageEvent
@@ -90,6 +92,12 @@ class Completion(Struct, omit_defaults=True, tag_field="object", tag="text_compl
     usage: Usage | None = None
 
 
+class _Row(Struct, gc=False):
+    token: int
+    logprobs: Logprobs | None
+    offset: int
+
+
 class _CompletionEncoder(OpenAiEncoder):
     def __init__(
         self, body: CompletionBody, answer_id: str, model_name: str, tokenizer: Tokenizer
@@ -138,19 +146,16 @@ class _CompletionEncoder(OpenAiEncoder):
             choice.token_ids = [event.token for event in tokens]
             choice.prompt_token_ids = start.prompt if start else None
         if self._with_logprobs:
-            table = choice.logprobs = CompletionLogprobs([], [], [], [])
+            rows = [_Row(each.token, each.logprobs, len(echo) + each.offset) for each in tokens]
             if start and start.logprobs is not None:
-                self._add_prompt_rows(table, start.prompt, start.logprobs, echo)
-            for event in tokens:
-                self._add_row(table, event.token, event.logprobs, len(echo) + event.offset)
+                rows[:0] = self._prompt_rows(start.prompt, start.logprobs, echo)
+            choice.logprobs = self._table(rows)
         return choice
 
-    def _add_prompt_rows(
-        self, table: CompletionLogprobs, prompt: list[int], scores: list[Logprobs], echo: str
-    ) -> None:
+    def _prompt_rows(self, prompt: list[int], scores: list[Logprobs], echo: str) -> Iterator[_Row]:
         detokenizer, offset = Detokenizer(self._tokenizer), 0
         for token, logprobs in zip(prompt, [None, *scores], strict=True):
-            self._add_row(table, token, logprobs, offset)
+            yield _Row(token, logprobs, offset)
             text = detokenizer.feed(token)
             # The tokenizer may have added what the echo lacks: a BOS token, or a leading space.
             if echo.startswith(text, offset):
@@ -158,17 +163,21 @@ class _CompletionEncoder(OpenAiEncoder):
             elif token not in self._tokenizer.special:
                 offset = min(len(echo), offset + len(text.removeprefix(" ")))
 
-    def _add_row(
-        self, table: CompletionLogprobs, token: int, logprobs: Logprobs | None, offset: int
-    ) -> None:
+    def _table(self, rows: list[_Row]) -> CompletionLogprobs:
         label = self._tokenizer.label
-        top: dict[str, float] = {}
-        for candidate, logprob in [*logprobs.top, (token, logprobs.chosen)] if logprobs else ():
-            top.setdefault(label(candidate), finite(logprob))
-        table.tokens.append(label(token))
-        table.token_logprobs.append(finite(logprobs.chosen) if logprobs else None)
-        table.top_logprobs.append(top or None)
-        table.text_offset.append(offset)
+
+        def likeliest(token: int, logprobs: Logprobs) -> dict[str, float]:
+            top: dict[str, float] = {}
+            for candidate, logprob in [*logprobs.top, (token, logprobs.chosen)]:
+                top.setdefault(label(candidate), finite(logprob))
+            return top
+
+        return CompletionLogprobs(
+            [label(row.token) for row in rows],
+            [finite(row.logprobs.chosen) if row.logprobs else None for row in rows],
+            long_array(likeliest(r.token, r.logprobs) if r.logprobs else None for r in rows),
+            [row.offset for row in rows],
+        )
 
 
 DIALECT = Dialect(

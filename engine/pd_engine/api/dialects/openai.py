@@ -4,13 +4,13 @@ import time
 from abc import ABC, abstractmethod
 from typing import Any, Literal
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 from pydantic import Field
 
 from pd_engine.api.dialects import sampling
 from pd_engine.api.dialects.body import Body
+from pd_engine.api.dialects.long_arrays import encode
 from pd_engine.api.dialects.sampling import SamplingBody, Stops
 from pd_engine.api.dialects.structured_outputs import Choices, Schema, StructuredOutputs
 from pd_engine.api.errors import STATUS, invalid
@@ -34,7 +34,6 @@ _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _LEAST_LOGPROB = -9999.0
 _EVENT = b"data: %b\n\n"
 _DONE = _EVENT % b"[DONE]"
-_encode = msgspec.json.Encoder().encode
 
 
 class StreamOptions(Body):
@@ -196,7 +195,7 @@ def error_of(failure: Failure) -> Error:
 
 
 def encode_error(failure: Failure) -> bytes:
-    return _encode(ErrorAnswer(error_of(failure)))
+    return encode(ErrorAnswer(error_of(failure)))
 
 
 def finite(logprob: float) -> float:
@@ -224,18 +223,18 @@ class OpenAiEncoder(ABC):
         usage = None
         if self._running_usage:
             usage = next(self._usage(event) for event in events if isinstance(event, UsageEvent))
-        return _EVENT % _encode(self._chunk(choice, events, usage))
+        return _EVENT % encode(self._chunk(choice, events, usage))
 
     def end_stream(self, usage: UsageEvent) -> bytes:
         if not self._final_usage:
             return _DONE
-        return _EVENT % _encode(self._usage_chunk(self._usage(usage))) + _DONE
+        return _EVENT % encode(self._usage_chunk(self._usage(usage))) + _DONE
 
     def fail_stream(self, failure: Failure) -> bytes:
         return _EVENT % encode_error(failure) + _DONE
 
     def whole(self, choices: list[list[Event]], usage: UsageEvent) -> bytes:
-        return _encode(self._whole(choices, self._usage(usage)))
+        return encode(self._whole(choices, self._usage(usage)))
 
     def _usage(self, usage: UsageEvent) -> Usage:
         prompt, generated = usage.prompt_tokens, usage.generated_tokens

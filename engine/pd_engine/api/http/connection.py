@@ -181,8 +181,10 @@ class Connection(asyncio.BufferedProtocol):
         self._transport.pause_reading()
         self._update_place()
 
-    def eof_received(self) -> bool | None:
-        return self._uvicorn.eof_received()
+    def eof_received(self) -> bool:
+        """Thousands of clients may leave at once, so closing waits for its turn. With TLS it cannot."""
+        self._reader.pacer.call(1, self._transport.close)
+        return self._transport.can_write_eof()
 
     def pause_writing(self) -> None:
         self._uvicorn.pause_writing()

@@ -15,6 +15,7 @@ from multiprocessing.connection import Connection, Pipe
 from queue import LifoQueue
 from typing import Any
 
+from pd_engine.api.heap import share_one_heap
 from pd_engine.api.text.tokenizer import Tokenizer
 
 IN_PROCESS_BYTES = 256 * 1024
@@ -145,6 +146,7 @@ if __name__ == "__main__":
     # A signal to the whole process group starts the coordinator's drain, which still needs this.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
+    share_one_heap()
     served = _Served()
     for descriptor in sys.argv[1:]:
         threading.Thread(target=served.serve, args=[Connection(int(descriptor))]).start()

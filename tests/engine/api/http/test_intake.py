@@ -47,6 +47,23 @@ def test_requests_that_arrive_together_are_spread_over_turns_of_the_loop():
         assert max(in_turn.values()) <= 128
 
 
+def test_clients_that_leave_together_are_closed_over_turns_of_the_loop(monkeypatch):
+    with ScriptedApi() as api, ExitStack() as stack:
+        clients = [stack.enter_context(api.connect()) for _ in range(200)]
+        assert api.client.get("/health").status_code == 200
+        turns, closed_in, free = Turns(api), [], acceptor.Place.free
+        monkeypatch.setattr(
+            acceptor.Place, "free", lambda place: (closed_in.append(turns.count), free(place))
+        )
+        frozen, left = threading.Event(), threading.Event()
+        api.on_loop(lambda: (frozen.set(), left.wait(PATIENCE)))
+        frozen.wait(PATIENCE)
+        stack.close()
+        left.set()
+        until(lambda: len(closed_in) >= len(clients))
+        assert max(Counter(closed_in).values()) <= 128
+
+
 def test_a_full_port_drops_its_longest_idle_connection_and_refuses_only_when_all_are_busy(
     monkeypatch,
 ):
