@@ -85,6 +85,7 @@ class Holding:
 
     def release(self) -> None:
         self.add(-self.bytes)
+        self.fail = lambda _: None  # The old one refers to the owner, which makes a cycle.
 
 
 class AnswerMemory:

@@ -73,7 +73,7 @@ class Connection(asyncio.BufferedProtocol):
         self._responding = False
         self._draining = False
         self._task: asyncio.Task[Any] | None = None
-        self._interruption: Exception | None = None
+        self._interruption: Callable[[], Exception] | None = None
 
     # What a request's handler calls.
 
@@ -86,14 +86,14 @@ class Connection(asyncio.BufferedProtocol):
     def interruptible(self) -> Iterator[None]:
         """Whatever the block awaits raises `ClientDisconnect` when the client leaves."""
         if self._interruption:
-            raise self._interruption
+            raise self._interruption()
         task = self._task = asyncio.current_task()
         assert task
         try:
             yield
         except asyncio.CancelledError:
             if self._interruption and task.uncancel() == 0:
-                raise self._interruption from None
+                raise self._interruption() from None
             raise
         finally:
             self._task = None
@@ -132,10 +132,13 @@ class Connection(asyncio.BufferedProtocol):
         if not self._open_requests and not self._filter.in_head and not self._unfed:
             self._close_after(limits.DRAINING_IDLE_SECONDS)
 
-    def interrupt(self, error: Exception) -> None:
-        """Raises `error` in the `interruptible` block that is running, and in any later one."""
+    def interrupt(self, new_error: Callable[[], Exception]) -> None:
+        """Raises an error in the `interruptible` block that is running, and in any later one.
+
+        No error is kept here, because its traceback would refer back to this object.
+        """
         if not self._interruption:
-            self._interruption = error
+            self._interruption = new_error
             if self._task:
                 self._task.cancel()
 
@@ -157,10 +160,11 @@ class Connection(asyncio.BufferedProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._open_connections.discard(self)
         self.place.free()
-        self._uvicorn.connection_lost(exc)
+        # Told of an error, uvicorn would leave its keep-alive timer to hold all this for minutes.
+        self._uvicorn.connection_lost(None)
         self._cancel_close()
         self._cancel_unread_timer()
-        self.interrupt(ClientDisconnect())
+        self.interrupt(ClientDisconnect)
         # These refer back to this object, and would otherwise wait for the garbage collector.
         self._filter.close()
         del self._uvicorn, self._filter, self.place.evict

@@ -97,7 +97,7 @@ class Port:
 
     async def fail_requests(self, code: Code, message: str) -> None:
         for connection in list(self._connections):
-            connection.interrupt(RequestError(code, message))
+            connection.interrupt(lambda: RequestError(code, message))
         await self.wait_until_empty(_FINISH_SECONDS)
 
     async def close(self) -> None:
