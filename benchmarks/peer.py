@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from ctypes.util import find_library
 from enum import StrEnum
@@ -67,8 +68,24 @@ def pair(executor: Executor, *, pinned: bool, compiled: bool = True) -> Iterator
             # On a CPU, NixlConnector moves the thread that runs the model to the machine's last
             # core, in both workers. This undoes that. The HTTP server may use any core, as ours may.
             bind(psutil.Process(pid).children(recursive=True), own_cores)
+        lower_spinning_threads(server.processes())
         launch_router(server, prefill, decode)
         yield server
+
+
+def lower_spinning_threads(idle: Iterable[psutil.Process]) -> None:
+    """NIXL's progress thread never sleeps in vLLM, and would take half of a worker's core."""
+    processes = list(idle)
+
+    def seconds() -> dict[int, float]:
+        others = (each for p in processes for each in p.threads() if each.id != p.pid)
+        return {thread.id: thread.user_time + thread.system_time for thread in others}
+
+    before = seconds()
+    time.sleep(2)
+    for thread, after in seconds().items():
+        if after - before.get(thread, after) > 0.3:
+            os.setpriority(os.PRIO_PROCESS, thread, 19)
 
 
 def launch_router(server: Server, prefill: int, decode: int) -> None:

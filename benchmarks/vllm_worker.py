@@ -18,7 +18,8 @@ from benchmarks.rounds import MANY_STREAMS, ONE_STREAM, WARM_UP, Work, alternate
 from benchmarks.server import CONTEXT_TOKENS, MODEL, Server, bind, halves_of_the_cores
 from pd_operator.loadgen.client import Answer, Client
 
-_WORKS = ONE_STREAM, MANY_STREAMS
+_WORKS = {ONE_STREAM: 10, MANY_STREAMS: 2}
+"""With the turns that each takes in a round. One turn of one stream varies by a tenth."""
 _ROUTER = "vllm-router"
 _PATIENCE_SECONDS = 15
 _IN_FLIGHT = {
@@ -45,9 +46,10 @@ def run(rounds: int) -> list[Figure]:
     rates = defaultdict(list)
     with fleet.up("vllm", 1, 1, environment=environment | peer.libraries(), **sections) as ours:
         with _routed(ours) as theirs:
-            WARM_UP.rate(ours, 0)
-            for number, server in alternate([ours, theirs], rounds):
-                for work in _WORKS:
+            for server in ours, theirs:
+                WARM_UP.rate(server, 0)
+            for work, turns in _WORKS.items():
+                for number, server in alternate([ours, theirs], rounds * turns):
                     rates[server is ours, work].append(work.rate(server, number))
         figures = [
             Figure(w.title, "tokens/s", rates[True, w], _ROUTER, rates[False, w], at_least=0.97)
@@ -67,6 +69,8 @@ def _routed(ours: fleet.Fleet) -> Iterator[Server]:
         bind(map(psutil.Process, worker.rank_pids[1:]), cores)
         flags = psutil.Process(worker.rank_pids[0]).cmdline()
         ports += [int(flag.removeprefix("--port=")) for flag in flags if flag.startswith("--port=")]
+    engines = (pid for worker in ours.workers() for pid in worker.rank_pids[1:])
+    peer.lower_spinning_threads(map(psutil.Process, engines))
     with Server(_ROUTER, "model") as router:
         peer.launch_router(router, *ports)
         yield router
