@@ -18,6 +18,8 @@ from pd_operator.autoscale.step_model import StepModel, fit
 
 USABLE = 0.95
 """The share of a worker that is counted on. The rest covers uneven routing and errors of the fit."""
+SHARE_OF_BURSTS = 0.5
+"""A burst meets both pools and makes the same requests miss in each, so each answers for half."""
 ADAPTIVE_SHORT_TOKENS = 32
 """With `Adaptive`, the coordinator has decode compute a prompt of up to this many tokens."""
 _SMALL_BATCH = 4
@@ -69,7 +71,7 @@ class PrefillPrediction(Prediction):
         for share, multiple in self.bursts:
             backlog = max(backlog + multiple * self.busy_workers - usable, 0)
             in_bursts += share * (backlog > most)
-        return max(by_chance, in_bursts)
+        return max(by_chance, in_bursts * SHARE_OF_BURSTS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,7 +98,7 @@ class DecodePrediction(Prediction):
         for share, multiple in self.bursts:
             present += (multiple * running - present) / max(self.seconds, 1)
             in_bursts += share * (present > most)
-        return max(by_chance, in_bursts)
+        return max(by_chance, in_bursts * SHARE_OF_BURSTS)
 
 
 def predict_prefill(

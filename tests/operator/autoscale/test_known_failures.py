@@ -7,6 +7,7 @@ import pytest
 
 from pd_admin.fleet import WaitingCounts
 from pd_operator.api.status import WorkerState
+from pd_operator.autoscale.capacity import DecodePrediction, PrefillPrediction
 from tests.support.loaded_world import LoadedWorld
 
 
@@ -28,6 +29,13 @@ def test_room_is_kept_for_bursts_that_recur_and_not_for_one_that_came_once(burst
     assert world.sizes == ((3, 3) if is_ready else (1, 1))
     assert ("for the bursts that recur" in world.decision("prefill").reason) == is_ready
     assert world.offer(5, 900)[-1] == (1, 1)
+
+
+def test_a_request_that_a_burst_makes_late_in_both_pools_counts_once():
+    load = {"busy_workers": 1, "bursts": [(0.96, 1), (0.04, 10)]}
+    prefill = PrefillPrediction(**load, left_to_decode=0, variance=0.01, slacks=[(1, 1)])
+    decode = DecodePrediction(**load, batch=100, dispersion=1, seconds=1, may_wait=0)
+    assert prefill.misses(2) + decode.misses(2) == pytest.approx(0.04)
 
 
 def test_a_burst_like_those_before_it_changes_no_size():
