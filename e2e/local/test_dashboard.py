@@ -50,6 +50,18 @@ def test_every_chart_of_the_traffic_moves_under_load(up, page):
     assert len(set(re.findall(r" ([\d.]+)", line.get_attribute("d")))) > 1
 
 
+def test_a_percentile_below_the_first_bucket_does_not_read_as_no_time_at_all(page):
+    def speed_up(route):
+        answer = route.fetch().json()
+        for point in answer["cluster"]["points"]:
+            point |= {"interTokenP50": 0, "interTokenP95": 0.002}
+        route.fulfill(json=answer)
+
+    page.route(re.compile(r"/api/cluster\?"), speed_up)
+    expect(chart(page, "Time between tokens").locator(".key b")).to_have_text(["≤ 1 ms", "2 ms"])
+    page.unroute_all(behavior="wait")
+
+
 @pytest.mark.parametrize(
     ("pool", "load"),
     [

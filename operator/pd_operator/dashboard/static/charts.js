@@ -14,6 +14,12 @@ const series = (label, color, key, style = "area") => ({
   read: (point) => point[key],
 });
 
+// A percentile is the lower bound of its bucket, which is 0 for all times up to the first bound.
+const percentile = (...described) => ({
+  ...series(...described),
+  format: (seconds) => (seconds ? duration(seconds) : "≤ 1 ms"),
+});
+
 const scaling = (label, color, key, style) => ({
   ...series(label, color, key, style),
   read: (point) => point.autoscaling?.[key],
@@ -44,15 +50,15 @@ const CHARTS = [
     series: () => [
       series("queue", "queue", "queueMean", "stack"),
       series("prefill", "prefill", "prefillMean", "stack"),
-      series("p95", "ink", "firstTokenP95", "dashed"),
+      percentile("p95", "ink", "firstTokenP95", "dashed"),
     ],
   },
   {
     title: "Time between tokens",
     format: duration,
     series: () => [
-      series("p50", "decode", "interTokenP50"),
-      series("p95", "ink", "interTokenP95", "dashed"),
+      percentile("p50", "decode", "interTokenP50"),
+      percentile("p95", "ink", "interTokenP95", "dashed"),
     ],
   },
   {
@@ -76,8 +82,8 @@ const CHARTS = [
     title: "Handoff time",
     format: duration,
     series: () => [
-      series("p50", "handoff", "handoffP50"),
-      series("p95", "ink", "handoffP95", "dashed"),
+      percentile("p50", "handoff", "handoffP50"),
+      percentile("p95", "ink", "handoffP95", "dashed"),
     ],
   },
   {
@@ -205,12 +211,12 @@ export class Charts {
     CHARTS.forEach((chart, index) => {
       if (this.#figures[index].hidden) return;
       const lines = chart.series(points);
-      const key = ({ label, color, style, read }) => {
+      const key = ({ label, color, style, read, format = chart.format }) => {
         const value = shown && read(shown);
         return html(
           `span.key.${color}.${style}`,
           {},
-          html("b", {}, value == null ? "–" : chart.format(value)),
+          html("b", {}, value == null ? "–" : format(value)),
           label,
         );
       };
