@@ -125,11 +125,17 @@ def test_a_model_that_our_engine_refuses(tmp_path):
 
 
 def test_200_cancels_at_random_moments_leave_vllms_caches_empty(tmp_path):
+    """The moments follow the machine's speed: about half come before the first token."""
+    longest_wait = 0.25
+
     def cancel(seed):
+        nonlocal longest_wait
         chance = random.Random(seed)
         call = up.send(random_prompt(chance.randint(1, 600), seed), 200)
-        time.sleep(chance.uniform(0, 0.25))
-        return call.cancel()
+        time.sleep(chance.uniform(0, longest_wait))
+        answer = call.cancel()
+        longest_wait *= 1.1 ** (-1 if answer.tokens else 1)
+        return answer
 
     # The lease is so long that it cannot be what frees an export.
     with VllmUp(tmp_path, {"timeouts": {"peerSeconds": 30, "transferSeconds": 600}}) as up:
