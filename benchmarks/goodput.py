@@ -27,7 +27,7 @@ GAP_MULTIPLES = {"tight": 3, "loose": 20}
 _RUNG = 1.1
 """The ratio of one rate that is tried to the next."""
 _LOWEST_RUNG = -15
-_CHUNKS = 4, 8, 32, 96
+_CHUNKS = 4, 8, 32, 64, 96
 _PREFILL_CHUNK = 32
 _SKIPPED = 600
 """The first requests of a trace, in which its recording may still be starting up."""

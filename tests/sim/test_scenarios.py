@@ -352,3 +352,19 @@ def test_adaptive_hands_over_only_when_that_pays(prefill, prompt, handoffs):
     fleet.coordinators[0].submit(client)
     settle(fleet, [client])
     assert (client.ending, world.reached["event committed"]) == ("length", handoffs)
+
+
+@pytest.mark.parametrize(("decode_chunk", "on_decode"), [(32, 5), (4, 1)])
+def test_adaptive_gives_decode_fewer_of_a_burst_the_slower_it_is(decode_chunk, on_decode):
+    """A simulated step takes as long whatever it holds, so a worker is as fast as its chunk."""
+    scenario = Scenario(
+        {"kvCacheTokens": 2048, "maxBatchTokens": 32},
+        {"kvCacheTokens": 2048, "maxBatchTokens": decode_chunk},
+        routing={"disaggregation": "Adaptive"},
+    )
+    for timed_on_decode_and_on_prefill in 32, 64:
+        scenario.answer(timed_on_decode_and_on_prefill, max_tokens=2)
+    scenario.world.run_until(lambda: False, 1)
+    burst = [scenario.ask(60, max_tokens=2) for _ in range(12)]
+    scenario.until(lambda: all(client.ending == "length" for client in burst))
+    assert len(scenario.sent_to_decode(messages.Generate)) - 1 == on_decode

@@ -15,7 +15,8 @@ from pd_engine.protocol.topology import Role, blocks_for
 SHORT_PROMPT_TOKENS = 32
 """In adaptive mode, decode computes up to this many prompt tokens itself: a handoff costs more."""
 BACKED_UP_STEPS = 4
-"""In adaptive mode, prefill is skipped when its backlog exceeds decode's by this many full steps."""
+"""In adaptive mode, decode computes a prompt that it would finish this many of prefill's full steps
+sooner. For less, it does not slow its streams."""
 STARVATION_SECONDS = 1
 """Another coordinator's short requests may take every block as it comes free. So a request that has
 found no room for this long is sent anyway, to wait in the leader's first-come, first-served queue."""
@@ -98,7 +99,7 @@ class _Search:
 
         reader = decode.worker
         prefill = self._prefill(lambda w: reader.can_read_from(w, now))
-        if adaptive and (prefill is None or _is_backed_up(prefill.worker, reader)):
+        if adaptive and (prefill is None or _is_backed_up(prefill, decode)):
             return Placement(decode, None)
         if prefill is None and (prefill := self._prefill(lambda _: True)):
             # This prefill worker has room, but the chosen decode worker cannot read from it.
@@ -182,5 +183,9 @@ class _BesideSibling(_ForChoice):
         return None
 
 
-def _is_backed_up(prefill: Worker, decode: Worker) -> bool:
-    return prefill.backlog > decode.backlog + BACKED_UP_STEPS * prefill.serves.batch_tokens
+def _is_backed_up(prefill: Assignment, decode: Assignment) -> bool:
+    """Decode's streams and its smaller chunks slow its prompts, so its tokens count for more."""
+    fast, slow = prefill.worker.totals.prompt_rate, decode.worker.totals.prompt_rate
+    on_decode = (decode.worker.backlog + decode.tokens) * (fast / slow if fast and slow else 1)
+    margin = BACKED_UP_STEPS * prefill.worker.serves.batch_tokens
+    return prefill.worker.backlog + prefill.tokens > on_decode + margin

@@ -2,7 +2,7 @@
 
 A step is one flat batch. It has one token for each sequence that is decoding, and the oldest prompts
 fill the rest of the token budget. Short prompts pass long ones, but only in every second step, so a
-long one is never starved.
+long one is never starved. In the same way, a stream that was just handed over passes all prompts.
 
 Several steps are in flight at once, so that the ranks never wait for the leader. Without pipeline
 parallelism, the next step is sent before this one's tokens are known. With it, there is one step for
@@ -118,7 +118,7 @@ class Scheduler:
         self._grammars = grammars
         self._config = config
         self._stages = config.shape.pipeline
-        self._oldest_were_passed = False
+        self._oldest_were_passed = self._prompts_sat_out = False
         self._full_steps: set[int] = set()
         """Those in flight that have a chunk of a prompt and use the whole token budget."""
         self._full_step_seconds = inf
@@ -244,6 +244,8 @@ class Scheduler:
     def _is_early(self, now: float) -> bool:
         """Whether to put the next step off. If the running one ends first, the ranks wait a moment."""
         seconds = min(self._recent_seconds, default=0)
+        if next(iter(self.steps_in_flight), None) in self._full_steps:
+            seconds = self._full_step_seconds
         due = self._began_at + seconds - max(LEAD_SECONDS, LEAD_SHARE * seconds)
         if now + _TIMER_SECONDS >= due or not self.steps_in_flight or self._stages > 1:
             return False
@@ -289,11 +291,8 @@ class Scheduler:
         self._sequences.retired = []
         batch = self.steps_in_flight[step.number] = []
         budget = self._config.batch_tokens
-        # The passing prompts get the step to themselves, or they would wait for one more chunk.
-        passing = [] if self._oldest_were_passed else _passing(prompts, budget - len(decodes))
-        self._oldest_were_passed = bool(passing)
         lengths, spare = self._lengths(decodes, prompts), budget - len(decodes)
-        for sequence, wanted in decodes + (passing or prompts):
+        for sequence, wanted in decodes + self._prompts_for_step(decodes, prompts):
             if not budget:
                 break
             spare = min(spare, budget - 1)
@@ -308,6 +307,20 @@ class Scheduler:
             self._full_steps.add(step.number)
         self._outbox.commands.append(step)
         return True
+
+    def _prompts_for_step(self, decodes: list[_Want], prompts: list[_Want]) -> list[_Want]:
+        """Whatever passes gets the step to itself, or it would wait for one more chunk.
+
+        A stream that was just handed over has already waited through one since its first token.
+        """
+        has_newcomer = any(not sequence.sent_blocks for sequence, _ in decodes)
+        self._prompts_sat_out = has_newcomer and bool(prompts) and not self._prompts_sat_out
+        if self._prompts_sat_out:
+            return []
+        budget = self._config.batch_tokens - len(decodes)
+        passing = [] if self._oldest_were_passed else _passing(prompts, budget)
+        self._oldest_were_passed = bool(passing)
+        return passing or prompts
 
     def _add_slice(self, step: Step, sequence: Sequence, count: int) -> _ScheduledSequence:
         start, end = sequence.scheduled_tokens, sequence.scheduled_tokens + count

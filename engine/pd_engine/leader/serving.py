@@ -131,3 +131,6 @@ class Serving(Intake):
         self.reporter.count_step(
             tokens > len(shares), tokens, attended, seconds, 1 + accepted / tokens
         )
+        prompt_tokens = sum(share.end - share.start for share in shares if not share.decodes)
+        if prompt_tokens and tokens >= self.offer.batch_tokens:
+            self.reporter.step_times.count_full(prompt_tokens, seconds)

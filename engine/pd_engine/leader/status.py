@@ -52,6 +52,7 @@ class StatusReporter:
         prefix_caching: bool,
         now: float,
     ) -> None:
+        self.step_times = StepTimes()
         self._block_manager = block_manager
         self._sequences = sequences
         self._work = work
@@ -61,7 +62,6 @@ class StatusReporter:
         self._prefixes: set[int] = set()
         self._step_counts = [0] * (len(STEP_BUCKETS) + 1)
         self._step_seconds = 0.0
-        self._step_times = StepTimes()
         self._busy_ratio = 0.0
         self._was_busy = False
         self._looked_at = self._totals_at = now
@@ -70,7 +70,7 @@ class StatusReporter:
         self, prompts: bool, tokens: int, attended: float, seconds: float, pace: float = 1
     ) -> None:
         """`pace` is the tokens that it gave each sequence. The autoscaler is told the time of one."""
-        self._step_times.count(prompts, tokens, attended, seconds / pace)
+        self.step_times.count(prompts, tokens, attended, seconds / pace)
         self._step_counts[bisect_left(STEP_BUCKETS, seconds)] += 1
         self._step_seconds += seconds
 
@@ -125,7 +125,8 @@ class StatusReporter:
             step_counts=list(self._step_counts),
             step_seconds=self._step_seconds,
             busy_ratio=round(self._busy_ratio, 2),
-            steps=self._step_times.means(),
+            steps=self.step_times.means(),
+            prompt_rate=self.step_times.prompt_rate,
         )
 
     def _cache_update(self) -> CacheUpdate | None:

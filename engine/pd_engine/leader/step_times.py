@@ -1,4 +1,4 @@
-"""Remembers how long this worker's steps take, by their size, for the autoscaler to learn from."""
+"""Remembers how long this worker's steps take, by their size, for the autoscaler and the router."""
 
 from pd_engine.protocol.messages import StepMeans, step_class
 
@@ -11,6 +11,17 @@ RECENT_STEPS = 32
 class StepTimes:
     def __init__(self) -> None:
         self._classes: dict[tuple[bool, int, int], StepMeans] = {}
+        self._full_tokens = self._full_seconds = 0.0
+
+    @property
+    def prompt_rate(self) -> float:
+        return self._full_tokens / self._full_seconds if self._full_seconds else 0
+
+    def count_full(self, prompt_tokens: int, seconds: float) -> None:
+        """Only a step that uses the whole budget shows how fast a backlog of prompts would go."""
+        kept = 1 - 1 / RECENT_STEPS
+        self._full_tokens = self._full_tokens * kept + prompt_tokens
+        self._full_seconds = self._full_seconds * kept + seconds
 
     def count(self, prompts: bool, tokens: int, attended: float, seconds: float) -> None:
         kind = step_class(prompts, tokens, attended)

@@ -164,6 +164,8 @@ class Totals(SessionMessage, frozen=True, kw_only=True):
     accepted_tokens: int = 0
     rejected_tokens: int = 0
     """Of those that speculation proposed."""
+    prompt_rate: float = 0
+    """The prompt tokens a second in its recent full steps, or 0 if it has had none."""
 
 
 class CacheUpdate(SessionMessage, frozen=True, tag="CacheNews"):
