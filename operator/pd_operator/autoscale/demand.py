@@ -1,9 +1,10 @@
 """Turns the coordinators' counts into the load to size for: its rates, and what requests are like."""
 
 from dataclasses import dataclass
+from math import sqrt
 
 from pd_admin.load import WINDOW_SECONDS, LoadView, Traffic
-from pd_operator.autoscale.rate import SURGE_SECONDS, Rate, estimate
+from pd_operator.autoscale.rate import NOISE_ERRORS, SURGE_SECONDS, Rate, estimate, running_means
 
 LEVEL_SECONDS = 30
 """The load is averaged over at least this long, or over `scaleDownSeconds` if that is shorter."""
@@ -57,7 +58,7 @@ def measure(load: LoadView, scale_down_seconds: float, look_ahead_seconds: float
     # Each of the two estimates runs low for a while: the first after the load has risen, and the
     # second after answers have grown longer.
     answer_tokens = max(
-        0 if are_few else output / started,
+        0 if are_few else output / _askers(traffic.started, len(recent.started)),
         sum(recent.finished_tokens) / max(sum(recent.finished), 1),
     )
     shortest = round(min(max(scale_down_seconds, SURGE_SECONDS[0]), LEVEL_SECONDS))
@@ -70,6 +71,16 @@ def measure(load: LoadView, scale_down_seconds: float, look_ahead_seconds: float
         running_tokens=running_tokens,
         context_tokens=context_tokens,
     )
+
+
+def _askers(started: list[int], seconds: int) -> float:
+    """How many requests account for the output of the last `seconds`.
+
+    Output follows its requests, so just after a burst the latest ones alone would seem long.
+    """
+    means = running_means(started[-seconds - LEVEL_SECONDS :], seconds)
+    latest, most = means[-1] * seconds, max(means) * seconds
+    return most if most - latest > NOISE_ERRORS * sqrt(most + latest) else latest
 
 
 def _latest(traffic: Traffic) -> Traffic:

@@ -105,9 +105,9 @@ def _surge(
     """The latest rate, if neither noise nor the known bursts explain it, and otherwise 0."""
     surge = 0.0
     for seconds in SURGE_SECONDS:
-        latest = max(_running_means(counts[-seconds - POLL_SECONDS :], seconds), default=0)
+        latest = max(running_means(counts[-seconds - POLL_SECONDS :], seconds), default=0)
         multiple, seen = (
-            max(_running_means(series[: -2 * USUAL_SECONDS], seconds), default=0)
+            max(running_means(series[: -2 * USUAL_SECONDS], seconds), default=0)
             for series in (multiples, counts)
         )
         known = max(level, min(level * multiple, seen))
@@ -120,11 +120,11 @@ def _surge(
 def _without_the_greatest(multiples: Sequence[float]) -> list[float]:
     """What has happened only once is not expected again."""
     seconds = min(USUAL_SECONDS + BLOCK_SECONDS, len(multiples))
-    means = _running_means([max(multiple, 1) for multiple in multiples], seconds)
+    means = running_means([max(multiple, 1) for multiple in multiples], seconds)
     start = means.index(max(means))
     return [*multiples[:start], *[1] * seconds, *multiples[start + seconds :]]
 
 
-def _running_means(values: Sequence[float], length: int) -> list[float]:
+def running_means(values: Sequence[float], length: int) -> list[float]:
     sums = [0, *accumulate(values)]
     return [(after - before) / length for before, after in zip(sums, sums[length:], strict=False)]

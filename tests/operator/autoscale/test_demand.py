@@ -5,6 +5,7 @@ import pytest
 from pd_admin.fleet import FleetView
 from pd_admin.load import WINDOW_SECONDS, LoadView, PoolLoad, StepTime, Traffic
 from pd_operator.api.manifest import parse_spec
+from pd_operator.autoscale.demand import measure
 from pd_operator.autoscale.forecast import Forecast
 from tests.support.loaded_world import DECODE, LIMITS, PREFILL
 
@@ -47,3 +48,13 @@ def test_long_answers_keep_their_workers_and_are_not_charged_to_new_requests(arr
     predicted = forecast(arrivals, output=5000)
     assert None not in predicted.pools.values()
     assert [predicted.needed(role, 8) for role in ("prefill", "decode")] == [1, 3]
+
+
+def test_the_output_of_a_burst_that_has_passed_is_not_charged_to_the_requests_after_it():
+    """Answers have 100 tokens, and come 10 s after their requests."""
+    arrivals = [10] * (WINDOW_SECONDS - 40) + [50] * 10 + [10] * 30
+    output = [100 * count for count in [10] * 10 + arrivals[:-10]]
+    traffic = dict.fromkeys(("requests", "prompt_tokens", "started", "started_tokens"), arrivals)
+    traffic = Traffic(**traffic, unread=QUIET, output_tokens=output)
+    asked = measure(LoadView(traffic=traffic, prompts=[(1, 1)]), 30, 60)
+    assert asked.answer_tokens == pytest.approx(100)
