@@ -169,6 +169,9 @@ def test_a_resumed_request_reaches_the_receiver_as_pdcluster_trace_shows_it(up, 
     lost, resumed = (attributes(span) for span in beneath if span.name == "decode")
     assert (lost["pdcluster.worker"], lost["error.type"]) == (victim["name"], "worker_lost")
     assert resumed["pdcluster.worker"] != victim["name"] and "error.type" not in resumed
+    assert (lost.get("pdcluster.retry"), resumed["pdcluster.retry"]) == (None, 1)
+    assert [span.status.code for span in beneath if span.name == "decode"] == [2, 0]
+    assert len({span.span_id for span in [request, *beneath]}) == len(beneath) + 1
 
     def times(span):
         moments = span.start_time_unix_nano, span.end_time_unix_nano
@@ -198,9 +201,19 @@ def test_a_refusal_has_a_trace_of_its_own_and_no_text_of_a_client_is_told(up, co
     assert b"marmalade" not in b"".join(collector.bodies) + up.output.encode()
 
 
+def test_a_trace_that_the_caller_did_not_sample_sends_no_span(up, collector):
+    unsampled, sampled = "a" * 32, "b" * 32
+    for trace, flags in (unsampled, "00"), (sampled, "01"):
+        body = {"model": "chat", "prompt": "Once", "max_tokens": 2}
+        headers = {"traceparent": f"00-{trace}-{PARENT}-{flags}"}
+        up.client.post("/v1/completions", json=body, headers=headers).raise_for_status()
+    until(lambda: spans(collector, sampled))
+    assert bytes.fromhex(unsampled) not in b"".join(collector.bodies)
+
+
 def test_the_dashboard_shows_what_each_tenant_has_used(browser, up):
     with opened(browser, up.dashboard_url) as page:
-        expect(page.locator(".tenants tbody :is(th, td)")).to_contain_text(["search", "1,500"])
+        expect(page.locator(".tenants tbody :is(th, td)")).to_contain_text(["search", "1,504"])
 
 
 def test_a_collector_that_hangs_holds_up_no_request_and_no_shutdown(up, collector):

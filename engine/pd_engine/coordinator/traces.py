@@ -10,10 +10,11 @@ from urllib.parse import urlsplit
 from opentelemetry.context import Context
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
-from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
-from opentelemetry.trace import SpanKind, StatusCode, set_span_in_context
+from opentelemetry.sdk.util.instrumentation import InstrumentationScope
+from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode
 
 from pd_admin.phases import Span
 from pd_admin.timeline import TimelineView
@@ -24,6 +25,14 @@ from pd_engine.settings import CoordinatorSettings
 log = logging.getLogger(__name__)
 
 _QUEUED_SPANS = 8192
+_SCOPE = InstrumentationScope("pdcluster", version("pdcluster"))
+_FAILED, _UNSET = Status(StatusCode.ERROR), Status()
+
+
+class _OnlyResource(Resource):
+    """The exporter hashes each span's resource, and the SDK's own hash first encodes it as JSON."""
+
+    __hash__ = object.__hash__
 
 
 class _KnownIds(RandomIdGenerator):
@@ -37,15 +46,13 @@ class _KnownIds(RandomIdGenerator):
 
 class Traces:
     def __init__(self, settings: CoordinatorSettings) -> None:
-        ours = {
+        ours: dict[str, Any] = {
             "service.name": "pdcluster",
-            "service.version": version("pdcluster"),
+            "service.version": _SCOPE.version,
             "pdcluster.cluster": settings.cluster,
         }
-        self._ids, resource = (
-            _KnownIds(),
-            Resource.create(ours).merge(OTELResourceDetector().detect()),
-        )
+        found = Resource.create(ours).merge(OTELResourceDetector().detect())
+        self._ids, resource = _KnownIds(), _OnlyResource(found.attributes, found.schema_url)
         if os.environ.get("OTEL_EXPORTER_OTLP_PROTOCOL", "http/protobuf") != "http/protobuf":
             log.warning(
                 "traces are sent as http/protobuf, whatever OTEL_EXPORTER_OTLP_PROTOCOL says"
@@ -54,26 +61,36 @@ class Traces:
         try:
             self._provider = TracerProvider(resource=resource, id_generator=self._ids)
             exporter = OTLPSpanExporter(_with_path(settings.otlp_endpoint) or None)
-            self._provider.add_span_processor(BatchSpanProcessor(exporter, queued))
+            self._batches = BatchSpanProcessor(exporter, queued)
         except ValueError as error:
             raise FatalError(
                 Cause.INVALID_SETTINGS, f"an OTEL_* variable is wrong: {error}"
             ) from None
-        self._tracer = self._provider.get_tracer("pdcluster")
+        self._provider.add_span_processor(self._batches)
+        self._tracer = self._provider.get_tracer(_SCOPE.name, _SCOPE.version)
 
     def write(self, timeline: Timeline, view: TimelineView, spans: list[Span]) -> None:
         def nanoseconds(seconds: float) -> int:
             return round(view.started_at * 1e9) + round(seconds * 1e9)
 
-        def child(name: str, first: Span, last: Span, worker: str | None) -> None:
-            facts = {"pdcluster.choice": first.choice, "pdcluster.retry": first.retry}
-            known = _known(facts | {"pdcluster.worker": worker, "error.type": last.error})
-            span = self._tracer.start_span(
-                name, beneath, attributes=known, start_time=nanoseconds(first.start)
+        def child(name: str, first: Span, last: Span, worker: str | None) -> ReadableSpan:
+            """It has ended and its parent is sampled, so a tracer would add nothing but its cost."""
+            facts = {
+                "pdcluster.choice": first.choice or None,
+                "pdcluster.retry": first.retry or None,
+            }
+            span_id, flags = self._ids.generate_span_id(), parent.trace_flags
+            return ReadableSpan(
+                name,
+                SpanContext(parent.trace_id, span_id, False, flags, parent.trace_state),
+                parent,
+                self._provider.resource,
+                _known(facts | {"pdcluster.worker": worker, "error.type": last.error}),
+                status=_FAILED if last.error else _UNSET,
+                start_time=nanoseconds(first.start),
+                end_time=nanoseconds(last.end),
+                instrumentation_scope=_SCOPE,
             )
-            if last.error:
-                span.set_status(StatusCode.ERROR)
-            span.end(nanoseconds(last.end))
 
         self._ids.trace_id = int(view.trace_id or "0", 16)
         attributes = _attributes(timeline, view, spans)
@@ -85,16 +102,16 @@ class Traces:
             attributes,
             start_time=nanoseconds(0),
         )
-        if request.is_recording():
-            beneath = set_span_in_context(request, Context())
+        parent = request.get_span_context()
+        if parent.trace_flags.sampled and request.is_recording():
             for (_, retry), group in groupby(spans, lambda span: (span.choice, span.retry)):
                 attempt = list(group)
                 if retry:
-                    child("retry", attempt[0], attempt[-1], None)
+                    self._batches.on_end(child("retry", attempt[0], attempt[-1], None))
                 for each in attempt:
-                    child(each.phase, each, each, each.worker)
+                    self._batches.on_end(child(each.phase, each, each, each.worker))
         if view.has_failed:
-            request.set_status(StatusCode.ERROR)
+            request.set_status(_FAILED)
         request.end(nanoseconds(view.seconds))
 
     def close(self) -> None:
