@@ -7,7 +7,7 @@ the workers can step within the target.
 Each pool has a formula for the misses that noise causes, and replays the bursts that have recurred.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import ceil, exp, sqrt
 from statistics import NormalDist
@@ -15,11 +15,10 @@ from statistics import NormalDist
 from pd_admin.load import PoolLoad
 from pd_operator.autoscale.demand import Demand
 from pd_operator.autoscale.step_model import StepModel, fit
+from pd_operator.autoscale.trend import BLOCK_SECONDS
 
 USABLE = 0.95
 """The share of a worker that is counted on. The rest covers uneven routing and errors of the fit."""
-SHARE_OF_BURSTS = 0.5
-"""A burst meets both pools and makes the same requests miss in each, so each answers for half."""
 ADAPTIVE_SHORT_TOKENS = 32
 """With `Adaptive`, the coordinator has decode compute a prompt of up to this many tokens."""
 _SMALL_BATCH = 4
@@ -36,7 +35,7 @@ class Prediction:
     """The start of a reason."""
     unreachable: str | None = None
     """Why no size meets the target, if none does."""
-    bursts: Sequence[tuple[float, float]] = ()
+    bursts: Sequence[float] = ()
     """As in `Rate`, with multiples of `busy_workers`."""
 
     def misses(self, workers: float) -> float:
@@ -66,12 +65,11 @@ class PrefillPrediction(Prediction):
         decay = 2 * self.busy_workers * (usable - self.busy_workers) / self.variance
         by_chance = waits * sum(share * exp(-decay * slack) for slack, share in self.slacks)
 
+        def backlog(before: float, multiple: float) -> float:
+            return max(before + (multiple * self.busy_workers - usable) * BLOCK_SECONDS, 0)
+
         most = usable * sum(slack * share for slack, share in self.slacks)
-        backlog = in_bursts = 0.0
-        for share, multiple in self.bursts:
-            backlog = max(backlog + multiple * self.busy_workers - usable, 0)
-            in_bursts += share * (backlog > most)
-        return max(by_chance, in_bursts * SHARE_OF_BURSTS)
+        return max(by_chance, _misses_in(self.bursts, backlog, 0, most))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +78,9 @@ class DecodePrediction(Prediction):
     """The most sequences that one worker can run within the target."""
     dispersion: float
     seconds: float
-    """How long a request decodes for."""
+    """How long a request decodes for, in a full batch."""
+    fixed_share: float
+    """The share of a full batch's step that the smallest batch takes too."""
     may_wait: float
     """How many requests can wait for a place in a batch, and still meet their targets."""
 
@@ -94,11 +94,33 @@ class DecodePrediction(Prediction):
         most = places + self.may_wait
         by_chance = 1 - NormalDist(running, sqrt(running * self.dispersion)).cdf(most)
 
-        present, in_bursts = running, 0.0
-        for share, multiple in self.bursts:
-            present += (multiple * running - present) / max(self.seconds, 1)
-            in_bursts += share * (present > most)
-        return max(by_chance, in_bursts * SHARE_OF_BURSTS)
+        def after(before: float, multiple: float, meanwhile: float) -> float:
+            # Against a full batch, a smaller one steps faster, and a larger one has to wait.
+            fill = max(meanwhile, 1) / places
+            stay = max(fill, self.fixed_share + (1 - self.fixed_share) * fill)
+            settled, seconds = multiple * running * stay, max(self.seconds, 1) * stay
+            return settled + (before - settled) * exp(-BLOCK_SECONDS / seconds)
+
+        def present(before: float, multiple: float) -> float:
+            return after(before, multiple, (before + after(before, multiple, before)) / 2)
+
+        return max(by_chance, _misses_in(self.bursts, present, running / 2, most))
+
+
+def _misses_in(
+    bursts: Sequence[float], after: Callable[[float, float], float], held: float, most: float
+) -> float:
+    """The share of the load that comes while a pool holds more work than `most`.
+
+    `after` gives what it holds after a block, from what it `held` before and the block's multiple.
+    """
+    late = 0.0
+    for multiple in bursts:
+        before, held = held, after(held, multiple)
+        low, high = min(before, held), max(before, held)
+        if high > most:
+            late += multiple * (1 if low >= most else (high - most) / (high - low))
+    return late / sum(bursts) if late else 0
 
 
 def predict_prefill(
@@ -181,6 +203,7 @@ def predict_decode(
         batch=batch,
         dispersion=demand.requests.dispersion,
         seconds=decoded * (fixed + each * batch),
+        fixed_share=fixed / (fixed + each * batch),
         may_wait=demand.requests.mean * patience,
         bursts=demand.requests.bursts,
     )

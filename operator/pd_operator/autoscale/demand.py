@@ -1,15 +1,22 @@
 """Turns the coordinators' counts into the load to size for: its rates, and what requests are like."""
 
 from dataclasses import dataclass
-from math import sqrt
+from math import ceil
 
 from pd_admin.load import WINDOW_SECONDS, LoadView, Traffic
-from pd_operator.autoscale.rate import NOISE_ERRORS, SURGE_SECONDS, Rate, estimate, running_means
+from pd_operator.autoscale.rate import Rate, estimate
+from pd_operator.autoscale.trend import BLOCK_SECONDS, Block, follow, in_blocks, mean
 
 LEVEL_SECONDS = 30
 """The load is averaged over at least this long, or over `scaleDownSeconds` if that is shorter."""
 MIX_REQUESTS = 100
-"""The lengths of answers are averaged over `LEVEL_SECONDS`, or over more to cover this many."""
+"""Lengths are averaged over at least `LEVEL_SECONDS`, and over enough to cover this many."""
+LENGTH_SPREAD = 2
+"""The standard deviation of a length, as a multiple of the mean. It is on the high side, because
+the short answers of a burst end before its long ones."""
+LONGER_ANSWERS = 1.25
+"""Answers that have grown show in the output well before they end. The output is believed once it
+implies answers this many times as long as those that have ended."""
 _WITHIN_BOUND = 0.9
 """A histogram's values lie, on average, at this share of their bound."""
 
@@ -40,8 +47,8 @@ def measure(load: LoadView, scale_down_seconds: float, look_ahead_seconds: float
     are_few, latest = started < MIX_REQUESTS, _last(traffic, LEVEL_SECONDS)
     decoded = max(sum(latest.output_tokens) - sum(latest.started), 0)
     running_tokens = decoded / LEVEL_SECONDS if are_few else 0
-    context_tokens = sum(recent.context_tokens) / max(output, 1)
     if output and not any(window.requests):
+        context_tokens = sum(recent.context_tokens) / output
         return Demand(Rate(0, 1), Rate(0, 1), [], 0, 0, running_tokens, context_tokens)
     if counted <= 0 or read <= 0 or not sum(window.started_tokens):
         return None
@@ -55,13 +62,12 @@ def measure(load: LoadView, scale_down_seconds: float, look_ahead_seconds: float
         (tokens + unread * mean_prompt) * computed
         for tokens, unread in zip(traffic.prompt_tokens, traffic.unread, strict=False)
     ]
-    # Each of the two estimates runs low for a while: the first after the load has risen, and the
-    # second after answers have grown longer.
-    answer_tokens = max(
-        0 if are_few else output / _askers(traffic.started, len(recent.started)),
-        sum(recent.finished_tokens) / max(sum(recent.finished), 1),
-    )
-    shortest = round(min(max(scale_down_seconds, SURGE_SECONDS[0]), LEVEL_SECONDS))
+    seconds = len(recent.started)
+    answer_tokens = _length(traffic.finished_tokens, traffic.finished, 1, seconds)
+    asked_for = 0 if are_few else output / _askers(traffic.started, seconds)
+    if asked_for > LONGER_ANSWERS * answer_tokens:
+        answer_tokens = asked_for
+    shortest = round(min(max(scale_down_seconds, BLOCK_SECONDS), LEVEL_SECONDS) / BLOCK_SECONDS)
     return Demand(
         requests=estimate(traffic.requests, 1, shortest, look_ahead_seconds),
         prompt_tokens=estimate(offered_tokens, random_dispersion, shortest, look_ahead_seconds),
@@ -69,18 +75,28 @@ def measure(load: LoadView, scale_down_seconds: float, look_ahead_seconds: float
         cached_tokens=sum(recent.cached_tokens) / max(started, 1),
         answer_tokens=answer_tokens,
         running_tokens=running_tokens,
-        context_tokens=context_tokens,
+        context_tokens=_length(
+            traffic.context_tokens, traffic.output_tokens, answer_tokens, seconds
+        ),
     )
 
 
-def _askers(started: list[int], seconds: int) -> float:
-    """How many requests account for the output of the last `seconds`.
+def _length(tokens: list[int], counts: list[int], per_request: float, seconds: int) -> float:
+    """Follows a mean length over at least `seconds`. One request adds `per_request` to `counts`."""
+    pairs = zip(in_blocks(tokens), in_blocks(counts), strict=False)
+    blocks = [Block(summed.total, counted.total) for summed, counted in pairs]
+    shortest = ceil(seconds / BLOCK_SECONDS)
+    variance = (LENGTH_SPREAD * mean(blocks[-shortest:])) ** 2 * per_request
+    return follow(blocks, variance, shortest).level
+
+
+def _askers(started: list[int], seconds: int) -> int:
+    """The most requests that can account for the output of the last `seconds`.
 
     Output follows its requests, so just after a burst the latest ones alone would seem long.
     """
-    means = running_means(started[-seconds - LEVEL_SECONDS :], seconds)
-    latest, most = means[-1] * seconds, max(means) * seconds
-    return most if most - latest > NOISE_ERRORS * sqrt(most + latest) else latest
+    ends = range(max(len(started) - 2 * LEVEL_SECONDS, 0), len(started) + 1)
+    return max(sum(started[max(end - seconds, 0) : end]) for end in ends)
 
 
 def _latest(traffic: Traffic) -> Traffic:

@@ -5,7 +5,7 @@ Invariants:
   the other pool needs its GPUs sooner.
 - A size follows from the offered load, never from latency, and a queue counts only once the ready
   workers carry that load. So workers that are starting, or cannot start, do not make it overshoot.
-- With figures missing, a pool does not shrink.
+- With figures missing, or while a queue stands, a pool does not shrink.
 - A size that a person set is never changed.
 """
 
@@ -98,7 +98,8 @@ class Sizing:
         if pool.unreachable:
             wanted = min(wanted, present)
         safe = self.forecast.needed(role, self._range("prefill")[-1], SHARE_TO_SHRINK)
-        kept = max(wanted, min(safe, present, wanted + 1))
+        is_behind = bool(self.forecast.catching_up.get(role))
+        kept = max(wanted, present if is_behind else min(safe, present, wanted + 1))
         self.needs[role].add(kept, self.now)
         delay = self.targets.scale_down_seconds
         size = max(wanted, min(present, self.needs[role].peak(since=self.now - delay)))
@@ -106,7 +107,8 @@ class Sizing:
             reason = f"no size meets the target, so the pool does not grow: {pool.unreachable}"
             return decision(size, "TargetUnreachable", reason)
         if size == kept > wanted:
-            return decision(size, "Load", f"{figures}, but so narrowly that it keeps {size}")
+            why = "while requests wait" if is_behind else "so narrowly that"
+            return decision(size, "Load", f"{figures}, but {why} it keeps {size}")
         if size > wanted:
             reason = f"{figures}, but it keeps {size} until a worker has been spare for {delay:g} s"
             return decision(size, "ScaleDownDelay", reason)

@@ -58,3 +58,24 @@ def test_the_output_of_a_burst_that_has_passed_is_not_charged_to_the_requests_af
     traffic = Traffic(**traffic, unread=QUIET, output_tokens=output)
     asked = measure(LoadView(traffic=traffic, prompts=[(1, 1)]), 30, 60)
     assert asked.answer_tokens == pytest.approx(100)
+
+
+def answer_tokens(finished_tokens, output_tokens):
+    """Ten requests start and ten end in each second."""
+    steady = [10] * len(finished_tokens)
+    counts = ("requests", "prompt_tokens", "started", "started_tokens", "finished")
+    traffic = Traffic(
+        **dict.fromkeys(counts, steady),
+        unread=[0] * len(steady),
+        finished_tokens=finished_tokens,
+        output_tokens=output_tokens,
+    )
+    return measure(LoadView(traffic=traffic, prompts=[(1, 1)]), 30, 60).answer_tokens
+
+
+def test_a_few_long_answers_that_end_together_hardly_move_the_mean_length():
+    assert answer_tokens([1000] * 570 + [1200] * 30, [1000] * 600) < 106
+
+
+def test_answers_that_have_grown_count_before_any_of_them_has_ended():
+    assert answer_tokens([1000] * 600, [1000] * 570 + [2000] * 30) == pytest.approx(200)

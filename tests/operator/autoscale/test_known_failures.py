@@ -7,7 +7,6 @@ import pytest
 
 from pd_admin.fleet import WaitingCounts
 from pd_operator.api.status import WorkerState
-from pd_operator.autoscale.capacity import DecodePrediction, PrefillPrediction
 from tests.support.loaded_world import LoadedWorld
 
 
@@ -26,16 +25,10 @@ def test_room_is_kept_for_bursts_that_recur_and_not_for_one_that_came_once(burst
     for _ in range(bursts):
         world.offer(30, 10)
         world.offer(5, 140)
-    assert world.sizes == ((3, 3) if is_ready else (1, 1))
+    # A burst's 300 answers never run all at once. About 160 do, which two workers hold.
+    assert world.sizes == ((3, 2) if is_ready else (1, 1))
     assert ("for the bursts that recur" in world.decision("prefill").reason) == is_ready
     assert world.offer(5, 900)[-1] == (1, 1)
-
-
-def test_a_request_that_a_burst_makes_late_in_both_pools_counts_once():
-    load = {"busy_workers": 1, "bursts": [(0.96, 1), (0.04, 10)]}
-    prefill = PrefillPrediction(**load, left_to_decode=0, variance=0.01, slacks=[(1, 1)])
-    decode = DecodePrediction(**load, batch=100, dispersion=1, seconds=1, may_wait=0)
-    assert prefill.misses(2) + decode.misses(2) == pytest.approx(0.04)
 
 
 def test_a_burst_like_those_before_it_changes_no_size():
@@ -214,3 +207,11 @@ def test_a_queue_behind_workers_that_are_still_loading_adds_none():
     world.load_seconds = 10_000
     world.offer(35, 600, waiting=WaitingCounts(prefill=2000, decode=2000))
     assert world.sizes == (4, 4)
+
+
+def test_a_pool_does_not_shrink_while_its_queue_stands():
+    world = LoadedWorld()
+    world.offer(42, 200)
+    assert world.offer(5, 300, waiting=WaitingCounts(decode=100))[-1] == (1, 5)
+    assert world.decision("decode").reason.endswith("but while requests wait it keeps 5.")
+    assert world.offer(5, 100, waiting=WaitingCounts())[-1] == (1, 1)
