@@ -9,7 +9,17 @@ from benchmarks.autoscaling import comparisons, days
 from benchmarks.autoscaling.fleet import ATTAINMENT, Result
 from benchmarks.server import BenchmarkError
 
-MINUTES = {"trace": 180, "surges": 40, "budget": 20, "bursts": 60, "long-prompts": 60}
+MINUTES = {
+    "trace": 180,
+    "surges": 40,
+    "budget": 20,
+    "bursts": 60,
+    "long-prompts": 60,
+    "small-bursts": 60,
+    "small-long-prompts": 60,
+}
+_SEEDED = {"bursts": (days.bursts, 25), "long-prompts": (days.long_prompts, 20)}
+"""With the peak rates at which they keep about as many workers busy as the day `trace`."""
 _NEED_A_TRACE = ("trace", "surges", "budget")
 
 
@@ -40,7 +50,10 @@ def make_day(name: str, samples: list[days.Sample], seconds: int, seed: int) -> 
         return days.swinging(samples, seconds, peak_rate=25)
     if name == "budget":
         return comparisons.budget_day(samples, seconds)
-    return (days.bursts if name == "bursts" else days.long_prompts)(seed, seconds)
+    seeded, peak_rate = _SEEDED[name.removeprefix("small-")]
+    if name.startswith("small-"):
+        return seeded(seed, seconds, peak_rate=10, mix_swing=1)
+    return seeded(seed, seconds, peak_rate)
 
 
 def _cost(day: days.Day, pool: Executor) -> list[list[str]]:

@@ -5,18 +5,21 @@ that theirs are chosen on the second, which is the half that is reported.
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from statistics import fmean
 
 from benchmarks.autoscaling import days
 from benchmarks.autoscaling.baselines import Foresight, Hpa, true_load
 from benchmarks.autoscaling.days import Day, Half
-from benchmarks.autoscaling.fleet import ATTAINMENT, MAX_REPLICAS, Policy, Result, Sizes, serve
-from pd_operator.api.names import ROLES
+from benchmarks.autoscaling.fleet import ATTAINMENT, Policy, Result, Sizes, serve
+from pd_operator.api.names import ROLES, Role
 
 BUDGET = 8
 BUDGET_LOAD = 0.8
 """The share of the budget that the shifting load keeps busy, on average."""
+_AMPLE = 5
+"""A pool with this many workers more than its peak keeps busy makes no request wait for long."""
 _SCALE_DOWN_SECONDS = (30, 60, 120, 300, 600)
 _HEADROOMS = (1, 1.05, 1.1, 1.15, 1.2, 1.3, 1.4, 1.6, 2)
 _HPA_TARGETS = ((0.7, 0.8), (0.6, 0.7), (0.5, 0.6), (0.4, 0.5), (0.3, 0.4))
@@ -37,20 +40,23 @@ def autoscaler(day: Day) -> Result:
 
 
 def smallest_fixed(day: Day) -> Result:
-    """Starts from each pool's peak, and removes workers while the target is still met."""
-    half = day[1]
-    peaks = {role: math.ceil(max(load)) for role, load in true_load(half).items()}
-    for extra in range(MAX_REPLICAS):
-        sizes = {role: peak + extra for role, peak in peaks.items()}
-        if _meets(best := serve(half, _fixed(sizes), give_up=True)):
-            break
-    for role in ROLES:
-        while sizes[role] > 1:
-            fewer = sizes | {role: sizes[role] - 1}
-            if not _meets(result := serve(half, _fixed(fewer), give_up=True)):
-                break
-            sizes, best = fewer, result
-    return best
+    """Finds the least that each pool needs beside an ample other, and tries every fleet from there."""
+    half, load = day[1], true_load(day[1])
+    ample = {role: math.ceil(max(load[role])) + _AMPLE for role in ROLES}
+
+    def least(role: Role) -> int:
+        def is_enough(size: int) -> bool:
+            return _meets(serve(half, _fixed(ample | {role: size}), give_up=True))
+
+        return bisect_left(range(ample[role]), True, lo=math.ceil(fmean(load[role])), key=is_enough)
+
+    prefill, decode = map(least, ROLES)
+    fleets = (
+        _fixed({"prefill": prefill + more, "decode": decode + extra - more})
+        for extra in range(2 * _AMPLE)
+        for more in range(extra + 1)
+    )
+    return _first_to_meet(half, fleets)
 
 
 def foresight(day: Day) -> Result:

@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import accumulate, cycle, pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +12,9 @@ from benchmarks.autoscaling.h100 import CONTEXT_TOKENS, GRAIN
 from benchmarks.server import BenchmarkError
 from pd_operator.loadgen import traces
 
-RATE_SWING = 5
+RATE_SWING, MIX_SWING = 5, 4
+_TRACE_LENGTHS = 2**1.5
+"""Each length is two to four times the trace's, so that fewer requests fill a fleet."""
 _NEIGHBOURS = 150
 """On each side of a request. Together they span about a minute of the Azure trace."""
 
@@ -76,16 +79,7 @@ def levelled(samples: list[Sample]) -> list[Sample]:
 
 
 def swinging(samples: list[Sample], seconds: int, peak_rate: float) -> Day:
-    """In each half the rate rises fivefold and falls again, and the mix swings fourfold."""
-
-    def shape(direction: int) -> Shape:
-        def at(time: float) -> tuple[float, float, float]:
-            angle = 2 * math.pi * time / seconds
-            return _swell(angle, peak_rate), *_mix(direction * math.sin(angle))
-
-        return at
-
-    return _day(samples, seconds, shape(-1), shape(1))
+    return _day(samples, seconds, *_swings(seconds, peak_rate, MIX_SWING, _TRACE_LENGTHS))
 
 
 def shifting(samples: list[Sample], seconds: int, rate: float) -> Day:
@@ -96,44 +90,52 @@ def shifting(samples: list[Sample], seconds: int, rate: float) -> Day:
 
     def shape(time: float) -> tuple[float, float, float]:
         towards_prompts = math.cos(2 * math.pi * time / seconds)
-        return rate * 1.15**-towards_prompts, *_mix(towards_prompts)
+        return rate * 1.15**-towards_prompts, *_mix(towards_prompts, MIX_SWING, _TRACE_LENGTHS)
 
     return _day(samples, seconds, shape, shape)
 
 
-def bursts(seed: int, seconds: int) -> Day:
-    """A slow swing, on which the rate triples for 10 s about once in 100 s."""
+def bursts(seed: int, seconds: int, peak_rate: float, mix_swing: float = MIX_SWING) -> Day:
+    """The slow swings, on which the rate triples for 10 s about once in 100 s."""
 
-    def shape(half: int) -> Shape:
+    def shape(half: int, slow: Shape) -> Shape:
         draw = random.Random(seed + half)
         starts = [draw.uniform(0, seconds) for _ in range(seconds // 100)]
 
         def at(time: float) -> tuple[float, float, float]:
+            rate, prompts, answers = slow(time)
             factor = 3 if any(0 <= time - start < 10 for start in starts) else 1
-            return factor * _swell(2 * math.pi * time / seconds, 10), 1, 1
+            return factor * rate, prompts, answers
 
         return at
 
-    return _day(seeded_samples(seed, 5000, 800), seconds, shape(0), shape(1))
+    first, second = _swings(seconds, peak_rate, mix_swing)
+    return _day(seeded_samples(seed, 5000, 800), seconds, shape(0, first), shape(1, second))
 
 
-def long_prompts(seed: int, seconds: int) -> Day:
-    """A fivefold swing of prompts with 10,000 tokens on average, a few of which alone take 2 s."""
-
-    def shape(time: float) -> tuple[float, float, float]:
-        return _swell(2 * math.pi * time / seconds, 10), 1, 1
-
-    return _day(seeded_samples(seed, 10_000, 400), seconds, shape, shape)
+def long_prompts(seed: int, seconds: int, peak_rate: float, mix_swing: float = MIX_SWING) -> Day:
+    """The slow swings, with prompts of about 10,000 tokens, a few of which alone take 2 s."""
+    return _day(seeded_samples(seed, 10_000, 400), seconds, *_swings(seconds, peak_rate, mix_swing))
 
 
-def _swell(angle: float, peak: float) -> float:
-    trough = peak / RATE_SWING
-    return trough + (peak - trough) * (1 - math.cos(angle)) / 2
+def _swings(
+    seconds: int, peak_rate: float, mix_swing: float, lengths: float = 1
+) -> tuple[Shape, Shape]:
+    """In each half the rate rises fivefold and falls again, and the mix swings to and fro."""
+    trough = peak_rate / RATE_SWING
+
+    def at(direction: int, time: float) -> tuple[float, float, float]:
+        angle = 2 * math.pi * time / seconds
+        rate = trough + (peak_rate - trough) * (1 - math.cos(angle)) / 2
+        return rate, *_mix(direction * math.sin(angle), mix_swing, lengths)
+
+    return partial(at, -1), partial(at, 1)
 
 
-def _mix(towards_prompts: float) -> tuple[float, float]:
-    """Each length is two to four times the sample's, so that fewer requests fill a fleet."""
-    return 2 ** (1.5 + towards_prompts / 2), 2 ** (1.5 - towards_prompts / 2)
+def _mix(towards_prompts: float, swing: float, lengths: float) -> tuple[float, float]:
+    """From -1 to 1, the ratio of prompt to answer grows by the factor `swing`."""
+    tilt = swing ** (towards_prompts / 4)
+    return lengths * tilt, lengths / tilt
 
 
 def _day(samples: list[Sample], seconds: int, first: Shape, second: Shape) -> Day:

@@ -27,7 +27,7 @@ from pd_operator.plan.environment import coordinator_environment, worker_environ
 from pd_operator.plan.observed import Coordinators, Observed, Pod
 
 ATTAINMENT = 0.95
-MAX_REPLICAS = 16
+MAX_REPLICAS = 32
 _WARM_UP_SECONDS = h100.STARTUP_SECONDS + 10
 Sizes = Mapping[Role, int]
 
