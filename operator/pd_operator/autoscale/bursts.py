@@ -21,7 +21,7 @@ class Rise:
     start: int
     blocks: Sequence[Block]
     usual: float
-    """The load before it, for each second."""
+    """The load before it, for each second, and at least `least_rate`."""
 
     @property
     def end(self) -> int:
@@ -50,12 +50,17 @@ def noise(rate: float, dispersion: float, blocks: float = 1) -> float:
     return sqrt(rate * dispersion / (blocks * BLOCK_SECONDS))
 
 
+def least_rate(dispersion: float) -> float:
+    """One arrival in a block. Anything less is too uncertain to compare other rates with."""
+    return dispersion / BLOCK_SECONDS
+
+
 def find_rises(blocks: Sequence[Block], dispersion: float) -> Iterator[Rise]:
     """Those that have ended within a minute, or still may."""
     calm, start = list(blocks[:1]), 1
     while start < len(blocks):
         before = calm[-USUAL_BLOCKS:]
-        usual, end, errors = mean(before), start, NOISE_ERRORS
+        usual, end, errors = max(mean(before), least_rate(dispersion)), start, NOISE_ERRORS
         error = noise(usual, dispersion) * sqrt(1 + 1 / len(before))
         while end < len(blocks) and blocks[end].figure > max(
             usual * RISE_FACTOR, usual + errors * error
@@ -75,4 +80,4 @@ def recurring(ended: Sequence[Rise]) -> list[Rise]:
     def size(rise: Rise) -> float:
         return (mean(rise.blocks) / rise.usual - 1) * len(rise.blocks)
 
-    return sorted((rise for rise in ended if rise.usual), key=size)[:-1]
+    return sorted(ended, key=size)[:-1]

@@ -14,7 +14,7 @@ MIX_REQUESTS = 100
 LENGTH_SPREAD = 2
 """The standard deviation of a length, as a multiple of the mean. It is on the high side, because
 the short answers of a burst end before its long ones."""
-LONGER_ANSWERS = 1.25
+LONGER_ANSWERS = 1.1
 """Answers that have grown show in the output well before they end. The output is believed once it
 implies answers this many times as long as those that have ended."""
 _WITHIN_BOUND = 0.9

@@ -4,9 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from math import sqrt
-from statistics import NormalDist, median
+from statistics import NormalDist, fmean, median
 
-from pd_operator.autoscale.bursts import USUAL_BLOCKS, Rise, find_rises, noise, recurring
+from pd_operator.autoscale.bursts import (
+    USUAL_BLOCKS,
+    Rise,
+    find_rises,
+    least_rate,
+    noise,
+    recurring,
+)
 from pd_operator.autoscale.trend import BLOCK_SECONDS, Block, follow, in_blocks, mean
 
 SURGE_ERRORS = 4
@@ -20,7 +27,7 @@ _MEDIAN_DEVIATION = NormalDist().inv_cdf(0.75)
 @dataclass(frozen=True)
 class Rate:
     mean: float
-    """For each second, as expected by the time that a worker started now is ready."""
+    """For each second, with the bursts, by the time that a worker started now is ready."""
     dispersion: float
     """The variance of one second's count, divided by its mean."""
     bursts: Sequence[float] = ()
@@ -44,15 +51,16 @@ def estimate(
     bursts = recurring(rises)
     if present and not present.is_like(bursts, dispersion):
         expected = _surge(present, level, dispersion, shortest)
-    if not bursts or not expected:
+    if not bursts:
         return Rate(expected, dispersion)
     most = max(expected, MAX_BURST_GROWTH * max(burst.height for burst in bursts))
-    again = [level] * len(blocks)
+    again, usual = [level] * len(blocks), max(level, least_rate(dispersion))
     for burst in bursts:
-        has_moved = abs(level - burst.usual) > noise(burst.usual, dispersion)
-        growth = level / burst.usual if has_moved else 1
-        again[burst.reach] = [growth * block.figure for block in blocks[burst.reach]]
-    return Rate(expected, dispersion, [min(rate, most) / expected for rate in again])
+        has_moved = abs(usual - burst.usual) > noise(burst.usual, dispersion)
+        growth = usual / burst.usual if has_moved else 1
+        again[burst.reach] = [min(growth * block.figure, most) for block in blocks[burst.reach]]
+    expected = max(expected, fmean(again))
+    return Rate(expected, dispersion, [rate / expected for rate in again])
 
 
 def _dispersion(counts: Sequence[float]) -> float:

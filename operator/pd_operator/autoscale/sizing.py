@@ -5,7 +5,7 @@ Invariants:
   the other pool needs its GPUs sooner.
 - A size follows from the offered load, never from latency, and a queue counts only once the ready
   workers carry that load. So workers that are starting, or cannot start, do not make it overshoot.
-- With figures missing, or while a queue stands, a pool does not shrink.
+- With figures missing, or while it is catching up with a queue, a pool does not shrink.
 - A size that a person set is never changed.
 """
 
@@ -22,6 +22,8 @@ from pd_operator.autoscale.memory import RecentNeeds
 SHARE_TO_SHRINK = 0.1
 """A worker counts as spare only if the pool would cause this small a share of the allowed misses
 without it. Otherwise a load at the edge of a size would make the pool flap."""
+NOTABLE_WORKERS = 0.05
+"""Work that takes less than this share of a worker is not named in a reason, and holds no size."""
 
 
 def decision(size: int, cause: DecisionCause, reason: str) -> PoolDecision:
@@ -73,9 +75,9 @@ class Sizing:
         if not pool.busy_workers:
             return pool.figures
         lent = self.forecast.lent_by_decode(self._range("prefill")[-1]) if role == "decode" else 0
-        prompts = f", and prompts take {lent:.1f} more" if lent >= 0.05 else ""
+        prompts = f", and prompts take {lent:.1f} more" if lent >= NOTABLE_WORKERS else ""
         behind = self.forecast.catching_up.get(role, 0)
-        queue = f", and its queue takes {behind:.1f} more" if behind >= 0.05 else ""
+        queue = f", and its queue takes {behind:.1f} more" if behind >= NOTABLE_WORKERS else ""
         target = (
             f"a first token within {targets.time_to_first_token_seconds:g} s"
             if role == "prefill"
@@ -98,7 +100,7 @@ class Sizing:
         if pool.unreachable:
             wanted = min(wanted, present)
         safe = self.forecast.needed(role, self._range("prefill")[-1], SHARE_TO_SHRINK)
-        is_behind = bool(self.forecast.catching_up.get(role))
+        is_behind = self.forecast.catching_up.get(role, 0) >= NOTABLE_WORKERS
         kept = max(wanted, present if is_behind else min(safe, present, wanted + 1))
         self.needs[role].add(kept, self.now)
         delay = self.targets.scale_down_seconds

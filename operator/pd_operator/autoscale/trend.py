@@ -9,8 +9,6 @@ LINE_SECONDS = (60, 120, 240, 480)
 """A line is fitted to the longest of these stretches that agrees with all the shorter ones."""
 NOISE_ERRORS = 3
 """Noise explains a difference of up to this many standard errors."""
-SLOPE_ERRORS = 2
-"""This many standard errors are taken off a slope, so that noise starts no worker."""
 MAX_LOOK_AHEAD = 1.5
 """A trend raises the level by at most this factor, since a step looks like a steep trend."""
 
@@ -31,7 +29,7 @@ class Trend(NamedTuple):
     error: float
     """The standard error of `level`."""
     rise: float = 0
-    """For each second, less what noise may explain. It is 0 if the figure falls."""
+    """For each second. It is 0 if the figure falls."""
 
     def ahead(self, seconds: float) -> float:
         return min(self.level + self.rise * seconds, self.level * MAX_LOOK_AHEAD)
@@ -73,5 +71,5 @@ def _line(blocks: Sequence[Block], variance: float) -> Trend | None:
     return Trend(
         level=max(mean(blocks) - slope * middle, 0),
         error=sqrt(variance * (1 / weight + middle**2 / spread)),
-        rise=max(slope - SLOPE_ERRORS * sqrt(variance / spread), 0),
+        rise=max(slope, 0),
     )

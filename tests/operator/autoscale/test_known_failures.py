@@ -215,3 +215,16 @@ def test_a_pool_does_not_shrink_while_its_queue_stands():
     assert world.offer(5, 300, waiting=WaitingCounts(decode=100))[-1] == (1, 5)
     assert world.decision("decode").reason.endswith("but while requests wait it keeps 5.")
     assert world.offer(5, 100, waiting=WaitingCounts())[-1] == (1, 1)
+
+
+def test_one_waiting_request_does_not_hold_a_pool_at_its_peak():
+    world, seconds = LoadedWorld(), iter(range(10**6))
+    world.offer(42, 200)
+    trickle = world.offer(lambda: next(seconds) % 3 == 0, 400, waiting=WaitingCounts(prefill=1))
+    assert trickle[-1] == (1, 1)
+
+
+def test_room_is_kept_for_batches_on_a_fleet_that_is_idle_between_them():
+    world = LoadedWorld({"scaleDownSeconds": 30})
+    sizes = [world.offer(30, 10) + world.offer(0, 90)[1:] for _ in range(8)]
+    assert sizes[-3:] == [[(3, 2)]] * 3

@@ -32,13 +32,13 @@ def test_noise_hardly_moves_the_level(seed):
 def test_bursts_that_come_close_together_are_no_new_level(offset):
     crowded = (BURST + [20] * 10) * 5 + [20] * offset
     estimated = rate((CALM + BURST) * 4 + CALM + crowded)
-    assert estimated.mean == pytest.approx(20, rel=0.15)
-    assert max(estimated.bursts) * estimated.mean == pytest.approx(60, rel=0.15)
+    again = [multiple * estimated.mean for multiple in estimated.bursts]
+    assert (again[0], max(again)) == pytest.approx((20, 60), rel=0.15)
 
 
 @pytest.mark.parametrize(
     ("latest", "level"),
-    [(BURST, 20), ([60] * 25, 60), ([120] * 5, 120)],
+    [(BURST, 23), ([60] * 25, 60), ([120] * 5, 120)],
     ids=["like the others", "longer", "higher"],
 )
 def test_a_rise_becomes_the_level_once_it_differs_from_the_bursts_that_recur(latest, level):
@@ -51,6 +51,16 @@ def test_bursts_grow_with_the_level_but_not_without_bound():
         return max(estimated.bursts) * estimated.mean
 
     assert [highest(level) for level in (20, 30, 100)] == pytest.approx([60, 90, 120], rel=0.02)
+
+
+@pytest.mark.parametrize(
+    "period",
+    [[40] * 55 + [0] * 5, [40] * 10 + [0] * 90, [1] + [0] * 9],
+    ids=["short gaps", "batches", "a trickle"],
+)
+def test_a_load_with_gaps_keeps_its_mean_after_a_quiet_time(period):
+    counts = period * (840 // len(period))
+    assert rate([0] * 60 + counts).mean == pytest.approx(sum(period) / len(period), rel=0.3)
 
 
 @pytest.mark.parametrize("seconds", [*range(1, 12), 59, 60, 61, 900])
