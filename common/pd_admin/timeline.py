@@ -1,6 +1,7 @@
 """The answers under `GET /admin/requests`: what happened to a recent request, and when."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Protocol, TypeVar
 from urllib.parse import quote
 
@@ -9,7 +10,10 @@ from pd_admin.document import Document
 MAX_CALLER_ID_CHARACTERS = 128
 
 
-class TimelineEvent(Document):
+@dataclass(slots=True, kw_only=True)
+class TimelineEvent:
+    """It is no document, because a coordinator makes and keeps about ten for each request."""
+
     seconds: float
     """The time since the request arrived."""
     choice: int = 0

@@ -4,7 +4,7 @@ import heapq
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import NamedTuple
 
@@ -42,7 +42,7 @@ class Timeline:
     """As in the answer's `usage`, a prompt counts once, however many choices it has."""
     cached_tokens: int = 0
     completion_tokens: int = 0
-    events: list[tuple[float, int, str, str | None, str | None]] = field(default_factory=list)
+    events: list[TimelineEvent] = field(default_factory=list)
     logged: tuple[Event, ...] = ()
 
     def seconds(self, now: float) -> float:
@@ -56,20 +56,23 @@ class Timeline:
 
     def add(self, note: Note, now: float) -> None:
         if note.request.index < KEPT_CHOICES and len(self.events) < KEPT_EVENTS:
-            seconds = round(now - self.started, 4)
-            self.events.append((seconds, note.request.index, note.event, note.worker, note.detail))
+            event = TimelineEvent(
+                seconds=round(now - self.started, 4),
+                choice=note.request.index,
+                event=note.event.value,
+                worker=note.worker,
+                detail=note.detail,
+            )
+            self.events.append(event)
 
     def view(self, now: float) -> TimelineView:
-        events = []
-        for seconds, choice, event, worker, detail in self.events:
-            # The API cancels a choice that reaches a stop string, but to the user it has finished.
-            if event is Event.CANCELLED and self.code == "ok":
-                event, detail = Event.FINISHED, "stop"
-            events.append(
-                TimelineEvent(
-                    seconds=seconds, choice=choice, event=event, worker=worker, detail=detail
-                )
-            )
+        # The API cancels a choice that reaches a stop string, but to the user it has finished.
+        events = [
+            replace(event, event="finished", detail="stop")
+            if event.event == "cancelled" and self.code == "ok"
+            else event
+            for event in self.events
+        ]
         return TimelineView(
             id=self.id,
             caller_id=self.origin.caller_id,
