@@ -118,4 +118,8 @@ class Reports:
 def _wants_traces(settings: CoordinatorSettings) -> bool:
     variables = "OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"
     has_endpoint = settings.otlp_endpoint or any(map(os.environ.get, variables))
-    return bool(has_endpoint) and os.environ.get("OTEL_TRACES_EXPORTER") != "none"
+    return (
+        bool(has_endpoint)
+        and os.environ.get("OTEL_TRACES_EXPORTER") != "none"
+        and os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() != "true"
+    )

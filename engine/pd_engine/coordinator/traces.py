@@ -2,9 +2,11 @@
 
 import logging
 import os
+from collections.abc import Iterator
 from importlib.metadata import version
 from itertools import groupby
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from opentelemetry.context import Context
@@ -12,9 +14,15 @@ from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExport
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
-from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
-from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode
+from opentelemetry.trace import (
+    SpanContext,
+    SpanKind,
+    Status,
+    StatusCode,
+    TraceFlags,
+    get_current_span,
+)
 
 from pd_admin.phases import Span
 from pd_admin.timeline import TimelineView
@@ -26,6 +34,7 @@ log = logging.getLogger(__name__)
 
 _QUEUED_SPANS = 8192
 _SCOPE = InstrumentationScope("pdcluster", version("pdcluster"))
+_SAMPLED = TraceFlags(TraceFlags.SAMPLED)
 _FAILED, _UNSET = Status(StatusCode.ERROR), Status()
 
 
@@ -35,16 +44,19 @@ class _OnlyResource(Resource):
     __hash__ = object.__hash__
 
 
-class _KnownIds(RandomIdGenerator):
-    """A new trace gets the id that its timeline has shown since the request arrived."""
-
-    trace_id = 0
-
-    def generate_trace_id(self) -> int:
-        return self.trace_id
+class _Stretch(NamedTuple):
+    name: str
+    start: float
+    end: float
+    attributes: dict[str, Any]
 
 
 class Traces:
+    """Every span has ended before it is made, so it goes to the SDK's processor without a tracer.
+
+    A tracer would lock it and check each attribute, which doubles the cost of making it.
+    """
+
     def __init__(self, settings: CoordinatorSettings) -> None:
         ours: dict[str, Any] = {
             "service.name": "pdcluster",
@@ -52,14 +64,14 @@ class Traces:
             "pdcluster.cluster": settings.cluster,
         }
         found = Resource.create(ours).merge(OTELResourceDetector().detect())
-        self._ids, resource = _KnownIds(), _OnlyResource(found.attributes, found.schema_url)
+        resource = _OnlyResource(found.attributes, found.schema_url)
         if os.environ.get("OTEL_EXPORTER_OTLP_PROTOCOL", "http/protobuf") != "http/protobuf":
             log.warning(
                 "traces are sent as http/protobuf, whatever OTEL_EXPORTER_OTLP_PROTOCOL says"
             )
         queued = None if "OTEL_BSP_MAX_QUEUE_SIZE" in os.environ else _QUEUED_SPANS
         try:
-            self._provider = TracerProvider(resource=resource, id_generator=self._ids)
+            self._provider = TracerProvider(resource=resource)
             exporter = OTLPSpanExporter(_with_path(settings.otlp_endpoint) or None)
             self._batches = BatchSpanProcessor(exporter, queued)
         except ValueError as error:
@@ -67,52 +79,37 @@ class Traces:
                 Cause.INVALID_SETTINGS, f"an OTEL_* variable is wrong: {error}"
             ) from None
         self._provider.add_span_processor(self._batches)
-        self._tracer = self._provider.get_tracer(_SCOPE.name, _SCOPE.version)
 
     def write(self, timeline: Timeline, view: TimelineView, spans: list[Span]) -> None:
-        def nanoseconds(seconds: float) -> int:
-            return round(view.started_at * 1e9) + round(seconds * 1e9)
+        context, trace_id = timeline.origin.parent or Context(), int(view.trace_id or "0", 16)
+        whole = _whole(timeline, view, spans)
+        sampling = self._provider.sampler.should_sample(
+            context, trace_id, whole.name, SpanKind.SERVER, whole.attributes
+        )
+        if not sampling.decision.is_sampled():
+            return
+        arrived = round(view.started_at * 1e9)
 
-        def child(name: str, first: Span, last: Span, worker: str | None) -> ReadableSpan:
-            """It has ended and its parent is sampled, so a tracer would add nothing but its cost."""
-            facts = {
-                "pdcluster.choice": first.choice or None,
-                "pdcluster.retry": first.retry or None,
-            }
-            span_id, flags = self._ids.generate_span_id(), parent.trace_flags
+        def span(stretch: _Stretch, parent: SpanContext | None, kind: SpanKind) -> ReadableSpan:
+            span_id = self._provider.id_generator.generate_span_id()
             return ReadableSpan(
-                name,
-                SpanContext(parent.trace_id, span_id, False, flags, parent.trace_state),
+                stretch.name,
+                SpanContext(trace_id, span_id, False, _SAMPLED, sampling.trace_state),
                 parent,
                 self._provider.resource,
-                _known(facts | {"pdcluster.worker": worker, "error.type": last.error}),
-                status=_FAILED if last.error else _UNSET,
-                start_time=nanoseconds(first.start),
-                end_time=nanoseconds(last.end),
+                stretch.attributes,
+                kind=kind,
+                status=_FAILED if "error.type" in stretch.attributes else _UNSET,
+                start_time=arrived + round(stretch.start * 1e9),
+                end_time=arrived + round(stretch.end * 1e9),
                 instrumentation_scope=_SCOPE,
             )
 
-        self._ids.trace_id = int(view.trace_id or "0", 16)
-        attributes = _attributes(timeline, view, spans)
-        words = (attributes.get(f"gen_ai.{key}") for key in ("operation.name", "request.model"))
-        request = self._tracer.start_span(
-            " ".join(filter(None, words)),
-            timeline.origin.parent or Context(),
-            SpanKind.SERVER,
-            attributes,
-            start_time=nanoseconds(0),
-        )
-        parent = request.get_span_context()
-        if parent.trace_flags.sampled and request.is_recording():
-            for (_, retry), group in groupby(spans, lambda span: (span.choice, span.retry)):
-                attempt = list(group)
-                if retry:
-                    self._batches.on_end(child("retry", attempt[0], attempt[-1], None))
-                for each in attempt:
-                    self._batches.on_end(child(each.phase, each, each, each.worker))
-        if view.has_failed:
-            request.set_status(_FAILED)
-        request.end(nanoseconds(view.seconds))
+        caller = get_current_span(context).get_span_context()
+        request = span(whole, caller if caller.is_valid else None, SpanKind.SERVER)
+        for part in _parts(spans):
+            self._batches.on_end(span(part, request.context, SpanKind.INTERNAL))
+        self._batches.on_end(request)
 
     def close(self) -> None:
         self._provider.shutdown()
@@ -123,11 +120,12 @@ def _with_path(endpoint: str) -> str:
     return endpoint if has_path or not endpoint else f"{endpoint.rstrip('/')}/v1/traces"
 
 
-def _attributes(timeline: Timeline, view: TimelineView, spans: list[Span]) -> dict[str, Any]:
+def _whole(timeline: Timeline, view: TimelineView, spans: list[Span]) -> _Stretch:
     """The names that begin with `gen_ai` are those of OpenTelemetry's conventions for generative AI."""
     route = timeline.origin.route
+    name = "text_completion" if route == "/v1/completions" else "chat"
     attributes: dict[str, Any] = {
-        "gen_ai.operation.name": "text_completion" if route == "/v1/completions" else "chat",
+        "gen_ai.operation.name": name,
         "gen_ai.provider.name": "pdcluster",
         "http.route": route,
         "error.type": view.code if view.has_failed else None,
@@ -137,6 +135,7 @@ def _attributes(timeline: Timeline, view: TimelineView, spans: list[Span]) -> di
         "pdcluster.tenant": view.tenant,
     }
     if asked := timeline.asked:
+        name += f" {asked.model}"
         reasons = [span.detail for span in spans if span.ended_by == "finished"]
         attributes |= {
             "gen_ai.request.model": asked.model,
@@ -151,7 +150,19 @@ def _attributes(timeline: Timeline, view: TimelineView, spans: list[Span]) -> di
             "gen_ai.usage.cache_read.input_tokens": timeline.cached_tokens,
             "gen_ai.usage.output_tokens": view.completion_tokens,
         }
-    return _known(attributes)
+    return _Stretch(name, 0, view.seconds, _known(attributes))
+
+
+def _parts(spans: list[Span]) -> Iterator[_Stretch]:
+    for (choice, retry), group in groupby(spans, attrgetter("choice", "retry")):
+        attempt = list(group)
+        which = _known({"pdcluster.choice": choice or None, "pdcluster.retry": retry or None})
+        if retry:
+            outcome = _known({"error.type": attempt[-1].error})
+            yield _Stretch("retry", attempt[0].start, attempt[-1].end, which | outcome)
+        for each in attempt:
+            outcome = _known({"pdcluster.worker": each.worker, "error.type": each.error})
+            yield _Stretch(each.phase, each.start, each.end, which | outcome)
 
 
 def _known(attributes: dict[str, Any]) -> dict[str, Any]:
