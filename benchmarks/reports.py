@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import defaultdict
-from contextlib import ExitStack
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
@@ -51,21 +51,21 @@ def run(rounds: int) -> list[Figure]:
 
 
 def _compare(work: Work, core: int, both: dict[str, str], rounds: int) -> Figure:
+    """Each round has new processes, so that one which happens to be slow cannot decide the result."""
     rates = defaultdict(list)
-    with ExitStack() as stack:
-        plain, reporting = (
-            stack.enter_context(
-                coordinator.for_streaming(name, core, environment)
-                if work is _STREAMS
-                else coordinator.for_routing(name, core, 10, environment)
-            )
-            for name, environment in (("plain", {}), ("reporting", both))
-        )
-        for number, server in alternate([plain, reporting], rounds):
-            rates[server].append(_rate(server, work, number, server is reporting))
+    for number, name in alternate(["plain", "reporting"], rounds):
+        environment = both if name == "reporting" else {}
+        with (
+            coordinator.for_streaming(name, core, environment)
+            if work is _STREAMS
+            else coordinator.for_routing(name, core, 10, environment)
+        ) as server:
+            _rate(server, replace(work, output_tokens=2), -1, bool(environment))  # The warm-up.
+            rates[name].append(_rate(server, work, number, bool(environment)))
     target = 0.9 if work is _STREAMS else None
     unit = "requests per CPU second"
-    return Figure(work.title, unit, rates[reporting], "with neither", rates[plain], at_least=target)
+    ours, theirs = rates["reporting"], rates["plain"]
+    return Figure(work.title, unit, ours, "with neither", theirs, at_least=target)
 
 
 def _rate(server: Server, work: Work, seed: int, reports: bool) -> float:
