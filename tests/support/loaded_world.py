@@ -41,6 +41,8 @@ class LoadedWorld(World):
         self.rate, self.prompt, self.answer = 0, 1000, 201
         self.refused_share = 0
         self.queued = 0
+        self.from_queue = 0
+        """Requests a second that start besides those that arrive."""
         self.waiting = WaitingCounts()
         self.timed = True
         """Whether the workers report step times, which those of release 0.1.0 do not."""
@@ -74,7 +76,9 @@ class LoadedWorld(World):
         super().tick(seconds)
         for _ in range(int(seconds)):
             rate = self.rate() if callable(self.rate) else self.rate
-            self._seconds.append((rate, round(rate * self.refused_share), self.prompt, self.answer))
+            refused = round(rate * self.refused_share)
+            served = rate - refused + self.from_queue
+            self._seconds.append((rate, refused, served, self.prompt, self.answer))
             if rate:
                 self._last_request = self.now
 
@@ -94,13 +98,12 @@ class LoadedWorld(World):
 
     def _load(self):
         series, prompts = {name: [] for name in Traffic.model_fields}, Counter()
-        for offered, refused, prompt, answer in self._seconds:
-            served = offered - refused
+        for offered, refused, served, prompt, answer in self._seconds:
             prompts[bound(prompt)] += served
             for name, count in {
                 "requests": offered,
                 "unread": refused,
-                "prompt_tokens": served * prompt,
+                "prompt_tokens": (offered - refused) * prompt,
                 "started": served,
                 "started_tokens": served * prompt,
                 "cached_tokens": 0,

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from pd_admin.fleet import FleetView
+from pd_admin.fleet import FleetView, WorkerView
 from pd_admin.load import WINDOW_SECONDS
 from pd_operator.api.names import ROLES, Role
 from pd_operator.api.spec import MAX_REPLICAS, Autoscaling, PDClusterSpec
@@ -20,6 +20,7 @@ BETTER_THROUGHPUT = 1.1
 """A worker is given to the other pool only for a gain of one of these two sizes."""
 CATCH_UP_SECONDS, MAX_CATCH_UP = 30, 0.5
 """A pool gets the workers that would clear its queue in this time, up to this share of its load."""
+BACKLOG_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Forecast:
     adaptive: bool
     catching_up: Mapping[Role, float] = field(default_factory=dict)
     """The workers that a pool needs for its queue, on top of those for its load."""
+    has_backlog: bool = False
+    """Whether more requests wait than have arrived lately, so that the load understates the work."""
 
     @classmethod
     def of(
@@ -66,7 +69,9 @@ class Forecast:
             for role, pool in pools.items()
             if pool and pool.busy_workers and asked.requests.mean
         }
-        return cls(pools, allowed, adaptive, catching_up)
+        queued = sum(_queued(fleet, role) for role in ROLES)
+        has_backlog = queued > sum(load.traffic.requests[-BACKLOG_SECONDS:])
+        return cls(pools, allowed, adaptive, catching_up, has_backlog)
 
     def needed(self, role: Role, most_prefill: int, share: float = 0.5) -> int:
         """The fewest workers with which the pool causes at most `share` of the allowed misses."""
@@ -118,9 +123,16 @@ def _catching_up(
 
     While too few workers are ready, the queue says only that, and more workers would overshoot.
     """
-    ready = [worker for worker in fleet.workers if worker.role == role and worker.state == "Ready"]
-    if len(ready) < busy_workers:
+    if len(_ready(fleet, role)) < busy_workers:
         return 0
-    queued: int = getattr(fleet.waiting, role) + sum(worker.waiting for worker in ready)
-    late_seconds = max(queued / rate - targets.time_to_first_token_seconds, 0)
+    late_seconds = max(_queued(fleet, role) / rate - targets.time_to_first_token_seconds, 0)
     return busy_workers * min(late_seconds / CATCH_UP_SECONDS, MAX_CATCH_UP)
+
+
+def _queued(fleet: FleetView, role: Role) -> int:
+    at_coordinators: int = getattr(fleet.waiting, role)
+    return at_coordinators + sum(worker.waiting for worker in _ready(fleet, role))
+
+
+def _ready(fleet: FleetView, role: Role) -> list[WorkerView]:
+    return [worker for worker in fleet.workers if worker.role == role and worker.state == "Ready"]

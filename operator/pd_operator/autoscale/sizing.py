@@ -5,7 +5,8 @@ Invariants:
   the other pool needs its GPUs sooner.
 - A size follows from the offered load, never from latency, and a queue counts only once the ready
   workers carry that load. So workers that are starting, or cannot start, do not make it overshoot.
-- With figures missing, or while it is catching up with a queue, a pool does not shrink.
+- With figures missing, or while it is catching up with a queue, a pool does not shrink. Under a
+  backlog neither loses a ready worker, since each waiting request needs both.
 - A size that a person set is never changed.
 """
 
@@ -88,6 +89,11 @@ class Sizing:
         bursts = f", or {without} but for the bursts that recur" if without < needed else ""
         return f"{pool.figures}{prompts}{queue}; {target} needs {needed}{bursts}"
 
+    def _held_by_queue(self, role: Role) -> int:
+        if self.forecast.catching_up.get(role, 0) >= NOTABLE_WORKERS:
+            return self.present[role]
+        return self.status.pool(role).ready_replicas if self.forecast.has_backlog else 0
+
     def _alone(self, role: Role) -> PoolDecision:
         """The size that the pool would have if there were no other."""
         pool, figures = self.forecast.pools[role], self._figures(role)
@@ -100,8 +106,8 @@ class Sizing:
         if pool.unreachable:
             wanted = min(wanted, present)
         safe = self.forecast.needed(role, self._range("prefill")[-1], SHARE_TO_SHRINK)
-        is_behind = self.forecast.catching_up.get(role, 0) >= NOTABLE_WORKERS
-        kept = max(wanted, present if is_behind else min(safe, present, wanted + 1))
+        held = min(present, self._held_by_queue(role))
+        kept = max(wanted, held, min(safe, present, wanted + 1))
         self.needs[role].add(kept, self.now)
         delay = self.targets.scale_down_seconds
         size = max(wanted, min(present, self.needs[role].peak(since=self.now - delay)))
@@ -109,7 +115,7 @@ class Sizing:
             reason = f"no size meets the target, so the pool does not grow: {pool.unreachable}"
             return decision(size, "TargetUnreachable", reason)
         if size == kept > wanted:
-            why = "while requests wait" if is_behind else "so narrowly that"
+            why = "while requests wait" if held == size else "so narrowly that"
             return decision(size, "Load", f"{figures}, but {why} it keeps {size}")
         if size > wanted:
             reason = f"{figures}, but it keeps {size} until a worker has been spare for {delay:g} s"

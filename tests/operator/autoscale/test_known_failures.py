@@ -217,10 +217,23 @@ def test_a_pool_does_not_shrink_while_its_queue_stands():
     assert world.offer(5, 100, waiting=WaitingCounts())[-1] == (1, 1)
 
 
-def test_one_waiting_request_does_not_hold_a_pool_at_its_peak():
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+@pytest.mark.parametrize("trickles", [False, True])
+def test_neither_pool_shrinks_under_a_batch_that_arrived_long_ago(role, trickles):
     world, seconds = LoadedWorld(), iter(range(10**6))
     world.offer(42, 200)
-    trickle = world.offer(lambda: next(seconds) % 3 == 0, 400, waiting=WaitingCounts(prefill=1))
+    backlog = {"queued": 5000, "waiting": WaitingCounts(**{role: 5000}), "from_queue": 42}
+    sizes = world.offer(lambda: trickles and next(seconds) % 30 == 0, 700, **backlog)
+    assert min(map(min, sizes)) == 5
+    assert "but while requests wait it keeps" in world.decision(role).reason
+    assert world.offer(0, 200, queued=0, waiting=WaitingCounts(), from_queue=0)[-1] == (1, 1)
+
+
+@pytest.mark.parametrize("apart", [3, 10])
+def test_one_waiting_request_does_not_hold_a_pool_at_its_peak(apart):
+    world, seconds = LoadedWorld(), iter(range(10**6))
+    world.offer(42, 200)
+    trickle = world.offer(lambda: next(seconds) % apart == 0, 400, waiting=WaitingCounts(prefill=1))
     assert trickle[-1] == (1, 1)
 
 
