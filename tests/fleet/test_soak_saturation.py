@@ -62,7 +62,5 @@ def test_a_healthy_fleet_on_saturated_cores_declares_nobody_lost(tmp_path, reque
         assert all(loop.cpu_times().user > 1 for loop in loops)
         assert losses == []
         assert set(endings) == {"ok"}
-        assert {w["incarnation"] for w in after.ready()} == {
-            w["incarnation"] for w in before.ready()
-        }
+        assert {w.incarnation for w in after.ready()} == {w.incarnation for w in before.ready()}
     assert soak.wrong(sample) == []
